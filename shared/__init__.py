@@ -1,0 +1,1 @@
+"""What the front and its workers both know: messages, error codes and settings."""

@@ -1,0 +1,46 @@
+"""One-way ZeroMQ channels for wire messages. Each belongs to the one thread that uses it.
+
+Neither end has a high-water mark, so a send never blocks or drops. What is in flight is
+bounded by the front's limit on queued jobs and by each worker's window.
+"""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+import zmq
+
+T = TypeVar("T")
+
+
+class Sender(Generic[T]):
+    """Holds what is sent until the other end is there."""
+
+    def __init__(self, address: str) -> None:
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
+        self._socket.set(zmq.SNDHWM, 0)
+        self._socket.connect(address)
+        self._encode = msgspec.msgpack.Encoder().encode
+
+    def send(self, message: T) -> None:
+        self._socket.send(self._encode(message))
+
+    def close(self, linger_ms: int = 0) -> None:
+        self._socket.close(linger_ms)
+
+
+class Receiver(Generic[T]):
+    def __init__(self, address: str, message_type: Any) -> None:
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
+        self._socket.set(zmq.RCVHWM, 0)
+        self._socket.bind(address)
+        self._decode = msgspec.msgpack.Decoder(message_type).decode
+
+    def receive(self, limit: int) -> list[T]:
+        """Wait for one message, and take up to `limit` if more have arrived."""
+        frames = [self._socket.recv()]
+        while len(frames) < limit and self._socket.get(zmq.EVENTS):
+            frames.append(self._socket.recv())
+        return [self._decode(frame) for frame in frames]
+
+    def close(self) -> None:
+        self._socket.close(linger=0)

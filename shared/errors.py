@@ -1,0 +1,49 @@
+"""Why a request or a start can fail. `gateway.api.errors` maps each code to HTTP."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class ErrorCode(StrEnum):
+    INVALID_REQUEST = "invalid_request"
+    UNSUPPORTED_OPTION = "unsupported_option"
+    CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    FORBIDDEN = "forbidden"
+    MODEL_NOT_FOUND = "model_not_found"
+    ROUTE_NOT_FOUND = "route_not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
+    BODY_TOO_LARGE = "body_too_large"
+    QUEUE_FULL = "queue_full"
+    CLIENT_LEFT = "client_left"
+    INTERNAL_ERROR = "internal_error"
+    ENGINE_ERROR = "engine_error"
+    ENGINE_LOST = "engine_lost"
+    MODEL_LOADING = "model_loading"
+    SHUTTING_DOWN = "shutting_down"
+
+
+class Failure(Struct, array_like=True, frozen=True):
+    code: ErrorCode
+    message: str
+    param: str | None = None
+
+
+class RequestError(Exception):
+    """Ends one request, and nothing else."""
+
+    def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.failure = Failure(code, message, param)
+
+
+def invalid(param: str | None, message: str) -> RequestError:
+    return RequestError(ErrorCode.INVALID_REQUEST, message, param)
+
+
+def unsupported(param: str, message: str) -> RequestError:
+    return RequestError(ErrorCode.UNSUPPORTED_OPTION, message, param)
+
+
+class StartError(Exception):
+    """The server cannot start. The message is one line, written for the operator."""
