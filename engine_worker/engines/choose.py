@@ -1,0 +1,47 @@
+"""Turns `--engine` into a loaded engine."""
+
+import importlib.util
+import logging
+import pkgutil
+from collections.abc import Callable
+
+from engine_worker.engines.protocol import Engine
+from shared.errors import StartError
+from shared.settings import EngineSettings
+
+log = logging.getLogger("headrace.worker")
+
+BUILT_IN = {
+    "vllm": "engine_worker.engines.vllm.engine:VllmEngine",
+    "portable": "engine_worker.engines.portable.engine:PortableEngine",
+}
+
+
+def load_engine(settings: EngineSettings) -> Engine:
+    name = settings.engine
+    if name == "auto":
+        obstacle = _obstacle_to_vllm()
+        name = "portable" if obstacle else "vllm"
+        log.info(
+            "Using the %s engine, as %s", name, obstacle or "vLLM has a device that it can use"
+        )
+    elif name == "vllm" and (obstacle := _obstacle_to_vllm()):
+        raise StartError(f"--engine vllm cannot be used, as {obstacle}")
+    try:
+        engine_class: Callable[[EngineSettings], Engine] = pkgutil.resolve_name(
+            BUILT_IN.get(name, name)
+        )
+    except (ImportError, AttributeError, ValueError) as error:
+        raise StartError(f"cannot import the engine {name!r}: {error}") from error
+    return engine_class(settings)
+
+
+def _obstacle_to_vllm() -> str | None:
+    if importlib.util.find_spec("vllm") is None:
+        return "vLLM is not installed (it comes with the `vllm` extra)"
+    try:
+        from engine_worker.engines.vllm.device import has_device
+
+        return None if has_device() else "vLLM finds no device that it can use"
+    except ImportError as error:
+        return f"vLLM cannot be imported ({error})"

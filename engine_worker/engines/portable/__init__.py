@@ -1,0 +1,1 @@
+"""Continuous batching over a transformers model, for machines where vLLM cannot run."""

@@ -1,0 +1,76 @@
+"""Loads a transformers model and runs it on packed chunks."""
+
+import argparse
+import itertools
+import os
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from engine_worker.engines.portable.attention import IMPLEMENTATION, Chunk, KvCache
+from engine_worker.engines.portable.options import DTYPES
+from shared.errors import StartError
+
+_KNOWN_LAYERS = {"full_attention", "sliding_attention"}
+
+
+class Model:
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        if "OMP_NUM_THREADS" not in os.environ:
+            # Compute threads wait for each other, so one that shares a core with the front
+            # would slow them all many times over.
+            torch.set_num_threads(max(1, torch.get_num_threads() - 1))
+        # Most CPUs only emulate the 16-bit types, slowly.
+        auto_dtype = "float32" if options.device == "cpu" else "auto"
+        self._network: Any = AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=DTYPES.get(options.dtype, auto_dtype),
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+        )
+        self.config = self._network.config.get_text_config()
+        self.generation_config: dict[str, Any] = self._network.generation_config.to_diff_dict()
+        self._network.to(options.device)
+        if not self._use_packed_attention():
+            raise StartError(
+                f"the portable engine cannot run {name!r} ({self.config.model_type}): it takes "
+                "decoders whose only state is the attention cache"
+            )
+        probe = KvCache()
+        self.vocab_size: int = self.forward([Chunk(probe, [0])]).shape[-1]
+        self.kv_bytes_per_token = probe.bytes_per_token
+
+    @torch.inference_mode()
+    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
+        """The logits after each chunk's last token, in float32 on the CPU."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        for cache, token_ids in chunks:
+            tokens += token_ids
+            positions += range(cache.length, cache.length + len(token_ids))
+        ends = itertools.accumulate(len(chunk.token_ids) for chunk in chunks)
+        device = self._network.device
+        logits: torch.Tensor = self._network(
+            input_ids=torch.tensor([tokens], device=device),
+            position_ids=torch.tensor([positions], device=device),
+            logits_to_keep=torch.tensor([end - 1 for end in ends], device=device),
+            use_cache=False,
+            chunks=chunks,
+        ).logits
+        for cache, token_ids in chunks:
+            cache.length += len(token_ids)
+        return logits[0].to("cpu", torch.float32)
+
+    def _use_packed_attention(self) -> bool:
+        layers = set(getattr(self.config, "layer_types", None) or ())
+        if not self._network.is_backend_compatible() or not layers <= _KNOWN_LAYERS:
+            return False
+        self._network.set_attn_implementation(IMPLEMENTATION)
+        # A recurrent or convolving layer would let one sequence leak into the next, silently.
+        after_one, after_another = (
+            self.forward([Chunk(KvCache(), [neighbour] * 2), Chunk(KvCache(), [3])])[1]
+            for neighbour in (1, 2)
+        )
+        rounding = 16 * torch.finfo(self._network.dtype).eps * after_one.abs().max()
+        return bool((after_one - after_another).abs().max() <= rounding)

@@ -1,0 +1,1 @@
+"""The production engine. This is the only package that imports vLLM."""

@@ -1,0 +1,84 @@
+"""vLLM's engine core, in this process. This file and `cpu_seeds.py` hold all use of private API.
+
+`LLMEngine.step()` builds output objects for every token in series with the model, and would
+make Headrace slower than `vllm serve`. So requests go straight to the core under it.
+"""
+
+import os
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.engine.arg_utils import EngineArgs
+from vllm.inputs import tokens_input
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.engine.llm_engine import LLMEngine
+
+from engine_worker.engines.flags import parse_flags
+from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.vllm.cpu_seeds import protect_seeded_prefills
+from shared.errors import StartError
+from shared.settings import EngineSettings
+from shared.wire import Load
+
+
+class Core:
+    def __init__(self, settings: EngineSettings) -> None:
+        # The worker already is the engine's own process. With a further one, a step would block
+        # without a timeout and the scheduler would be out of reach.
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        # The usage context gives the same default batch sizes as `vllm serve`.
+        self._llm = LLMEngine.from_engine_args(
+            _engine_args(settings), usage_context=UsageContext.OPENAI_API_SERVER
+        )
+        self.config = self._llm.vllm_config
+        self.renderer = self._llm.renderer
+        self.tasks = self._llm.get_supported_tasks()
+        self._client = self._llm.engine_core
+        self._scheduler = self._client.engine_core.scheduler
+        if self.config.device_config.device_type == "cpu" and not self.config.use_v2_model_runner:
+            self._llm.collective_rpc(protect_seeded_prefills)
+
+    def make_request(self, key: int, prompt_ids: list[int], params: SamplingParams) -> Any:
+        """Runs all of vLLM's own checks, and changes nothing in the engine."""
+        request = self._llm.input_processor.process_inputs(
+            str(key), tokens_input(prompt_ids), params, supported_tasks=self.tasks
+        )
+        request.external_req_id = request.request_id
+        return request
+
+    def add(self, request: Any) -> None:
+        self._client.add_request(request)
+
+    def abort(self, keys: list[int]) -> None:
+        self._client.abort_requests([str(key) for key in keys])
+
+    def step(self) -> list[Sampled]:
+        return [
+            Sampled(
+                int(output.request_id),
+                output.new_token_ids,
+                None if output.finish_reason is None else str(output.finish_reason),
+            )
+            for output in self._client.get_output().outputs
+        ]
+
+    def load(self) -> Load:
+        taken = sum(self._scheduler.get_request_counts())
+        free_slots = max(0, self.config.scheduler_config.max_num_seqs - taken)
+        return Load(free_slots, self._scheduler.get_kv_cache_usage())
+
+    def close(self) -> None:
+        self._client.shutdown()
+
+
+def _engine_args(settings: EngineSettings) -> EngineArgs:
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.set_defaults(model=settings.model)
+    args = EngineArgs.from_cli_args(parse_flags("vllm", parser, settings.flags))
+    if args.data_parallel_size > 1:
+        raise StartError("--data-parallel-size is not supported: a worker drives one engine")
+    if args.skip_tokenizer_init:
+        raise StartError("--skip-tokenizer-init is not supported: answers are sent as text")
+    args.disable_log_stats = True  # only `LLMEngine.step()` would read them
+    return args

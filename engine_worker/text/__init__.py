@@ -1,0 +1,1 @@
+"""From token ids to the text that a client sees. It serves every engine alike."""

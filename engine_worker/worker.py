@@ -1,0 +1,58 @@
+"""The worker's life: load an engine, say hello, then serve until told to stop."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+from queue import SimpleQueue
+
+import zmq
+
+from engine_worker.engines.choose import load_engine
+from engine_worker.intake import start_intake
+from engine_worker.loop import EngineLoop
+from shared.channels import Sender
+from shared.errors import StartError
+from shared.settings import LOG_FORMAT, LOG_TIME_FORMAT, WorkerSettings, report_address
+from shared.wire import PROTOCOL_VERSION, Abort, Hello, Report, Run, StartFailed, Step
+
+log = logging.getLogger("headrace.worker")
+
+
+def run_worker(settings: WorkerSettings) -> int:
+    logging.basicConfig(format=LOG_FORMAT, datefmt=LOG_TIME_FORMAT)
+    logging.getLogger("headrace").setLevel(settings.log_level)
+    # Prompts are tokenized one at a time, so a thread pool would only compete with the model.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+    reports: Sender[Report] = Sender(report_address(settings.socket_dir))
+    try:
+        engine = load_engine(settings.engine)
+    except Exception as error:
+        reports.send(StartFailed(settings.worker, _explain(error, settings.engine.model)))
+        reports.close(linger_ms=2000)
+        zmq.Context.instance().term()  # waits until the report has left
+        return 1
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with contextlib.closing(engine):
+        orders: SimpleQueue[Run | Abort] = SimpleQueue()
+        start_intake(settings, engine, orders)
+        gc.freeze()  # or every full collection walks the model's libraries in mid-stream
+        reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
+        loop = EngineLoop(engine)
+        while True:
+            while loop.idle or not orders.empty():
+                loop.obey(orders.get())
+            reports.send(Step(settings.worker, loop.step(), engine.load()))
+
+
+def _explain(error: Exception, model: str) -> str:
+    # Model libraries report a wrong name or setting with these types. Anything else is a
+    # fault, whose traceback the operator will want.
+    expected = isinstance(error, StartError | OSError | ValueError)
+    log.log(logging.DEBUG if expected else logging.ERROR, "The start failed", exc_info=error)
+    reason = " ".join(str(error).split()) or type(error).__name__
+    return reason if isinstance(error, StartError) else f"cannot load {model!r}: {reason}"
