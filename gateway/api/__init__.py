@@ -1,0 +1,1 @@
+"""HTTP. A dialect decodes a body into prompts and encodes the events that come back."""

@@ -1,0 +1,53 @@
+"""The route table."""
+
+from functools import partial
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from gateway.api import probes
+from gateway.api.errors import error_response
+from gateway.api.local_guard import LocalGuard
+from gateway.api.openai import chat, completions, models
+from gateway.api.service import Service
+from gateway.api.unread_body import DiscardUnreadBody
+from shared.errors import ErrorCode, Failure, RequestError
+
+ROUTES = [
+    ("POST", "/v1/chat/completions", chat.create_chat_completion),
+    ("POST", "/v1/completions", completions.create_completion),
+    ("GET", "/v1/models", models.list_models),
+    ("GET", "/v1/models/{name:path}", models.retrieve_model),
+    ("GET", "/live", probes.live),
+    ("GET", "/health", probes.health),
+    ("GET", "/version", probes.version),
+]
+
+
+def create_app(service: Service, loopback_name: str | None) -> ASGIApp:
+    """`loopback_name` is the host that the server listens on, if that is a loopback address."""
+    app = Starlette(
+        routes=[
+            Route(path, partial(endpoint, service), methods=[method])
+            for method, path, endpoint in ROUTES
+        ],
+        exception_handlers={RequestError: _on_error, HTTPException: _on_error, 500: _on_error},
+    )
+    app.router.redirect_slashes = False
+    return DiscardUnreadBody(LocalGuard(app, loopback_name) if loopback_name else app)
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestError):
+        return error_response(error.failure)
+    if not isinstance(error, HTTPException):
+        return error_response(Failure(ErrorCode.INTERNAL_ERROR, "The server met a fault."))
+    code = ErrorCode.METHOD_NOT_ALLOWED if error.status_code == 405 else ErrorCode.ROUTE_NOT_FOUND
+    route = f"{request.method} {request.scope['path'][:200]}"
+    response = error_response(Failure(code, f"This server has no route {route}."))
+    response.headers.update(error.headers or {})
+    return response

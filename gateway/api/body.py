@@ -1,0 +1,83 @@
+"""Reads a JSON request body of bounded size into a struct."""
+
+import codecs
+import functools
+import logging
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from shared.errors import ErrorCode, RequestError, invalid
+
+log = logging.getLogger("headrace")
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_LOGGED_FIELDS = 256
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+
+_logged_fields: set[str] = set()
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """The body's top-level fields. One that is null counts as absent."""
+    raw = await _read(request)
+    try:
+        fields = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise invalid(None, f"The body is not valid JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise invalid(None, "The body is nested too deeply.") from None
+    if not isinstance(fields, dict):
+        raise invalid(None, "The body must be a JSON object.")
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def convert(fields: dict[str, Any], body_type: type[Body]) -> Body:
+    if unknown := fields.keys() - _field_names(body_type):
+        _log_once(unknown)
+    try:
+        # Lax, because hand-written clients send "0.7" for 0.7 and 16.0 for 16.
+        return msgspec.convert(fields, body_type, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise invalid(_field_in(str(error)), str(error).replace("`$.", "`")) from None
+
+
+async def _read(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    pieces, size = [], 0
+    try:
+        async for piece in request.stream():
+            size += len(piece)
+            _check_size(size)
+            pieces.append(piece)
+    except ClientDisconnect:
+        raise RequestError(ErrorCode.CLIENT_LEFT, "The client left.") from None
+    return b"".join(pieces)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The body is larger than the limit of {MAX_BODY_BYTES} bytes."
+        raise RequestError(ErrorCode.BODY_TOO_LARGE, message)
+
+
+@functools.cache
+def _field_names(body_type: type[msgspec.Struct]) -> frozenset[str]:
+    return frozenset(body_type.__struct_encode_fields__)
+
+
+def _field_in(message: str) -> str | None:
+    found = re.search(r"`\$\.(\w+)[^`]*`$", message) or re.search(r"field `(\w+)`", message)
+    return found[1] if found else None
+
+
+def _log_once(names: set[str]) -> None:
+    for name in names:
+        if len(_logged_fields) >= MAX_LOGGED_FIELDS:
+            return
+        if name[:80] not in _logged_fields:
+            _logged_fields.add(name[:80])
+            log.warning("Ignoring the unknown request field %r", name[:80])

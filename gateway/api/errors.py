@@ -1,0 +1,45 @@
+"""The one place where a failure becomes an HTTP status and an OpenAI error body."""
+
+import msgspec
+from starlette.responses import Response
+
+from shared.errors import ErrorCode, Failure
+
+_STATUS = {
+    ErrorCode.INVALID_REQUEST: 400,
+    ErrorCode.UNSUPPORTED_OPTION: 400,
+    ErrorCode.CONTEXT_LENGTH_EXCEEDED: 400,
+    ErrorCode.FORBIDDEN: 403,
+    ErrorCode.MODEL_NOT_FOUND: 404,
+    ErrorCode.ROUTE_NOT_FOUND: 404,
+    ErrorCode.METHOD_NOT_ALLOWED: 405,
+    ErrorCode.BODY_TOO_LARGE: 413,
+    ErrorCode.QUEUE_FULL: 429,
+    ErrorCode.CLIENT_LEFT: 499,
+    ErrorCode.INTERNAL_ERROR: 500,
+    ErrorCode.ENGINE_ERROR: 500,
+    ErrorCode.ENGINE_LOST: 503,
+    ErrorCode.MODEL_LOADING: 503,
+    ErrorCode.SHUTTING_DOWN: 503,
+}
+_RETRY_AFTER_SECONDS = {429: "1", 503: "5"}
+
+
+def error_body(failure: Failure) -> bytes:
+    status = _STATUS[failure.code]
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    error = {
+        "message": failure.message,
+        "type": "rate_limit_error" if status == 429 else kind,
+        "param": failure.param,
+        "code": failure.code,
+    }
+    return msgspec.json.encode({"error": error})
+
+
+def error_response(failure: Failure) -> Response:
+    status = _STATUS[failure.code]
+    response = Response(error_body(failure), status, media_type="application/json")
+    if status in _RETRY_AFTER_SECONDS:
+        response.headers["retry-after"] = _RETRY_AFTER_SECONDS[status]
+    return response

@@ -1,0 +1,1 @@
+"""Worker processes, and the sockets and thread that connect them to the queue."""
