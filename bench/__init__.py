@@ -1,0 +1,1 @@
+"""Load generation and comparisons. Run it as `python -m bench`."""

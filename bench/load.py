@@ -1,0 +1,114 @@
+"""A closed-loop load generator for any OpenAI-compatible server."""
+
+import asyncio
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import aiohttp
+import msgspec
+
+from bench.workloads import Workload
+
+SILENCE_LIMIT_SECONDS = 300
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _Payload(msgspec.Struct):
+    usage: _Usage | None = None
+
+
+class _BadReplyError(Exception):
+    pass
+
+
+@dataclass
+class Result:
+    """Tokens are counted from `usage`, because one event may carry several."""
+
+    seconds: float = 0.0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    latencies: list[float] = field(default_factory=list)
+    errors: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.completion_tokens / self.seconds
+
+    @property
+    def requests_per_second(self) -> float:
+        return len(self.latencies) / self.seconds
+
+    def __str__(self) -> str:
+        errors = f"errors: {dict(self.errors)}" if self.errors else "no errors"
+        if not self.latencies:
+            return f"no request succeeded; {errors}"
+        return (
+            f"{len(self.latencies)} requests of {self.prompt_tokens // len(self.latencies)} prompt "
+            f"tokens in {self.seconds:.1f} s: {self.requests_per_second:,.1f} requests/s, "
+            f"{self.tokens_per_second:,.0f} tokens/s, median "
+            f"{statistics.median(self.latencies):.2f} s each, {errors}"
+        )
+
+
+async def run_load(url: str, workload: Workload, model: str | None, seed: int) -> Result:
+    """`url` is the server's root. Without `model`, the first that it lists is used."""
+    url = url.rstrip("/").removesuffix("/v1")
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_read=SILENCE_LIMIT_SECONDS),
+        headers={"content-type": "application/json"},
+    ) as session:
+        if model is None:
+            async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
+                model = (await response.json())["data"][0]["id"]
+        bodies = iter([msgspec.json.encode(body) for body in workload.bodies(model, seed)])
+        result = Result()
+        started = time.perf_counter()
+        await asyncio.gather(
+            *(
+                _client(session, f"{url}/v1/chat/completions", bodies, workload.stream, result)
+                for _ in range(workload.concurrency)
+            )
+        )
+        result.seconds = time.perf_counter() - started
+        return result
+
+
+async def _client(
+    session: aiohttp.ClientSession, url: str, bodies: Iterator[bytes], stream: bool, result: Result
+) -> None:
+    for body in bodies:
+        sent = time.perf_counter()
+        try:
+            async with session.post(url, data=body) as response:
+                usage = _usage_of(response.status, await response.read(), stream)
+        except _BadReplyError as error:
+            result.errors[str(error)] += 1
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            result.errors[type(error).__name__] += 1
+        else:
+            result.latencies.append(time.perf_counter() - sent)
+            result.prompt_tokens += usage.prompt_tokens
+            result.completion_tokens += usage.completion_tokens
+
+
+def _usage_of(status: int, reply: bytes, stream: bool) -> _Usage:
+    if status != 200:
+        raise _BadReplyError(f"HTTP {status}")
+    if stream:
+        events = [line[5:].strip() for line in reply.splitlines() if line.startswith(b"data:")]
+        if len(events) < 2 or events[-1] != b"[DONE]":
+            raise _BadReplyError("stream cut off")
+        reply = events[-2]
+    usage = msgspec.json.decode(reply, type=_Payload).usage
+    if usage is None:
+        raise _BadReplyError("no usage")
+    return usage

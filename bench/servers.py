@@ -1,0 +1,89 @@
+"""Starts and stops the servers that `compare` measures."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+START_LIMIT_SECONDS = 900
+
+# For vLLM's CPU build on a small machine, where the engine shares cores with server and client.
+CPU_ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "2",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+_STAY_LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+
+COMMANDS = {
+    "headrace": ["headrace", "serve", "{model}", "--engine", "vllm"],
+    "vllm serve": [
+        *("vllm", "serve", "{model}"),
+        *("--disable-uvicorn-access-log", "--disable-log-stats"),  # Headrace keeps neither
+    ],
+}
+
+
+class ServerError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    front: psutil.Process
+
+
+@contextlib.contextmanager
+def running(
+    name: str, bin_dir: Path, model: str, flags: list[str], environment: dict[str, str]
+) -> Iterator[Server]:
+    program, *arguments = (word.replace("{model}", model) for word in COMMANDS[name])
+    if not (bin_dir / program).exists():
+        raise ServerError(f"{bin_dir} has no `{program}`; see docs/performance.md")
+    port = _free_port()
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [bin_dir / program, *arguments, "--host", "127.0.0.1", "--port", str(port), *flags],
+            stdout=log,
+            stderr=log,
+            env={**_STAY_LOCAL, **environment, **os.environ},
+            start_new_session=True,
+        )
+        try:
+            url = f"http://127.0.0.1:{port}"
+            if not _becomes_healthy(url, process):
+                log.seek(0)
+                raise ServerError(f"{name} did not start:\n{log.read().decode(errors='replace')}")
+            yield Server(url, psutil.Process(process.pid))
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _becomes_healthy(url: str, process: subprocess.Popen[bytes]) -> bool:
+    deadline = time.monotonic() + START_LIMIT_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+        time.sleep(0.5)
+    return False
