@@ -17,8 +17,6 @@ log = logging.getLogger("headrace.worker")
 
 # A prompt of more characters is prepared on a thread of its own, so that it delays no other.
 LONG_PROMPT_CHARS = 32_000
-# Verdicts share a message under load; this bounds how long the first of them waits.
-COMMANDS_PER_REPLY = 32
 
 
 def start_intake(
@@ -39,11 +37,11 @@ class _Intake:
         self._slow_ones: SimpleQueue[Prepare] = SimpleQueue()
 
     def take_commands(self) -> None:
-        commands: Receiver[Command] = Receiver(self._settings.command_address, Command)
+        commands: Receiver[list[Command]] = Receiver(self._settings.command_address, list[Command])
         reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
             verdicts = []
-            for command in commands.receive(COMMANDS_PER_REPLY):
+            for command in commands.receive():
                 if not isinstance(command, Prepare):
                     self._orders.put(command)
                 elif _is_slow(command):

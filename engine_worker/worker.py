@@ -15,7 +15,13 @@ from engine_worker.intake import start_intake
 from engine_worker.loop import EngineLoop
 from shared.channels import Sender
 from shared.errors import StartError
-from shared.settings import LOG_FORMAT, LOG_TIME_FORMAT, WorkerSettings, report_address
+from shared.settings import (
+    GC_THRESHOLD,
+    LOG_FORMAT,
+    LOG_TIME_FORMAT,
+    WorkerSettings,
+    report_address,
+)
 from shared.wire import PROTOCOL_VERSION, Abort, Hello, Report, Run, StartFailed, Step
 
 log = logging.getLogger("headrace.worker")
@@ -41,6 +47,7 @@ def run_worker(settings: WorkerSettings) -> int:
         orders: SimpleQueue[Run | Abort] = SimpleQueue()
         start_intake(settings, engine, orders)
         gc.freeze()  # or every full collection walks the model's libraries in mid-stream
+        gc.set_threshold(GC_THRESHOLD)
         reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
         loop = EngineLoop(engine)
         while True:

@@ -15,6 +15,7 @@ from gateway.pool.pool import Pool
 from gateway.queue.dispatcher import Dispatcher
 from gateway.settings import ServeSettings
 from shared.errors import ErrorCode, Failure
+from shared.settings import GC_THRESHOLD
 
 log = logging.getLogger("headrace")
 
@@ -30,6 +31,7 @@ async def run_server(settings: ServeSettings) -> str | None:
     app = create_app(service, settings.host if listener.is_loopback else None)
     announcer = Announcer(listener.url, settings.engine.model, service.names[0])
     gc.freeze()
+    gc.set_threshold(GC_THRESHOLD)
 
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

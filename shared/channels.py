@@ -35,12 +35,9 @@ class Receiver(Generic[T]):
         self._socket.bind(address)
         self._decode = msgspec.msgpack.Decoder(message_type).decode
 
-    def receive(self, limit: int) -> list[T]:
-        """Wait for one message, and take up to `limit` if more have arrived."""
-        frames = [self._socket.recv()]
-        while len(frames) < limit and self._socket.get(zmq.EVENTS):
-            frames.append(self._socket.recv())
-        return [self._decode(frame) for frame in frames]
+    def receive(self) -> T:
+        message: T = self._decode(self._socket.recv())
+        return message
 
     def close(self) -> None:
         self._socket.close(linger=0)

@@ -5,6 +5,9 @@ from msgspec import Struct
 LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
 LOG_TIME_FORMAT = "%H:%M:%S"
 
+# At Python's default the collector keeps walking the objects of requests still in flight.
+GC_THRESHOLD = 20_000
+
 
 class EngineSettings(Struct, frozen=True):
     model: str

@@ -6,13 +6,13 @@ import logging
 import tempfile
 from collections.abc import Callable
 
+from gateway.pool.outbox import Outbox
 from gateway.pool.process import WorkerProcess
 from gateway.pool.reader import Reader
 from gateway.queue.dispatcher import Dispatcher
 from shared.capabilities import Capabilities
-from shared.channels import Sender
 from shared.settings import EngineSettings, WorkerSettings, report_address
-from shared.wire import PROTOCOL_VERSION, Command, Hello, Prepared, Report, StartFailed, Step
+from shared.wire import PROTOCOL_VERSION, Hello, Prepared, Report, StartFailed, Step
 
 log = logging.getLogger("headrace")
 
@@ -32,19 +32,19 @@ class Pool:
         self._engine = engine
         self._dispatcher = dispatcher
         self._on_ready = on_ready
-        self._commands: dict[int, Sender[Command]] = {}
+        self._outboxes: dict[int, Outbox] = {}
         self._trouble: asyncio.Queue[str] = asyncio.Queue()
 
     async def run(self) -> str:
         """Serve until cancelled. If no engine is left, return the reason."""
         async with contextlib.AsyncExitStack() as stack:
             socket_dir = stack.enter_context(_private_folder())
-            reader = Reader(report_address(socket_dir), self._on_reports, self._on_reader_error)
+            reader = Reader(report_address(socket_dir), self._on_report, self._on_reader_error)
             stack.callback(reader.close)
             level = logging.getLevelName(log.getEffectiveLevel())
             settings = WorkerSettings(0, self._engine, socket_dir, level)
-            self._commands[settings.worker] = Sender(settings.command_address)
-            stack.callback(self._commands[settings.worker].close)
+            self._outboxes[settings.worker] = Outbox(settings.command_address)
+            stack.callback(self._outboxes[settings.worker].close)
             process = await WorkerProcess.start(settings)
             stack.push_async_callback(process.stop)
             stack.callback(self._dispatcher.on_worker_lost, settings.worker)
@@ -58,22 +58,21 @@ class Pool:
         await asyncio.sleep(LAST_WORDS_SECONDS)
         self._trouble.put_nowait(f"the worker process {process.pid} ended with {how}")
 
-    def _on_reports(self, reports: list[Report]) -> None:
-        for report in reports:
-            match report:
-                case Step():
-                    self._dispatcher.on_step(report)
-                case Prepared():
-                    self._dispatcher.on_prepared(report)
-                case Hello(protocol=protocol) if protocol != PROTOCOL_VERSION:
-                    self._trouble.put_nowait(
-                        f"the worker speaks protocol {protocol}, and the front {PROTOCOL_VERSION}"
-                    )
-                case Hello():
-                    self._dispatcher.on_hello(report, self._commands[report.worker].send)
-                    self._on_ready(report.capabilities)
-                case StartFailed():
-                    self._trouble.put_nowait(report.reason)
+    def _on_report(self, report: Report) -> None:
+        match report:
+            case Step():
+                self._dispatcher.on_step(report)
+            case Prepared():
+                self._dispatcher.on_prepared(report)
+            case Hello(protocol=protocol) if protocol != PROTOCOL_VERSION:
+                self._trouble.put_nowait(
+                    f"the worker speaks protocol {protocol}, and the front {PROTOCOL_VERSION}"
+                )
+            case Hello():
+                self._dispatcher.on_hello(report, self._outboxes[report.worker].send)
+                self._on_ready(report.capabilities)
+            case StartFailed():
+                self._trouble.put_nowait(report.reason)
 
     def _on_reader_error(self, error: Exception) -> None:
         self._trouble.put_nowait(f"cannot read from the worker: {error}")

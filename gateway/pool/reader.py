@@ -1,26 +1,25 @@
 """The one thread that receives from all workers."""
 
 import asyncio
+import contextlib
 import threading
 from collections.abc import Callable
 
 from shared.channels import Receiver, Sender
 from shared.wire import Report
 
-REPORTS_PER_WAKE = 256
-
 
 class Reader:
-    """Decodes reports off the event loop, and wakes it once for all that have arrived."""
+    """Decodes reports off the event loop, and wakes it once for each."""
 
     def __init__(
         self,
         address: str,
-        on_reports: Callable[[list[Report]], None],
+        on_report: Callable[[Report], None],
         on_error: Callable[[Exception], None],
     ) -> None:
         self._address = address
-        self._on_reports = on_reports
+        self._on_report = on_report
         self._on_error = on_error
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._read, name="reader", daemon=True)
@@ -35,17 +34,8 @@ class Reader:
     def _read(self) -> None:
         try:
             receiver: Receiver[Report | None] = Receiver(self._address, Report | None)
-            try:
-                self._forward(receiver)
-            finally:
-                receiver.close()
+            with contextlib.closing(receiver):
+                while (report := receiver.receive()) is not None:  # `close` sends None
+                    self._loop.call_soon_threadsafe(self._on_report, report)
         except Exception as error:
             self._loop.call_soon_threadsafe(self._on_error, error)
-
-    def _forward(self, receiver: Receiver[Report | None]) -> None:
-        while True:
-            received = receiver.receive(REPORTS_PER_WAKE)
-            reports = [report for report in received if report is not None]
-            self._loop.call_soon_threadsafe(self._on_reports, reports)
-            if len(reports) < len(received):  # `close` sends None
-                return
