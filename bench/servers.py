@@ -23,7 +23,7 @@ CPU_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
-_STAY_LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+STAY_LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
 COMMANDS = {
     "headrace": ["headrace", "serve", "{model}", "--engine", "vllm"],
@@ -57,7 +57,7 @@ def running(
             [bin_dir / program, *arguments, "--host", "127.0.0.1", "--port", str(port), *flags],
             stdout=log,
             stderr=log,
-            env={**_STAY_LOCAL, **environment, **os.environ},
+            env={**STAY_LOCAL, **environment, **os.environ},
             start_new_session=True,
         )
         try:

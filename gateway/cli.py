@@ -20,12 +20,13 @@ log = logging.getLogger("headrace")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Every engine takes these, and reads their values itself.
+_COMMON_ENGINE_FLAGS = {
+    "--dtype": ("TYPE", "auto, float32, bfloat16 or float16"),
+    "--max-model-len": ("N", "the context length (default: the model's own)"),
+    "--max-num-seqs": ("N", "sequences that run at a time"),
+}
 _ENGINE_FLAGS_HELP = """\
-engine flags:
-  --dtype TYPE          auto, float32, bfloat16 or float16
-  --max-model-len N     the context length (default: the model's own)
-  --max-num-seqs N      sequences that run at a time
-
 Other flags go to the engine, and come after MODEL. The vllm engine takes vLLM's engine flags.
 The portable engine also takes --device, --revision, --trust-remote-code,
 --max-num-batched-tokens and --kv-cache-memory-bytes.
@@ -63,6 +64,9 @@ def parse_arguments(arguments: list[str]) -> tuple[ServeSettings, str]:
         model = engine_flags.pop(0)
     if model is None:
         model = DEFAULT_MODEL
+    for flag in _COMMON_ENGINE_FLAGS:
+        if (value := getattr(args, flag)) is not None:
+            engine_flags += [flag, value]
     settings = ServeSettings(
         engine=EngineSettings(os.path.expanduser(model), args.engine, engine_flags),  # noqa: PTH111
         host=args.host,
@@ -104,6 +108,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="sequences that may wait for the engine; more get a 429 (default: %(default)s)",
     )
+    for flag, (metavar, meaning) in _COMMON_ENGINE_FLAGS.items():
+        add(flag, dest=flag, metavar=metavar, help=meaning)
     state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
     add(
         "--state-dir",

@@ -1,0 +1,100 @@
+"""Engines and processes that fail."""
+
+import contextlib
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from engine_worker.intake import LONG_PROMPT_CHARS
+from tests.support.asking import COMPLETIONS, ask, refusal
+from tests.support.server import wait_for
+from tests.support.smollm import MODEL
+
+ENDLESS = {"prompt": "abc", "max_tokens": 900_000}
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("prompt", ["fault in prepare", "fault in add", "give up"])
+def test_one_requests_fault_is_its_own(echo, prompt):
+    with echo.stream(COMPLETIONS, ENDLESS) as bystander:
+        response = echo.http.post(COMPLETIONS, json={"prompt": prompt})
+        assert (response.status_code, response.json()["error"]["code"]) == (500, "engine_error")
+        assert ask(echo, prompt="ok", max_tokens=3).only.text == "oko"
+        assert all("choices" in next(bystander) for _ in range(20))
+
+
+def test_a_failed_stream_keeps_its_text_and_does_not_end_as_if_complete(echo):
+    with echo.stream(COMPLETIONS, {"prompt": "give up"}) as events:
+        text, error = events
+    assert (text["choices"][0]["text"], text["choices"][0]["finish_reason"]) == ("g", None)
+    assert error["error"]["code"] == "engine_error"
+
+
+def test_requests_are_accepted_and_refused_in_the_middle_of_a_step(launch):
+    server = launch("echo", "--step-seconds", "600").wait_until_ready()
+    with server.stream(COMPLETIONS, ENDLESS), server.stream(COMPLETIONS, ENDLESS):
+        assert refusal(server, prompt="a", max_tokens=10**7)["code"] == "context_length_exceeded"
+
+
+def test_a_long_prompt_delays_no_other(launch):
+    server = launch("echo").wait_until_ready()
+    with server.send_raw(COMPLETIONS, {"prompt": "slow to prepare" + "." * LONG_PROMPT_CHARS}):
+        for _ in range(5):
+            assert ask(server, max_tokens=5).only.text == "Hello"
+
+
+@pytest.mark.parametrize(
+    ("cause", "code", "status"),
+    [("kill", "engine_lost", 1), ("crash", "engine_lost", 1), ("sigterm", "shutting_down", 0)],
+)
+def test_every_waiting_client_hears_of_the_end(launch, cause, code, status):
+    server = launch("echo", "--max-num-seqs", "3", "--child").wait_until_ready()
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    with contextlib.ExitStack() as stack:
+        whole = stack.enter_context(server.send_raw(COMPLETIONS, ENDLESS))
+        streams = [stack.enter_context(server.stream(COMPLETIONS, ENDLESS))]
+        next(streams[0])
+        if cause == "crash":
+            stack.enter_context(server.send_raw(COMPLETIONS, {"prompt": "fault in step"}))
+        else:  # these run, wait in the engine and wait in the queue
+            streams += [stack.enter_context(server.stream(COMPLETIONS, ENDLESS)) for _ in range(8)]
+            server.worker.kill() if cause == "kill" else server.process.terminate()
+        assert [list(events)[-1]["error"]["code"] for events in streams] == [code] * len(streams)
+        assert whole.recv(100).startswith(b"HTTP/1.1 503")
+    assert server.process.wait(20) == status
+    wait_for(lambda: all(map(is_gone, family)), 5)
+
+
+@pytest.mark.parametrize("state", ["loading", "stuck", "frozen"])
+def test_a_killed_front_leaves_nothing_behind(launch, tmp_path, state):
+    gate = ["--gate", str(tmp_path / "never")] if state == "loading" else []
+    server = launch("echo", "--child", *gate).wait_until_listening()
+    front = psutil.Process(server.process.pid)
+    wait_for(lambda: any(child.name() == "sleep" for child in front.children(recursive=True)))
+    family = front.children(recursive=True)
+    [folder] = {Path(c.laddr).parent for c in front.net_connections("unix") if c.laddr}
+    if state != "loading":
+        with server.wait_until_ready().stream(COMPLETIONS, {"prompt": "stuck in step"}):
+            pass
+    if state == "frozen":
+        server.worker.send_signal(signal.SIGSTOP)
+    front.kill()
+    wait_for(lambda: all(map(is_gone, family)), 5)
+    assert not folder.exists()
+
+
+def test_a_killed_front_takes_a_real_engine_with_it(launch, engine):
+    server = launch(MODEL, engine=engine).wait_until_ready()
+    family = psutil.Process(server.process.pid).children(recursive=True)
+    with server.stream(COMPLETIONS, {"prompt": "Go", "max_tokens": 4000}) as events:
+        next(events)
+        server.process.kill()
+    wait_for(lambda: all(map(is_gone, family)), 5)

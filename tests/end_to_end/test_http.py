@@ -1,0 +1,168 @@
+"""The front's handling of requests, on the echo engine."""
+
+import http.client
+import json
+import time
+
+import psutil
+import pytest
+
+from gateway.api.body import MAX_BODY_BYTES
+from gateway.version import VERSION
+from tests.support.asking import CHAT, COMPLETIONS, HELLO, ask, ask_whole, refusal
+from tests.support.server import wait_for
+
+
+def test_probes(echo):
+    assert echo.http.get("/live").json() == echo.http.get("/health").json() == {"status": "ok"}
+    assert echo.http.get("/version").json() == {"version": VERSION}
+    assert echo.http.head("/health").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b"", "not valid JSON"),
+        (b'{"prompt": "a",}', "not valid JSON"),
+        (b'{"prompt": "a", "temperature": NaN}', "not valid JSON"),
+        (b'{"prompt": "a", "temperature": "NaN"}', "temperature"),
+        (b'{"prompt": "a", "temperature": 1e999}', "out of range"),
+        (b'{"prompt": "\\ud83d"}', "not valid JSON"),
+        ('{"prompt": "é"}'.encode("latin-1"), "UTF-8"),
+        ('{"prompt": "a"}'.encode("utf-16"), "UTF-8"),
+        (b"[" * 100_000, "nested"),
+        (b'["a"]', "JSON object"),
+        (b"{}", "`prompt`"),
+    ],
+    ids=lambda value: repr(value)[:40],
+)
+def test_a_bad_body(echo, body, cause):
+    response = echo.http.post(COMPLETIONS, content=body)
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+
+
+def test_a_body_as_people_save_and_type_it(echo):
+    body = '\ufeff{\r\n "prompt": "né", "max_tokens": 3.0, "temperature": "0.5"\r\n}\r\n'
+    assert echo.http.post(COMPLETIONS, content=body.encode()).json()["choices"][0]["text"] == "né"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": -1},
+        {"top_p": 0},
+        {"max_tokens": -1},
+        {"max_tokens": "many"},
+        {"stop": ["x"] * 33},
+        {"stop": "x" * 257},
+        {"logit_bias": {"5": 101}},
+        {"messages": [{"role": "wizard", "content": "Hello"}]},
+        {"messages": [{"role": "user"}]},
+        {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
+        {"prompt": ["a"] * 1025},
+        {"n": 128, "prompt": ["a"] * 9},
+    ],
+    ids=lambda options: repr(options)[:50],
+)
+def test_a_bad_value_is_refused_by_name(echo, options):
+    error = refusal(echo, **options)
+    assert error["param"] == next(iter(options))
+    assert error["param"] in error["message"]
+
+
+@pytest.mark.parametrize("options", [{"suffix": "end", "prompt": "a"}, {"min_p": 0.5}])
+def test_an_option_is_honoured_or_refused(echo, options):
+    error = refusal(echo, **options)
+    assert (error["code"], error["param"]) == ("unsupported_option", next(iter(options)))
+
+
+def test_null_and_neutral_fields_ask_for_nothing(echo):
+    nulls = dict.fromkeys(["model", "n", "seed", "stop", "top_p", "tools", "logit_bias", "user"])
+    neutral = {"min_p": 0, "tools": [], "logprobs": False, "response_format": {"type": "text"}}
+    for options in (nulls, neutral, {"stream_options": {"include_usage": None}}):
+        assert ask_whole(echo, max_tokens=7, **options).only.text == "HelloHe"
+
+
+def test_an_unknown_field_is_logged_once_as_text(echo):
+    ask(echo, max_tokens=1, **{"my\nfield": 1})
+    assert echo.log.count(r"'my\nfield'") == 1
+
+
+def test_unknown_models_and_routes(echo):
+    assert refusal(echo, 404, model="gpt-4o")["code"] == "model_not_found"
+    assert echo.http.post("/chat/completions").json()["error"]["code"] == "route_not_found"
+    wrong_method = echo.http.get(CHAT)
+    assert (wrong_method.status_code, wrong_method.headers["allow"]) == (405, "POST")
+
+
+def test_served_names(launch):
+    server = launch("echo", "--served-model-name", "a", "b/c").wait_until_ready()
+    assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["a", "b/c"]
+    reply = server.http.post(COMPLETIONS, json={"model": "b/c", "prompt": "x"}).json()
+    assert reply["model"] == "b/c"
+    assert abs(reply["created"] - time.time()) < 600
+    refusal(server, 404, model="echo")
+
+
+def test_a_large_body_is_refused_before_it_is_sent(echo):
+    with echo.connect() as connection:
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {10**12}\r\n\r\n"
+        connection.sendall(head.encode())
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_client_that_reads_only_after_sending_sees_its_413(echo, chunked):
+    pieces = [b" " * 2**20] * (MAX_BODY_BYTES // 2**20 + 8)
+    connection = http.client.HTTPConnection(echo.http.base_url.host, echo.http.base_url.port)
+    connection.request("POST", CHAT, iter(pieces) if chunked else b"".join(pieces))
+    response = connection.getresponse()
+    assert response.status == 413
+    assert str(MAX_BODY_BYTES) in json.load(response)["error"]["message"]
+    connection.close()
+
+
+def test_unfinished_uploads_leave_no_connection_open(launch):
+    server = launch("echo").wait_until_ready()
+    front = psutil.Process(server.process.pid)
+    before = len(front.net_connections())
+    for path, length in [(CHAT, 10**12), (CHAT, 2**24), ("/nowhere", 2**24)]:
+        with server.connect() as connection:
+            head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+            connection.sendall(head.encode() + b" " * 2**23)
+    wait_for(lambda: len(front.net_connections()) <= before)
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"host": "localhost:9999"}, 200),
+        ({"host": "[::1]:8000"}, 200),
+        ({"origin": "http://localhost:3000"}, 200),
+        ({"host": "example.com"}, 403),
+        ({"host": "127.0.0.1.example.com"}, 403),
+        ({"origin": "https://example.com"}, 403),
+        ({"origin": "null"}, 403),
+    ],
+)
+def test_a_web_page_cannot_drive_a_loopback_server(echo, headers, status):
+    body = {"messages": HELLO, "max_tokens": 1}
+    assert echo.http.post(CHAT, json=body, headers=headers).status_code == status
+
+
+def test_an_idle_connection_stays_open(echo):
+    with echo.connect() as connection:
+        time.sleep(7)  # Hypercorn's default closes it after 5 s
+        connection.sendall(b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
+
+
+def test_a_full_queue_refuses_until_there_is_room(launch):
+    server = launch("echo", "--max-num-seqs", "1", "--max-num-queued-reqs", "2").wait_until_ready()
+    short = {"prompt": "a", "max_tokens": 1}
+    with server.stream(COMPLETIONS, {"prompt": "a", "max_tokens": 900_000, "n": 4}):
+        response = server.http.post(COMPLETIONS, json=short)
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    wait_for(lambda: server.http.post(COMPLETIONS, json=short).status_code == 200)

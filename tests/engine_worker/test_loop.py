@@ -1,0 +1,77 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine_worker.engines.protocol import Sampled
+from engine_worker.loop import EngineLoop
+from engine_worker.sequence import Sequence
+from shared.sampling import Sampling
+from shared.settings import EngineSettings
+from shared.wire import Abort, Plan, Run
+from tests.support.echo_engine import EchoEngine
+
+
+def echo_engine():
+    return EchoEngine(EngineSettings("echo", flags=["--step-seconds", "0"]))
+
+
+def plan(prompt, max_tokens, **options):
+    return Plan(list(prompt.encode()), Sampling(**options), max_tokens)
+
+
+def drain(loop):
+    outputs = []
+    while not loop.idle:
+        outputs += loop.step()
+    return outputs
+
+
+ENGINE = echo_engine()
+TEXTS = st.text("ab雪", min_size=1, max_size=6)
+STOPS = st.lists(TEXTS, max_size=2)
+
+
+@given(TEXTS, STOPS, st.integers(1, 20), st.data())
+def test_a_resumed_job_sends_exactly_the_rest(prompt, stops, budget, data):
+    job = plan(prompt, budget, stop=stops)
+    loop = EngineLoop(echo_engine())
+    loop.obey(Run(0, 1, job))
+    whole = drain(loop)
+    seam = data.draw(st.integers(0, len(whole) - 1))
+    loop.obey(Run(0, 1, job, [token for output in whole[:seam] for token in output.token_ids]))
+    assert drain(loop) == whole[seam:]
+
+
+@given(st.lists(TEXTS, min_size=1), STOPS, st.integers(1, 5))
+def test_several_tokens_in_a_step_change_nothing(words, stops, per_step):
+    tokens = list("".join(words).encode())
+
+    def answer(size):
+        sequence = Sequence(Run(0, 1, plan(">", len(tokens), stop=stops)), ENGINE)
+        ids, text = [], ""
+        for start in range(0, len(tokens), size):
+            output = sequence.advance(Sampled(0, tokens[start : start + size]))
+            ids, text = ids + output.token_ids, text + output.text
+            if output.finish:
+                return ids, text, output.finish
+        raise AssertionError("the budget did not end it")
+
+    assert answer(per_step) == answer(1)
+    assert not any(stop in answer(per_step)[1] for stop in stops)
+
+
+def test_a_new_attempt_replaces_the_old_and_its_late_token_is_dropped():
+    loop = EngineLoop(echo_engine())
+    loop.obey(Run(7, 1, plan("abc", 3)))
+    loop.step()
+    loop.obey(Run(7, 2, plan("abc", 3), [ord("a")]))
+    assert [(output.attempt, output.text) for output in drain(loop)] == [(2, "b"), (2, "c")]
+
+
+def test_aborts_reach_the_engine_and_may_be_repeated():
+    engine = echo_engine()
+    loop = EngineLoop(engine)
+    loop.obey(Run(1, 1, plan("abc", 99)))
+    for job in (1, 1, 2):
+        loop.obey(Abort(job))
+    assert loop.idle
+    assert engine.load().free_slots == engine.capabilities.max_num_seqs

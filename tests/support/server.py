@@ -1,0 +1,129 @@
+"""Runs the real `headrace` command, and talks to it over real sockets."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from bench.servers import CPU_ENVIRONMENT, STAY_LOCAL
+
+ROOT = Path(__file__).parents[2]
+CPU_VLLM = ROOT / ".venv-vllm"
+ECHO = "tests.support.echo_engine:EchoEngine"
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+class Server:
+    def __init__(self, *arguments, engine=ECHO, port=0, cwd=None, env=None):
+        bin_dir = Path(sys.executable).parent
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **(env or {})}
+        environment.pop(
+            "PYTHONDONTWRITEBYTECODE", None
+        )  # without it, each start takes twice as long
+        if engine == "vllm":
+            bin_dir = CPU_VLLM / "bin"
+            environment |= CPU_ENVIRONMENT | STAY_LOCAL
+            arguments += ("--enforce-eager",)
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        state = ["--state-dir", str(Path(self._folder.name, "state"))]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [
+                    bin_dir / "headrace",
+                    "serve",
+                    "--engine",
+                    engine,
+                    "--port",
+                    str(port),
+                    *state,
+                    *arguments,
+                ],
+                stdout=log,
+                stderr=log,
+                env=environment,
+                cwd=cwd,
+            )
+        self.http = httpx.Client(timeout=300, trust_env=False)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.process.terminate()
+        try:
+            self.process.wait(20)
+        finally:
+            self.process.kill()
+            self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def worker(self):
+        [worker] = psutil.Process(self.process.pid).children()
+        return worker
+
+    def wait_until_listening(self):
+        self.url = self._wait_for_log(r"Listening on (\S+)")[1]
+        self.http.base_url = self.url
+        return self
+
+    def wait_until_ready(self):
+        self._wait_for_log("is ready at")
+        return self.wait_until_listening()
+
+    def last_words(self):
+        """The last line of a server that ends by itself, which must be a failure."""
+        assert self.process.wait(300) != 0
+        return self.log.splitlines()[-1]
+
+    def connect(self):
+        return socket.create_connection((self.http.base_url.host, self.http.base_url.port), 60)
+
+    def send_raw(self, path, body):
+        """Send a request and read nothing, so that the test decides when the client leaves."""
+        payload = json.dumps(body).encode()
+        connection = self.connect()
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
+        connection.sendall(head.encode() + payload)
+        return connection
+
+    @contextlib.contextmanager
+    def stream(self, path, body):
+        """Yields the events' payloads one by one."""
+        with self.http.stream("POST", path, json={**body, "stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            assert response.headers["content-type"].startswith("text/event-stream")
+            yield (_payload(line) for line in response.iter_lines() if line)
+
+    def _wait_for_log(self, pattern):
+        def found():
+            assert self.process.poll() is None, self.log
+            return re.search(pattern, self.log)
+
+        return wait_for(found, 500)
+
+
+def _payload(line):
+    assert line.startswith("data: ")
+    return "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
