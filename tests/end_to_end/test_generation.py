@@ -31,6 +31,7 @@ def test_the_sdk_streams_a_chat(sdk):
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the SDK's view of the route
 def test_the_sdk_streams_a_completion(sdk):
     chunks = list(
         sdk.completions.create(model=MODEL, prompt="1, 2, 3, 4,", temperature=0, stream=True)
@@ -109,8 +110,7 @@ def test_a_seed_repeats_an_answer_even_in_a_busy_batch(server):
 
 def test_a_seed_with_a_prompt_that_takes_several_steps(server):
     options = {"prompt": "rain and sun, " * 1250, "temperature": 0.8, "seed": 1, "max_tokens": 4}
-    # The second of the two runs finds the prompt in vLLM's cache, and reads it in one step.
-    assert ask(server, **options).usage["prompt_tokens"] > 5000
+    assert ask_whole(server, **options).usage["prompt_tokens"] > 5000
 
 
 @pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1}])
