@@ -1,6 +1,7 @@
-"""Started by the front as `python -P -m engine_worker SETTINGS_JSON`."""
+"""Started by the front as `python -P -m engine_worker SETTINGS_FILE`."""
 
 import sys
+from pathlib import Path
 
 import msgspec
 
@@ -9,6 +10,6 @@ from engine_worker.worker import run_worker
 from shared.settings import WorkerSettings
 
 if __name__ == "__main__":
-    settings = msgspec.json.decode(sys.argv[1], type=WorkerSettings)
+    settings = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=WorkerSettings)
     die_with_front(settings.socket_dir)
     sys.exit(run_worker(settings))

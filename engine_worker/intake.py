@@ -5,79 +5,128 @@ import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import TypeGuard
 
 from engine_worker.engines.protocol import Engine
+from engine_worker.loop import Order, stage
+from engine_worker.slow_work import is_slow
 from shared.channels import Receiver, Sender
 from shared.errors import ErrorCode, Failure, RequestError
-from shared.prompts import ChatPrompt, TextPrompt
 from shared.settings import WorkerSettings, report_address
-from shared.wire import FIRST_ATTEMPT, Abort, Command, Prepare, Prepared, Report, Run, Verdict
+from shared.wire import (
+    FIRST_ATTEMPT,
+    Abort,
+    Answer,
+    Command,
+    Detokenize,
+    Prepare,
+    Prepared,
+    Question,
+    Report,
+    Run,
+    Verdict,
+)
 
 log = logging.getLogger("headrace.worker")
 
-# A prompt of more characters is prepared on a thread of its own, so that it delays no other.
-LONG_PROMPT_CHARS = 32_000
+# Slow work has threads of its own, so that it delays no ordinary request. With more than one,
+# a single very slow request does not hold up the other slow ones either.
+SLOW_THREADS = 3
+
+_Work = Prepare | Run | Question
 
 
-def start_intake(
-    settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Run | Abort]
-) -> None:
+def start_intake(settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order]) -> None:
     intake = _Intake(settings, engine, orders)
-    for work in (intake.take_commands, intake.prepare_slow_ones):
+    for work in (intake.take_commands, *[intake.do_slow_work] * SLOW_THREADS):
         threading.Thread(target=_exit_on_error, args=[work], daemon=True).start()
 
 
 class _Intake:
     def __init__(
-        self, settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Run | Abort]
+        self, settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order]
     ) -> None:
         self._settings = settings
         self._engine = engine
         self._orders = orders
-        self._slow_ones: SimpleQueue[Prepare] = SimpleQueue()
+        self._slow_work: SimpleQueue[_Work] = SimpleQueue()
+        # The command that each job is still wanted by. An abort can overtake slow work, and
+        # the lock keeps that work from starting the job afterwards.
+        self._wanted: dict[int, Prepare | Run] = {}
+        self._lock = threading.Lock()
 
     def take_commands(self) -> None:
         commands: Receiver[list[Command]] = Receiver(self._settings.command_address, list[Command])
         reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
-            verdicts = []
-            for command in commands.receive():
-                if not isinstance(command, Prepare):
-                    self._orders.put(command)
-                elif _is_slow(command):
-                    self._slow_ones.put(command)
-                else:
-                    verdicts.append(self._prepare(command))
-            if verdicts:
-                reports.send(Prepared(self._settings.worker, verdicts))
+            self._do([work for work in commands.receive() if self._sort(work)], reports)
 
-    def prepare_slow_ones(self) -> None:
+    def do_slow_work(self) -> None:
         reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
-            verdict = self._prepare(self._slow_ones.get())
-            reports.send(Prepared(self._settings.worker, [verdict]))
+            self._do([self._slow_work.get()], reports)
+
+    def _sort(self, command: Command) -> TypeGuard[_Work]:
+        """Deal with an abort or pass slow work on. True if the command is left to do."""
+        with self._lock:
+            if isinstance(command, Abort):
+                self._wanted.pop(command.job, None)
+                self._orders.put(command)
+                return False
+            if isinstance(command, Prepare | Run):
+                self._wanted[command.job] = command
+        if is_slow(command):
+            self._slow_work.put(command)
+            return False
+        return True
+
+    def _do(self, works: list[_Work], reports: Sender[Report]) -> None:
+        verdicts = []
+        for work in works:
+            if isinstance(work, Prepare):
+                verdicts.append(verdict := self._prepare(work))
+                plan = verdict.plan if work.run else None
+                self._start(work, Run(work.job, FIRST_ATTEMPT, plan) if plan else None)
+            elif isinstance(work, Run):
+                self._start(work, work)
+            else:
+                reports.send(self._answer(work))
+        if verdicts:
+            reports.send(Prepared(self._settings.worker, verdicts))
+
+    def _start(self, command: Prepare | Run, run: Run | None) -> None:
+        wanted = self._wanted.get(command.job) is command
+        order = stage(self._engine, run) if run and wanted else None
+        with self._lock:
+            if self._wanted.get(command.job) is command:
+                del self._wanted[command.job]
+                if order:
+                    self._orders.put(order)
 
     def _prepare(self, command: Prepare) -> Verdict:
         try:
-            plan = self._engine.prepare(command.prompt, command.sampling)
-        except RequestError as error:
-            return Verdict(command.job, refusal=error.failure)
-        except Exception:
-            log.exception("A request could not be prepared")
-            failure = Failure(ErrorCode.ENGINE_ERROR, "The engine could not prepare the request.")
-            return Verdict(command.job, refusal=failure)
-        if command.run:
-            self._orders.put(Run(command.job, FIRST_ATTEMPT, plan))
-        return Verdict(command.job, plan)
+            return Verdict(command.job, self._engine.prepare(command.prompt, command.sampling))
+        except Exception as error:
+            return Verdict(command.job, refusal=_refusal(error))
+
+    def _answer(self, question: Question) -> Answer:
+        answer, codec = Answer(self._settings.worker, question.question), self._engine.codec
+        try:
+            if isinstance(question, Detokenize):
+                answer.text = codec.spell(question.ids)
+            else:
+                answer.ids = self._engine.tokenize(question.prompt)
+                answer.names = codec.names(answer.ids) if question.with_names else None
+        except Exception as error:
+            answer.refusal = _refusal(error)
+        return answer
 
 
-def _is_slow(command: Prepare) -> bool:
-    match command.prompt:
-        case ChatPrompt(messages):
-            return sum(len(message.content) + 1 for message in messages) > LONG_PROMPT_CHARS
-        case TextPrompt(text):
-            return len(text) > LONG_PROMPT_CHARS
-    return False
+def _refusal(error: Exception) -> Failure:
+    if isinstance(error, RequestError):
+        return error.failure
+    log.error("A request could not be prepared", exc_info=error)
+    return Failure(ErrorCode.ENGINE_ERROR, "The engine could not prepare the request.")
 
 
 def _exit_on_error(work: Callable[[], None]) -> None:

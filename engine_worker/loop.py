@@ -2,20 +2,42 @@
 
 import itertools
 import logging
+from typing import Any, NamedTuple
 
 from engine_worker.engines.protocol import Engine
 from engine_worker.sequence import Sequence
 from shared.errors import ErrorCode, Failure
-from shared.wire import Abort, Output, Run
+from shared.outputs import Output
+from shared.wire import Abort, Run
 
 log = logging.getLogger("headrace.worker")
+
+# Each attempt gets a fresh key, so an engine's late token for an earlier one is unknown.
+_keys = itertools.count()
+
+
+class Start(NamedTuple):
+    key: int
+    sequence: Sequence
+    staged: Any
+
+
+# An output is the failure of a job that could not be staged.
+Order = Start | Abort | Output
+
+
+def stage(engine: Engine, run: Run) -> Start | Output:
+    """All of a start that can be done off the loop's thread."""
+    key = next(_keys)
+    try:
+        return Start(key, Sequence(run, engine), engine.stage(key, run.plan, run.delivered_ids))
+    except Exception:
+        return _fault(run.job, run.attempt, "start the request")
 
 
 class EngineLoop:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        # Each attempt gets a fresh key, so an engine's late token for an earlier one is unknown.
-        self._keys = itertools.count()
         self._sequences: dict[int, Sequence] = {}
         self._key_of_job: dict[int, int] = {}
         self._failed_starts: list[Output] = []
@@ -24,11 +46,14 @@ class EngineLoop:
     def idle(self) -> bool:
         return not self._sequences and not self._failed_starts
 
-    def obey(self, order: Run | Abort) -> None:
-        if order.job in self._key_of_job:
-            self._engine.abort([self._forget(order.job)])
-        if isinstance(order, Run):
+    def obey(self, order: Order) -> None:
+        job = order.sequence.job if isinstance(order, Start) else order.job
+        if job in self._key_of_job:
+            self._engine.abort([self._forget(job)])
+        if isinstance(order, Start):
             self._start(order)
+        elif isinstance(order, Output):
+            self._failed_starts.append(order)
 
     def step(self) -> list[Output]:
         outputs, self._failed_starts = self._failed_starts, []
@@ -37,7 +62,10 @@ class EngineLoop:
             sequence = self._sequences.get(sampled.key)
             if sequence is None:
                 continue
-            output = sequence.advance(sampled)
+            try:
+                output = sequence.advance(sampled)
+            except Exception:
+                output = _fault(sequence.job, sequence.attempt, "read the answer")
             outputs.append(output)
             if output.finish or output.failure:
                 ended.append(self._forget(output.job))
@@ -45,20 +73,23 @@ class EngineLoop:
             self._engine.abort(ended)
         return outputs
 
-    def _start(self, run: Run) -> None:
-        key = next(self._keys)
+    def _start(self, start: Start) -> None:
+        sequence = start.sequence
         try:
-            sequence = Sequence(run, self._engine)
-            self._engine.add(key, run.plan, run.delivered_ids)
+            self._engine.add(start.staged)
         except Exception:
-            log.exception("The engine could not start a request")
-            failure = Failure(ErrorCode.ENGINE_ERROR, "The engine could not start the request.")
-            self._failed_starts.append(Output(run.job, run.attempt, [], "", failure=failure))
+            self._failed_starts.append(_fault(sequence.job, sequence.attempt, "start the request"))
         else:
-            self._sequences[key] = sequence
-            self._key_of_job[run.job] = key
+            self._sequences[start.key] = sequence
+            self._key_of_job[sequence.job] = start.key
 
     def _forget(self, job: int) -> int:
         key = self._key_of_job.pop(job)
         del self._sequences[key]
         return key
+
+
+def _fault(job: int, attempt: int, deed: str) -> Output:
+    log.exception("The engine could not %s", deed)
+    failure = Failure(ErrorCode.ENGINE_ERROR, f"The engine could not {deed}.")
+    return Output(job, attempt, [], "", failure=failure)

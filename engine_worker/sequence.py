@@ -1,54 +1,59 @@
-"""One attempt at a job: turns its tokens into text, and decides when it is finished."""
+"""One attempt at a job: makes its outputs out of what the engine samples."""
 
 from engine_worker.engines.protocol import Engine, Sampled
-from engine_worker.text.detokenizer import Detokenizer
-from engine_worker.text.stops import StopMatcher
+from engine_worker.logprobs import position, prompt_positions
+from engine_worker.parsing.answer import answer_parser
+from engine_worker.text.transcript import Transcript
 from shared.errors import ErrorCode, Failure
-from shared.wire import Finish, Output, Run
+from shared.outputs import Finish, Output
+from shared.wire import Run
 
 
 class Sequence:
     def __init__(self, run: Run, engine: Engine) -> None:
-        sampling = run.plan.sampling
-        self._job = run.job
-        self._attempt = run.attempt
-        self._budget = run.plan.max_tokens
-        self._stop_tokens = {token: Finish("stop", token) for token in sampling.stop_token_ids}
-        if not sampling.ignore_eos:
-            self._stop_tokens |= dict.fromkeys(engine.eos_token_ids, Finish("stop"))
-        self._detokenizer = Detokenizer(engine.codec.decode, run.plan.prompt_ids)
-        self._stops = StopMatcher(sampling.stop) if sampling.stop else None
-        self._finish: Finish | None = None
+        self.job = run.job
+        self.attempt = run.attempt
+        self._plan = run.plan
+        self._codec = engine.codec
+        self._transcript = Transcript(run.plan, engine.codec, engine.capabilities.eos_token_ids)
+        self._parser = answer_parser(run.plan, engine.parser(run.plan))
+        self._is_first = not run.delivered_ids
         # Text depends on the tokens alone, so this repeats exactly what the client was sent.
         for token in run.delivered_ids:
-            self._read(token)
+            self._read(token, Output(self.job, self.attempt, [], ""))
 
     def advance(self, sampled: Sampled) -> Output:
-        text = ""
-        for count, token in enumerate(sampled.token_ids, 1):
-            text += self._read(token)
-            if self._finish:
-                kept = sampled.token_ids[:count]
-                return Output(self._job, self._attempt, kept, text, self._finish)
-        output = Output(self._job, self._attempt, sampled.token_ids, text)
-        if sampled.ended:
+        output = Output(self.job, self.attempt, [], "")
+        if self._is_first:
+            self._open(sampled, output)
+        for place, token in enumerate(sampled.token_ids):
+            if output.finish:
+                break
+            self._read(token, output)
+            if sampled.scores and (count := self._plan.sampling.logprobs) is not None:
+                length = self._transcript.last_length
+                scored = position(sampled.scores[place], count, length, self._codec)
+                output.logprobs = [*(output.logprobs or ()), scored]
+        if sampled.ended and not output.finish:
             message = f"The engine ended the answer early ({sampled.ended})."
             output.failure = Failure(ErrorCode.ENGINE_ERROR, message)
         return output
 
-    def _read(self, token: int) -> str:
-        self._budget -= 1
-        self._finish = self._stop_tokens.get(token)
-        text = "" if self._finish else self._detokenizer.push(token)
-        if self._budget == 0 and not self._finish:
-            self._finish = Finish("length")
-        if self._finish:
-            text += self._detokenizer.flush()
-        if self._stops is None:
-            return text
-        text = self._stops.push(text)
-        if self._stops.matched is not None:
-            self._finish = Finish("stop", self._stops.matched)
-        elif self._finish:
-            text += self._stops.flush()
-        return text
+    def _open(self, sampled: Sampled, output: Output) -> None:
+        self._is_first = False
+        output.cached_tokens = sampled.cached_tokens
+        if self._plan.sampling.prompt_logprobs is not None:
+            scores = sampled.prompt_scores or []
+            output.prompt_logprobs = prompt_positions(self._plan, scores, self._codec)
+        # An engine cannot read a prompt without sampling a token, so that token is dropped.
+        if self._plan.max_tokens == 0 and sampled.token_ids:
+            output.finish = Finish("length")
+
+    def _read(self, token: int, output: Output) -> None:
+        output.token_ids.append(token)
+        text = self._transcript.push(token)
+        output.finish = self._transcript.finish
+        if self._parser is None:
+            output.text += text
+        else:
+            self._parser.read(text, token, output)

@@ -11,10 +11,12 @@ from queue import SimpleQueue
 import zmq
 
 from engine_worker.engines.choose import load_engine
+from engine_worker.engines.protocol import Engine
 from engine_worker.intake import start_intake
-from engine_worker.loop import EngineLoop
+from engine_worker.loop import EngineLoop, Order
 from shared.channels import Sender
-from shared.errors import StartError
+from shared.errors import RequestError, StartError
+from shared.prompts import ChatPrompt, Message
 from shared.settings import (
     GC_THRESHOLD,
     LOG_FORMAT,
@@ -22,7 +24,7 @@ from shared.settings import (
     WorkerSettings,
     report_address,
 )
-from shared.wire import PROTOCOL_VERSION, Abort, Hello, Report, Run, StartFailed, Step
+from shared.wire import PROTOCOL_VERSION, Hello, Report, StartFailed, Step
 
 log = logging.getLogger("headrace.worker")
 
@@ -36,6 +38,7 @@ def run_worker(settings: WorkerSettings) -> int:
     reports: Sender[Report] = Sender(report_address(settings.socket_dir))
     try:
         engine = load_engine(settings.engine)
+        _try_templates(engine, settings.engine.chat_templates)
     except Exception as error:
         reports.send(StartFailed(settings.worker, _explain(error, settings.engine.model)))
         reports.close(linger_ms=2000)
@@ -44,7 +47,7 @@ def run_worker(settings: WorkerSettings) -> int:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.closing(engine):
-        orders: SimpleQueue[Run | Abort] = SimpleQueue()
+        orders: SimpleQueue[Order] = SimpleQueue()
         start_intake(settings, engine, orders)
         gc.freeze()  # or every full collection walks the model's libraries in mid-stream
         gc.set_threshold(GC_THRESHOLD)
@@ -54,6 +57,14 @@ def run_worker(settings: WorkerSettings) -> int:
             while loop.idle or not orders.empty():
                 loop.obey(orders.get())
             reports.send(Step(settings.worker, loop.step(), engine.load()))
+
+
+def _try_templates(engine: Engine, templates: list[str]) -> None:
+    for template in templates:
+        try:
+            engine.tokenize(ChatPrompt([Message("user", ["Hello"])], template=template))
+        except RequestError as error:
+            raise StartError(f"the chat template {template[:40]!r}... fails: {error}") from error
 
 
 def _explain(error: Exception, model: str) -> str:

@@ -1,16 +1,49 @@
 """What `headrace serve` was asked to do."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
+from gateway.profiles import Profiles
 from shared.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    template: str | None
+    template_kwargs: dict[str, Any]
+    trust_request_template: bool
+    response_role: str
+    exclude_tools_when_tool_choice_none: bool
+    media_domains: frozenset[str]
+    profiles: Profiles
+
+
+@dataclass(frozen=True)
+class ApiSettings:
+    names: list[str]
+    adapters: list[str]
+    chat: ChatSettings
+    disabled_options: frozenset[str]
+    force_include_usage: bool
+    tokens_as_ids: bool
+    log_requests: bool
+    max_log_len: int | None
+
+
+@dataclass(frozen=True)
+class CorsSettings:
+    origins: list[str]
+    methods: list[str]
+    headers: list[str]
+    credentials: bool
 
 
 @dataclass(frozen=True)
 class ServeSettings:
     engine: EngineSettings
+    api: ApiSettings
+    cors: CorsSettings
     host: str
     port: int
-    served_model_names: list[str]
     max_num_queued_reqs: int
-    state_dir: Path
+    log_level: str

@@ -9,6 +9,7 @@ class ErrorCode(StrEnum):
     INVALID_REQUEST = "invalid_request"
     UNSUPPORTED_OPTION = "unsupported_option"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    PROMPT_TOO_LONG = "prompt_too_long"
     FORBIDDEN = "forbidden"
     MODEL_NOT_FOUND = "model_not_found"
     ROUTE_NOT_FOUND = "route_not_found"

@@ -1,20 +1,58 @@
-"""A prompt as the client gave it, before a worker turns it into token ids."""
+"""A prompt as the client gave it, before a worker turns it into token ids.
+
+Free-form JSON travels as text, because msgpack cannot hold every JSON number.
+"""
+
+from typing import Literal
 
 from msgspec import Struct
 
 
+class Image(Struct):
+    data: bytes  # the file, as it was sent or fetched
+
+
+class PastCall(Struct):
+    id: str
+    name: str
+    arguments: str
+
+
 class Message(Struct, omit_defaults=True):
     role: str
-    content: str
+    content: list[str | Image]
     name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[PastCall] = []
+    tool_call_id: str | None = None
 
 
-class ChatPrompt(Struct, tag="chat"):
+class ToolUse(Struct, frozen=True, omit_defaults=True):
+    """The tools that a chat offers, and how its answer is read for calls."""
+
+    definitions: str  # OpenAI's list of tools
+    mode: Literal["none", "auto", "required", "named"]
+    name: str | None = None  # in the named mode
+    parallel: bool = True
+
+
+class ChatPrompt(Struct, tag="chat", omit_defaults=True):
     messages: list[Message]
+    tools: ToolUse | None = None
+    template: str | None = None  # in place of the model's own
+    template_kwargs: str = "{}"
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # a template writes its own
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for m in self.messages for part in m.content if isinstance(part, Image)]
 
 
-class TextPrompt(Struct, tag="text"):
+class TextPrompt(Struct, tag="text", omit_defaults=True):
     text: str
+    add_special_tokens: bool = True
 
 
 class TokenPrompt(Struct, tag="tokens"):

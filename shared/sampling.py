@@ -1,12 +1,22 @@
-"""How one sequence is sampled and when it ends."""
+"""How one sequence is sampled, when it ends and what is reported about it."""
+
+from typing import Literal
 
 from msgspec import Struct
+
+
+class Grammar(Struct, frozen=True, omit_defaults=True):
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
+    source: str  # JSON text, but for a regex or a grammar
+    field: str  # where the request gave it, for error messages
+    lenient: bool = False  # schema keywords that cannot be enforced are passed over
 
 
 class Sampling(Struct, omit_defaults=True, frozen=True):
     """Every default is neutral, and every field's name is an option an engine may declare."""
 
     max_tokens: int | None = None  # None: as many as the model and its context allow
+    min_tokens: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
@@ -16,9 +26,25 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     frequency_penalty: float = 0.0
     seed: int | None = None
     logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[int] = []
+    bad_words: list[str] = []
+    grammar: Grammar | None = None
+    adapter: str | None = None
+    cache_salt: str | None = None
+
     stop: list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+
+    truncate_prompt_tokens: int | None = None  # -1: to what the context leaves
+    truncation_side: Literal["left", "right"] = "left"
+    echo: bool = False
+    logprobs: int | None = None  # how many alternatives; 0 gives the sampled token's alone
+    prompt_logprobs: int | None = None
 
 
 OPTIONS = frozenset(Sampling.__struct_fields__)
+NEUTRAL = Sampling()

@@ -1,4 +1,6 @@
-"""What the front tells a worker on its command line."""
+"""What the front tells a worker when it starts one."""
+
+from typing import Literal
 
 from msgspec import Struct
 
@@ -9,10 +11,27 @@ LOG_TIME_FORMAT = "%H:%M:%S"
 GC_THRESHOLD = 20_000
 
 
+class PromptPolicy(Struct, frozen=True):
+    max_tokens: int | None = None  # a longer prompt is refused
+    middle_truncation: int | None = None  # a longer prompt loses its middle
+    content_format: Literal["auto", "string", "openai"] = "auto"
+
+
+class ParserSettings(Struct, frozen=True):
+    tool_call_parser: str | None = None
+    tool_parser_plugin: str | None = None
+    reasoning_parser: str | None = None
+
+
 class EngineSettings(Struct, frozen=True):
     model: str
     engine: str = "auto"  # auto, vllm, portable or module:Class
     flags: list[str] = []  # those that the front does not know; the engine parses them
+    state_dir: str = ""
+    prompts: PromptPolicy = PromptPolicy()
+    parsers: ParserSettings = ParserSettings()
+    adapters: dict[str, str] = {}  # name: folder or hub name
+    chat_templates: list[str] = []  # the operator's, to be tried before the worker says hello
 
 
 class WorkerSettings(Struct, frozen=True):

@@ -3,24 +3,44 @@
 Structs are array-like, so a new field goes last and has a default.
 """
 
-from typing import Literal
-
 from msgspec import Struct
 
 from shared.capabilities import Capabilities
 from shared.errors import Failure
-from shared.prompts import Prompt
+from shared.outputs import Output
+from shared.prompts import Image, Prompt, ToolUse
 from shared.sampling import Sampling
 
 PROTOCOL_VERSION = 1
 
 
-class Plan(Struct, array_like=True, frozen=True):
+class Parsing(Struct, array_like=True, frozen=True):
+    """What it takes to split a chat's answer into reasoning, content and tool calls."""
+
+    tools: ToolUse | None
+    template_kwargs: str
+
+
+class Media(Struct, array_like=True, frozen=True):
+    images: list[Image]
+    marked_ids: list[int]  # the prompt, before each image's marker grew to the image's size
+
+
+class Plan(Struct, array_like=True, frozen=True, omit_defaults=True):
     """A prepared job: all that any worker needs to run it, or to take it over."""
 
     prompt_ids: list[int]
     sampling: Sampling
     max_tokens: int
+    parsing: Parsing | None = None
+    echo: str = ""  # the prompt as text, if the job asks for it
+    media: Media | None = None
+
+    @property
+    def optional_tools(self) -> ToolUse | None:
+        """The tools, if it is the model that decides whether to call one."""
+        tools = self.parsing.tools if self.parsing else None
+        return tools if tools and tools.mode == "auto" else None
 
 
 # From the front to a worker.
@@ -48,7 +68,19 @@ class Abort(Struct, array_like=True, tag=True):
     job: int
 
 
-Command = Prepare | Run | Abort
+class Tokenize(Struct, array_like=True, tag=True):
+    question: int
+    prompt: Prompt
+    with_names: bool
+
+
+class Detokenize(Struct, array_like=True, tag=True):
+    question: int
+    ids: list[int]
+
+
+Question = Tokenize | Detokenize
+Command = Prepare | Run | Abort | Question
 
 FIRST_ATTEMPT = 1
 
@@ -79,18 +111,13 @@ class Prepared(Struct, array_like=True, tag=True):
     verdicts: list[Verdict]
 
 
-class Finish(Struct, array_like=True, frozen=True):
-    reason: Literal["stop", "length"]
-    stop_reason: str | int | None = None  # the caller's stop string or stop token
-
-
-class Output(Struct, array_like=True, omit_defaults=True, gc=False):
-    job: int
-    attempt: int
-    token_ids: list[int]
-    text: str
-    finish: Finish | None = None
-    failure: Failure | None = None
+class Answer(Struct, array_like=True, tag=True):
+    worker: int
+    question: int
+    ids: list[int] = []
+    names: list[str] | None = None
+    text: str = ""
+    refusal: Failure | None = None
 
 
 class Load(Struct, array_like=True, frozen=True):
@@ -106,4 +133,4 @@ class Step(Struct, array_like=True, tag=True):
     load: Load
 
 
-Report = Hello | StartFailed | Prepared | Step
+Report = Hello | StartFailed | Prepared | Answer | Step

@@ -33,6 +33,11 @@ def load_engine(settings: EngineSettings) -> Engine:
         )
     except (ImportError, AttributeError, ValueError) as error:
         raise StartError(f"cannot import the engine {name!r}: {error}") from error
+    if name in BUILT_IN:
+        # Imported here, so that an engine without transformers starts quickly.
+        from engine_worker.adapters.cache import with_adapter_merged
+
+        settings = with_adapter_merged(settings, name)
     return engine_class(settings)
 
 

@@ -1,14 +1,23 @@
 """What the worker needs from an engine. It is provisional: a release may change it."""
 
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from engine_worker.parsing.parser import Parser
 from engine_worker.text.codec import Codec
 from shared.capabilities import Capabilities
 from shared.prompts import Prompt
 from shared.sampling import Sampling
 from shared.wire import Load, Plan
+
+
+class Scores(NamedTuple):
+    """The model's own logprobs at one place: the chosen token, then the likeliest in order."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    rank: int  # the chosen token's
 
 
 class Sampled(Struct, gc=False):
@@ -17,6 +26,9 @@ class Sampled(Struct, gc=False):
     # Why the engine dropped the sequence by itself. That is an error for the client unless
     # these tokens also finish the job.
     ended: str | None = None
+    cached_tokens: int = 0
+    scores: list[Scores] | None = None
+    prompt_scores: list[Scores] | None = None  # once, for every prompt token but the first
 
 
 class Engine(Protocol):
@@ -28,16 +40,26 @@ class Engine(Protocol):
 
     capabilities: Capabilities
     codec: Codec
-    eos_token_ids: frozenset[int]
 
-    def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
-        """Render and check a job, or raise `RequestError`. Only this runs on other threads."""
+    # These run on the intake's threads, during steps. They refuse with `RequestError`.
 
-    def add(self, key: int, plan: Plan, delivered_ids: list[int]) -> None:
-        """Take a sequence, which waits inside the engine while no slot is free.
+    def tokenize(self, prompt: Prompt) -> list[int]: ...
+
+    def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan: ...
+
+    def parser(self, plan: Plan) -> Parser | None:
+        """Finds reasoning, and the calls that a model makes of its own accord."""
+
+    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Any:
+        """Do the slow part of starting a sequence, and return what `add` needs.
 
         It continues after `delivered_ids`. An engine that cannot do so exactly must raise.
         """
+
+    # These run on the loop's thread.
+
+    def add(self, staged: Any) -> None:
+        """Take a sequence, which waits inside the engine while no slot is free."""
 
     def abort(self, keys: list[int]) -> None:
         """Drop sequences. Some of them may have ended already."""

@@ -1,36 +1,83 @@
-"""Text to token ids and back, over a model's tokenizer."""
+"""Text to token ids and back, over a model's tokenizer. Several threads use it at once."""
 
-from typing import Any, Protocol
+import logging
+from typing import Any
 
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
+log = logging.getLogger("headrace.worker")
 
-class Codec(Protocol):
-    """Used from several threads at once."""
-
-    @property
-    def longest_token(self) -> int:
-        """In characters."""
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
-
-    def decode(self, ids: list[int]) -> str:
-        """Leaves out special tokens, and ids that the tokenizer lacks."""
+_NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
-def codec_for(tokenizer: Any) -> Codec:
-    return _RustCodec(tokenizer) if hasattr(tokenizer, "backend_tokenizer") else _Codec(tokenizer)
+def codec_for(tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> "Codec":
+    if hasattr(tokenizer, "backend_tokenizer"):
+        return _RustCodec(tokenizer, vocab_size, eos_token_ids)
+    return Codec(tokenizer)
 
 
-class _RustCodec:
-    """Goes round transformers' wrapper, which makes a decode eight times slower."""
+class Codec:
+    """Works with any tokenizer of transformers or vLLM. Ids that it lacks decode to nothing."""
+
+    grammar_tokenizer: LLTokenizer | None = None
 
     def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        vocabulary: dict[str, int] = tokenizer.get_vocab()
+        self._names = {token: name for name, token in vocabulary.items()}
+        self.longest_token = max(map(len, vocabulary))  # in characters
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self.special_ids = frozenset(
+            [*tokenizer.all_special_ids, *(token for token in added if added[token].special)]
+        )
+        self.special_tokens = {self._names[t]: t for t in self.special_ids if t in self._names}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def decode(self, ids: list[int]) -> str:
+        """Leaves special tokens out."""
+        return self.spell([token for token in ids if token not in self.special_ids])
+
+    def spell(self, ids: list[int]) -> str:
+        """Writes special tokens out."""
+        known = [token for token in ids if token in self._names]
+        return str(self._tokenizer.decode(known, skip_special_tokens=False))
+
+    def piece(self, token: int) -> bytes:
+        return self.spell([token]).encode()
+
+    def names(self, ids: list[int]) -> list[str]:
+        return [self._names.get(token, "") for token in ids]
+
+    def info(self) -> dict[str, Any]:
+        tokenizer = self._tokenizer
+        return {
+            # vLLM wraps a tokenizer in subclasses of its own.
+            "tokenizer_class": type(tokenizer).__name__.rpartition("Cached")[2],
+            "chat_template": getattr(tokenizer, "chat_template", None),
+            **{name: getattr(tokenizer, name, None) for name in _NAMED_TOKENS},
+        }
+
+
+class _RustCodec(Codec):
+    """Goes round transformers' wrapper, which makes a decode eight times slower."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        super().__init__(tokenizer)
         # A copy, because the wrapper changes the truncation and padding of its own.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.longest_token = max(map(len, self._backend.get_vocab()))
+        try:
+            self.grammar_tokenizer = LLTokenizer(
+                self._backend.to_str(),
+                n_vocab=max(vocab_size, max(self._names) + 1),
+                eos_token=sorted(eos_token_ids) or None,
+            )
+        except ValueError as error:
+            log.warning("Structured output is off, as llguidance lacks this tokenizer: %s", error)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
@@ -39,20 +86,16 @@ class _RustCodec:
         return ids
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._backend.decode(ids)
+        text: str = self._backend.decode(ids, skip_special_tokens=True)
         return text
 
+    def spell(self, ids: list[int]) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
 
-class _Codec:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        vocabulary = tokenizer.get_vocab()
-        self._last_id = max(vocabulary.values())
-        self.longest_token = max(map(len, vocabulary))
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
-
-    def decode(self, ids: list[int]) -> str:
-        known = [token for token in ids if token <= self._last_id]
-        return str(self._tokenizer.decode(known, skip_special_tokens=True))
+    def piece(self, token: int) -> bytes:
+        """A decode would lose a leading space, and the bytes of a partial character."""
+        exact = self.grammar_tokenizer
+        if exact is None or token not in self._names or exact.is_special_token(token):
+            return super().piece(token)
+        return exact.decode_bytes([token])

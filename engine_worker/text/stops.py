@@ -2,22 +2,27 @@
 
 
 class StopMatcher:
-    def __init__(self, stops: list[str]) -> None:
+    def __init__(self, stops: list[str], keep_match: bool = False) -> None:
         self._stops = stops
+        self._keep_match = keep_match
         self._first_chars = {stop[0] for stop in stops}
         self._longest = max(map(len, stops))
         self._held = ""
         self.matched: str | None = None
 
-    def push(self, piece: str) -> str:
+    def push(self, piece: str, may_stop: bool = True) -> str:
         """The text that is safe to send: what might begin a stop string is held back."""
         text = self._held + piece
-        # The string that is complete first wins, however the text was cut into pieces.
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [
+            (at + len(stop), at, stop)
+            for stop in (self._stops if may_stop else ())
+            if (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        ]
         if found:
-            _, start, self.matched = min(found)
+            # The string that is complete first wins, however the text was cut into pieces.
+            end, start, self.matched = min(found)
             self._held = ""
-            return text[:start]
+            return text[: end if self._keep_match else start]
         safe = self._start_of_partial_match(text)
         self._held = text[safe:]
         return text[:safe]

@@ -4,17 +4,19 @@ from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from gateway.api import probes
+from gateway.api import probes, tokenizer
 from gateway.api.errors import error_response
 from gateway.api.local_guard import LocalGuard
 from gateway.api.openai import chat, completions, models
 from gateway.api.service import Service
 from gateway.api.unread_body import DiscardUnreadBody
+from gateway.settings import CorsSettings
 from shared.errors import ErrorCode, Failure, RequestError
 
 ROUTES = [
@@ -22,13 +24,16 @@ ROUTES = [
     ("POST", "/v1/completions", completions.create_completion),
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.retrieve_model),
+    ("POST", "/tokenize", tokenizer.tokenize),
+    ("POST", "/detokenize", tokenizer.detokenize),
+    ("GET", "/tokenizer_info", tokenizer.tokenizer_info),
     ("GET", "/live", probes.live),
     ("GET", "/health", probes.health),
     ("GET", "/version", probes.version),
 ]
 
 
-def create_app(service: Service, loopback_name: str | None) -> ASGIApp:
+def create_app(service: Service, cors: CorsSettings, loopback_name: str | None) -> ASGIApp:
     """`loopback_name` is the host that the server listens on, if that is a loopback address."""
     app = Starlette(
         routes=[
@@ -38,7 +43,18 @@ def create_app(service: Service, loopback_name: str | None) -> ASGIApp:
         exception_handlers={RequestError: _on_error, HTTPException: _on_error, 500: _on_error},
     )
     app.router.redirect_slashes = False
-    return DiscardUnreadBody(LocalGuard(app, loopback_name) if loopback_name else app)
+    outer: ASGIApp = app
+    if cors.origins:
+        outer = CORSMiddleware(
+            outer,
+            allow_origins=cors.origins,
+            allow_methods=cors.methods,
+            allow_headers=cors.headers,
+            allow_credentials=cors.credentials,
+        )
+    if loopback_name:
+        outer = LocalGuard(outer, loopback_name, cors.origins)
+    return DiscardUnreadBody(outer)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

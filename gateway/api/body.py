@@ -15,6 +15,9 @@ log = logging.getLogger("headrace")
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_LOGGED_FIELDS = 256
+# For schemas, tools and template variables, which other libraries walk by recursion.
+MAX_DOCUMENT_BYTES = 2**20
+MAX_DOCUMENT_DEPTH = 64
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
@@ -43,6 +46,32 @@ def convert(fields: dict[str, Any], body_type: type[Body]) -> Body:
         return msgspec.convert(fields, body_type, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise invalid(_field_in(str(error)), str(error).replace("`$.", "`")) from None
+
+
+def take(fields: dict[str, Any], part_type: type[Body]) -> Body:
+    """Remove the fields that `part_type` has, and convert them."""
+    names = fields.keys() & _field_names(part_type)
+    return convert({name: fields.pop(name) for name in names}, part_type)
+
+
+def document(field: str, value: Any) -> str:
+    """A free-form part of the body as JSON text, if it is within the limits."""
+    level = [value]
+    for _ in range(MAX_DOCUMENT_DEPTH):
+        level = [
+            child
+            for node in level
+            for child in (node.values() if isinstance(node, dict) else node)
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            break
+    else:
+        raise invalid(field, f"`{field}` is nested more than {MAX_DOCUMENT_DEPTH} levels deep.")
+    encoded = msgspec.json.encode(value)
+    if len(encoded) > MAX_DOCUMENT_BYTES:
+        raise invalid(field, f"`{field}` is larger than {MAX_DOCUMENT_BYTES} bytes.")
+    return encoded.decode()
 
 
 async def _read(request: Request) -> bytes:

@@ -9,6 +9,7 @@ _STATUS = {
     ErrorCode.INVALID_REQUEST: 400,
     ErrorCode.UNSUPPORTED_OPTION: 400,
     ErrorCode.CONTEXT_LENGTH_EXCEEDED: 400,
+    ErrorCode.PROMPT_TOO_LONG: 400,
     ErrorCode.FORBIDDEN: 403,
     ErrorCode.MODEL_NOT_FOUND: 404,
     ErrorCode.ROUTE_NOT_FOUND: 404,

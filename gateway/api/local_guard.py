@@ -13,17 +13,20 @@ from shared.errors import ErrorCode, Failure
 class LocalGuard:
     """A foreign `Origin` is a cross-site request, and a foreign `Host` is DNS rebinding."""
 
-    def __init__(self, app: ASGIApp, own_name: str) -> None:
+    def __init__(self, app: ASGIApp, own_name: str, allowed_origins: list[str]) -> None:
         self._app = app
+        self._allowed_origins = {origin.encode() for origin in allowed_origins}
         self._is_local = functools.lru_cache(64)(functools.partial(_is_local, own_name.lower()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         for name, value in scope.get("headers", ()):
+            if name == b"origin" and self._allowed_origins & {value, b"*"}:
+                continue
             if name in (b"host", b"origin") and not self._is_local(value):
                 message = (
                     f"The {name.decode().title()} header names another machine, and this server "
-                    "is for local clients only. To serve others, start it with --host."
+                    "is for local clients only. See its --host and --allowed-origins flags."
                 )
                 app = error_response(Failure(ErrorCode.FORBIDDEN, message))
         await app(scope, receive, send)

@@ -1,14 +1,18 @@
 """Runs a generation for as long as its client stays, and sends what a dialect makes of it."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.queue.events import Delta, Finished
+from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from shared.errors import ErrorCode, Failure, RequestError
+
+# Encoding more logprobs than this would hold up the other streams, so a thread does it.
+MANY_POSITIONS = 500
 
 _CLIENT_LEFT = Failure(ErrorCode.CLIENT_LEFT, "The client left.")
 _STREAM_HEADERS = [
@@ -21,11 +25,11 @@ _STREAM_HEADERS = [
 class Encoder(Protocol):
     """The half of a dialect that turns events into bytes."""
 
-    def whole(self, events: list[Delta | Finished]) -> bytes: ...
+    def whole(self, deltas: list[Delta]) -> bytes: ...
 
     def opening(self) -> bytes: ...
 
-    def chunks(self, events: list[Delta | Finished]) -> bytes: ...
+    def chunks(self, deltas: list[Delta]) -> bytes: ...
 
     def closing(self) -> bytes: ...
 
@@ -50,14 +54,10 @@ class Reply(Response):
     async def _abandon_on_disconnect(self, receive: Receive) -> None:
         # A send to a dead peer raises nothing. The body is read, so only this message can come.
         await receive()
-        if not self._generation.done:
-            self._generation.abandon(_CLIENT_LEFT)
+        self._generation.abandon(_CLIENT_LEFT)
 
     async def _send_whole(self, send: Send) -> None:
-        events = []
-        while not self._generation.done:
-            events += await self._generation.read()
-        body = self._encoder.whole(events)
+        body = await _encode(self._encoder.whole, await self._generation.read_to_end())
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
@@ -67,10 +67,21 @@ class Reply(Response):
         generation, encoder = self._generation, self._encoder
         body = encoder.opening()
         try:
+            if generation.arrives_at_once:
+                body += await _encode(encoder.chunks, await generation.read_to_end())
             while not generation.done:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-                body = encoder.chunks(await generation.read())
+                body = await _encode(encoder.chunks, await generation.read())
             body += encoder.closing()
         except RequestError as error:
             body = encoder.failure(error.failure)
         await send({"type": "http.response.body", "body": body})
+
+
+async def _encode(encode: Callable[[list[Delta]], bytes], deltas: list[Delta]) -> bytes:
+    positions = 0
+    for delta in deltas:
+        positions += len(delta.output.logprobs or ()) + len(delta.output.prompt_logprobs or ())
+    if positions > MANY_POSITIONS:
+        return await asyncio.to_thread(encode, deltas)
+    return encode(deltas)

@@ -1,24 +1,26 @@
-"""What the routes serve: a model's names and its queue."""
+"""What the routes serve: a model's names, the operator's rules and the queue."""
 
 import time
-from dataclasses import dataclass, field
 
 from gateway.queue.dispatcher import Dispatcher
+from gateway.settings import ApiSettings
 from shared.errors import ErrorCode, RequestError
 
 
-@dataclass(frozen=True)
 class Service:
-    names: list[str]
-    dispatcher: Dispatcher
-    created: int = field(default_factory=lambda: int(time.time()))
+    def __init__(self, settings: ApiSettings, dispatcher: Dispatcher) -> None:
+        self.settings = settings
+        self.dispatcher = dispatcher
+        self.created = int(time.time())
+        self.names = settings.names
+        self.all_names = [*settings.names, *settings.adapters]
 
-    def resolve(self, name: str | None) -> str:
+    def resolve(self, name: str | None, *, for_chat: bool = False) -> str:
         """The name to answer under. A request that gives none gets the first."""
         if not name:
             return self.names[0]
-        if name not in self.names:
-            served = ", ".join(map(repr, self.names))
+        if name not in self.all_names and not (for_chat and self.settings.chat.profiles):
+            served = ", ".join(map(repr, self.all_names))
             message = f"The model {name[:200]!r} does not exist. This server has {served}."
             raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "model")
         return name

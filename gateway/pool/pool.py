@@ -12,7 +12,7 @@ from gateway.pool.reader import Reader
 from gateway.queue.dispatcher import Dispatcher
 from shared.capabilities import Capabilities
 from shared.settings import EngineSettings, WorkerSettings, report_address
-from shared.wire import PROTOCOL_VERSION, Hello, Prepared, Report, StartFailed, Step
+from shared.wire import PROTOCOL_VERSION, Answer, Hello, Prepared, Report, StartFailed, Step
 
 log = logging.getLogger("headrace")
 
@@ -64,6 +64,8 @@ class Pool:
                 self._dispatcher.on_step(report)
             case Prepared():
                 self._dispatcher.on_prepared(report)
+            case Answer():
+                self._dispatcher.on_answer(report)
             case Hello(protocol=protocol) if protocol != PROTOCOL_VERSION:
                 self._trouble.put_nowait(
                     f"the worker speaks protocol {protocol}, and the front {PROTOCOL_VERSION}"

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+from pathlib import Path
 from typing import Self
 
 import msgspec
@@ -21,6 +22,8 @@ class WorkerProcess:
 
     @classmethod
     async def start(cls, settings: WorkerSettings) -> Self:
+        settings_file = Path(settings.socket_dir, f"worker-{settings.worker}.json")
+        settings_file.write_bytes(msgspec.json.encode(settings))  # noqa: ASYNC240
         # The worker watches this pipe, which closes when the front dies in any way.
         worker_end, lifeline = os.pipe()
         process = await asyncio.create_subprocess_exec(
@@ -28,7 +31,7 @@ class WorkerProcess:
             "-P",  # or a `shared` folder in the working directory would be taken for ours
             "-m",
             "engine_worker",
-            msgspec.json.encode(settings),
+            settings_file,
             stdin=worker_end,
             stdout=sys.stderr.fileno(),
             start_new_session=True,  # its own process group, which Ctrl-C does not reach

@@ -10,9 +10,10 @@ from gateway.queue.job import Job
 from gateway.queue.replica import Replica
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError
+from shared.outputs import Output
 from shared.prompts import Prompt
 from shared.sampling import Sampling
-from shared.wire import Abort, Command, Hello, Output, Plan, Prepare, Prepared, Run, Step
+from shared.wire import Abort, Answer, Command, Hello, Plan, Prepare, Prepared, Question, Run, Step
 
 _LOADING = Failure(ErrorCode.MODEL_LOADING, "The model is still loading.")
 _LOST = Failure(ErrorCode.ENGINE_LOST, "The engine stopped unexpectedly.")
@@ -22,6 +23,7 @@ _LOST = Failure(ErrorCode.ENGINE_LOST, "The engine stopped unexpectedly.")
 class _Preparation:
     replica: Replica
     jobs: list[Job]  # they share one prompt, which is prepared under the first one's id
+    prepare_only: bool
     # Verdicts and steps come from different threads, so output can arrive first.
     early_outputs: list[Output] = field(default_factory=list)
 
@@ -50,17 +52,31 @@ class Dispatcher:
                 f"The queue is full: it holds {self._max_queued_jobs} sequences. Try again later.",
             )
 
-    def submit(self, prompt: Prompt, sampling: Sampling, jobs: list[Job]) -> None:
+    def submit(
+        self, prompt: Prompt, sampling: Sampling, jobs: list[Job], prepare_only: bool = False
+    ) -> None:
         """Start jobs that each continue `prompt`. Call `require_room` first."""
         replica = self._roomiest()
         first = jobs[0]
-        run = replica.room > 0 and not self._waiting
+        run = replica.room > 0 and not self._waiting and not prepare_only
         if run:
             replica.take(first)
         for job in jobs:
             self._jobs[job.id] = job
-        self._preparing[first.id] = _Preparation(replica, jobs)
+        self._preparing[first.id] = _Preparation(replica, jobs, prepare_only)
         replica.send(Prepare(first.id, prompt, sampling, run))
+
+    def enqueue(self, jobs: list[Job]) -> None:
+        """Queue jobs that have plans. They carry on an accepted request, so none is refused."""
+        self.require_engine()
+        for job in jobs:
+            self._jobs[job.id] = self._waiting[job.id] = job
+        self._fill_windows()
+
+    def ask(self, question: Question, on_answer: Callable[[Answer], None]) -> None:
+        self.require_engine()
+        replica = min(self._replicas.values(), key=lambda replica: len(replica.questions))
+        replica.ask(question, on_answer)
 
     def cancel(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -87,6 +103,10 @@ class Dispatcher:
                 self._fail(preparation.jobs, verdict.refusal)
         self._fill_windows()
 
+    def on_answer(self, answer: Answer) -> None:
+        if replica := self._replicas.get(answer.worker):
+            replica.questions.pop(answer.question)(answer)
+
     def on_step(self, step: Step) -> None:
         if replica := self._replicas.get(step.worker):
             replica.load = step.load
@@ -98,6 +118,7 @@ class Dispatcher:
             self.close(_LOST)
         if (replica := self._replicas.pop(worker, None)) is None:
             return
+        replica.fail_questions(_LOST)
         lost = list(replica.running.values())
         for job_id, preparation in list(self._preparing.items()):
             if preparation.replica is replica:
@@ -107,19 +128,18 @@ class Dispatcher:
     def close(self, failure: Failure) -> None:
         """End every job with `failure`, and refuse new ones with it."""
         self._outage = failure
-        self._replicas.clear()
+        while self._replicas:
+            self._replicas.popitem()[1].fail_questions(failure)
         self._preparing.clear()
         self._fail(list(self._jobs.values()), failure)
 
     def _accept(self, preparation: _Preparation, plan: Plan) -> None:
-        first = preparation.jobs[0]
-        if first.attempt and first.id not in self._jobs:
-            # Its abort may have reached the engine before the prompt was prepared.
-            preparation.replica.send(Abort(first.id))
         for offset, job in enumerate(preparation.jobs):
             if job.id in self._jobs:
                 job.accept(_reseeded(plan, offset))
-                if not job.attempt:
+                if preparation.prepare_only:
+                    del self._jobs[job.id]
+                elif not job.attempt:
                     self._waiting[job.id] = job
         self._deliver(preparation.replica, preparation.early_outputs)
 

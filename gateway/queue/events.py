@@ -3,27 +3,54 @@
 from msgspec import Struct
 
 from shared.errors import Failure
-from shared.wire import Finish
+from shared.outputs import CallDelta, Output
+from shared.wire import Plan
 
 
 class Accepted(Struct, gc=False):
     index: int
-    prompt_tokens: int
+    plan: Plan
 
 
 class Delta(Struct, gc=False):
-    index: int
-    text: str
+    """A job's last delta has `output.finish`."""
 
-
-class Finished(Struct, gc=False):
     index: int
-    finish: Finish
-    completion_tokens: int
+    output: Output
 
 
 class Failed(Struct, gc=False):
     failure: Failure
 
 
-Event = Accepted | Delta | Finished | Failed
+Event = Accepted | Delta | Failed
+
+
+def merge(outputs: list[Output]) -> Output:
+    """Consecutive outputs of one job, as one."""
+    first, last = outputs[0], outputs[-1]
+    if first is last:
+        return first
+    return Output(
+        last.job,
+        last.attempt,
+        [token for output in outputs for token in output.token_ids],
+        "".join([output.text for output in outputs]),
+        last.finish,
+        first.cached_tokens,
+        reasoning="".join([output.reasoning for output in outputs]),
+        calls=[call for output in outputs for call in output.calls or ()] or None,
+        logprobs=[place for output in outputs for place in output.logprobs or ()] or None,
+        prompt_logprobs=first.prompt_logprobs,
+    )
+
+
+def join_calls(deltas: list[CallDelta]) -> list[CallDelta]:
+    """One delta for each call."""
+    by_index: dict[int, list[CallDelta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [
+        CallDelta(index, "".join(part.arguments for part in parts), parts[0].id, parts[0].name)
+        for index, parts in by_index.items()
+    ]

@@ -5,11 +5,16 @@ from types import TracebackType
 from typing import Self
 
 from gateway.queue.dispatcher import Dispatcher
-from gateway.queue.events import Accepted, Delta, Event, Failed, Finished
+from gateway.queue.events import Accepted, Delta, Event, Failed, merge
 from gateway.queue.job import Job
-from shared.errors import Failure, RequestError
+from shared.errors import Failure, RequestError, invalid
+from shared.outputs import Output
 from shared.prompts import Prompt
 from shared.sampling import Sampling
+from shared.wire import Plan
+
+# Each takes about 100 bytes in the front, and as many again in the reply.
+MAX_LOGPROBS_PER_REQUEST = 4_000_000
 
 
 class Generation:
@@ -18,33 +23,34 @@ class Generation:
     The event queue needs no limit of its own: a job emits at most one delta per token.
     """
 
+    arrives_at_once = False
+
     def __init__(
         self,
         dispatcher: Dispatcher,
         prompts: list[Prompt],
         sampling: Sampling,
         *,
-        n: int,
+        jobs_per_prompt: int,
         streamed: bool,
     ) -> None:
-        self.size = len(prompts) * n
-        self.prompt_tokens = 0
-        self.completion_tokens = 0
         self._dispatcher = dispatcher
         self._prompts = prompts
         self._sampling = sampling
-        self._n = n
+        self._per_prompt = self.choices_per_prompt = jobs_per_prompt
         self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._jobs = [Job(index, self._events.put_nowait, streamed) for index in range(self.size)]
-        self._unaccepted = self._unfinished = self.size
-        self._unread: list[Delta | Finished] = []
+        count = len(prompts) * jobs_per_prompt
+        self._jobs = [Job(index, self._events.put_nowait, streamed) for index in range(count)]
+        self._unaccepted = self._unfinished = count
+        self._plans: dict[int, Plan] = {}
+        self._unread: dict[int, list[Output]] = {}
         self._failure: Failure | None = None
 
     def __enter__(self) -> Self:
-        self._dispatcher.require_room(self.size)
+        self._dispatcher.require_room(len(self._jobs))
         for place, prompt in enumerate(self._prompts):
-            jobs = self._jobs[place * self._n : (place + 1) * self._n]
-            self._dispatcher.submit(prompt, self._sampling, jobs)
+            jobs = self._jobs[place * self._per_prompt : (place + 1) * self._per_prompt]
+            self._submit(prompt, jobs)
         return self
 
     def __exit__(
@@ -59,20 +65,56 @@ class Generation:
         self._events.put_nowait(Failed(failure))
 
     @property
+    def choice_count(self) -> int:
+        return len(self._prompts) * self.choices_per_prompt
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(plan.prompt_ids) for plan in self._plans.values())
+
+    @property
     def done(self) -> bool:
         return not self._unfinished and not self._unread
+
+    def plan_of(self, choice: int) -> Plan:
+        return self._plans[choice // self.choices_per_prompt]
 
     async def accepted(self) -> None:
         """Return once every prompt is prepared. After this, no error is the client's fault."""
         while self._unaccepted:
             await self._take_events()
+        if (count := self._most_logprobs()) > MAX_LOGPROBS_PER_REQUEST:
+            raise invalid(
+                "logprobs",
+                f"The request could yield {count} `logprobs`, and the limit is "
+                f"{MAX_LOGPROBS_PER_REQUEST}. Ask for fewer, or set a lower `max_tokens`.",
+            )
 
-    async def read(self) -> list[Delta | Finished]:
-        """All that has happened since the last read. A failure is raised after what preceded it."""
+    async def read(self) -> list[Delta]:
+        """All that is new, as one delta per choice. A failure comes after what preceded it."""
         while not self._unread:
             await self._take_events()
-        events, self._unread = self._unread, []
-        return events
+        unread, self._unread = self._unread, {}
+        return [Delta(index, merge(outputs)) for index, outputs in unread.items()]
+
+    async def read_to_end(self) -> list[Delta]:
+        """Whole choices, in order. Only for a generation that is not streamed."""
+        deltas = []
+        while not self.done:
+            deltas += await self.read()
+        return sorted(deltas, key=lambda delta: delta.index)
+
+    def _submit(self, prompt: Prompt, jobs: list[Job]) -> None:
+        self._dispatcher.submit(prompt, self._sampling, jobs)
+
+    def _most_logprobs(self) -> int:
+        count = 0
+        for plan in self._plans.values():
+            if (top := self._sampling.logprobs) is not None:
+                count += (top + 1) * plan.max_tokens
+            if (top := self._sampling.prompt_logprobs) is not None:
+                count += (top + 1) * len(plan.prompt_ids)
+        return count * self._per_prompt
 
     async def _take_events(self) -> None:
         if failure := self._failure:
@@ -82,16 +124,12 @@ class Generation:
             self._note(self._events.get_nowait())
 
     def _note(self, event: Event) -> None:
-        match event:
-            case Delta():
-                self._unread.append(event)
-            case Accepted():
-                self._unaccepted -= 1
-                if event.index % self._n == 0:
-                    self.prompt_tokens += event.prompt_tokens
-            case Finished():
+        if isinstance(event, Delta):
+            self._unread.setdefault(event.index, []).append(event.output)
+            if event.output.finish:
                 self._unfinished -= 1
-                self.completion_tokens += event.completion_tokens
-                self._unread.append(event)
-            case Failed():
-                self._failure = event.failure
+        elif isinstance(event, Accepted):
+            self._unaccepted -= 1
+            self._plans.setdefault(event.index // self._per_prompt, event.plan)
+        else:
+            self._failure = event.failure

@@ -2,12 +2,13 @@
 
 import contextlib
 import signal
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from engine_worker.intake import LONG_PROMPT_CHARS
+from engine_worker.slow_work import LONG_PROMPT_CHARS
 from tests.support.asking import COMPLETIONS, ask, refusal
 from tests.support.server import wait_for
 from tests.support.smollm import MODEL
@@ -22,7 +23,9 @@ def is_gone(process):
         return True
 
 
-@pytest.mark.parametrize("prompt", ["fault in prepare", "fault in add", "give up"])
+@pytest.mark.parametrize(
+    "prompt", ["fault in prepare", "fault in stage", "fault in add", "give up"]
+)
 def test_one_requests_fault_is_its_own(echo, prompt):
     with echo.stream(COMPLETIONS, ENDLESS) as bystander:
         response = echo.http.post(COMPLETIONS, json={"prompt": prompt})
@@ -49,6 +52,16 @@ def test_a_long_prompt_delays_no_other(launch):
     with server.send_raw(COMPLETIONS, {"prompt": "slow to prepare" + "." * LONG_PROMPT_CHARS}):
         for _ in range(5):
             assert ask(server, max_tokens=5).only.text == "Hello"
+
+
+def test_an_abort_that_overtakes_slow_work_still_holds(launch):
+    server = launch("echo", "--max-num-seqs", "1").wait_until_ready()
+    slow = {**ENDLESS, "prompt": "slow to stage" + "." * LONG_PROMPT_CHARS}
+    with server.send_raw(COMPLETIONS, slow):
+        ask(server, max_tokens=1)
+    time.sleep(1.5)  # the job would now hold the only slot for minutes
+    response = server.http.post(COMPLETIONS, json={"prompt": "a"}, timeout=30)
+    assert response.status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_a_body_as_people_save_and_type_it(echo):
         {"stop": ["x"] * 33},
         {"stop": "x" * 257},
         {"logit_bias": {"5": 101}},
-        {"messages": [{"role": "wizard", "content": "Hello"}]},
+        {"messages": [{"role": "", "content": "Hello"}]},
         {"messages": [{"role": "user"}]},
         {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
         {"prompt": ["a"] * 1025},

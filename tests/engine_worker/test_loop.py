@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine_worker.engines.protocol import Sampled
-from engine_worker.loop import EngineLoop
+from engine_worker.loop import EngineLoop, stage
 from engine_worker.sequence import Sequence
 from shared.sampling import Sampling
 from shared.settings import EngineSettings
@@ -33,11 +33,15 @@ STOPS = st.lists(TEXTS, max_size=2)
 @given(TEXTS, STOPS, st.integers(1, 20), st.data())
 def test_a_resumed_job_sends_exactly_the_rest(prompt, stops, budget, data):
     job = plan(prompt, budget, stop=stops)
-    loop = EngineLoop(echo_engine())
-    loop.obey(Run(0, 1, job))
+    loop = EngineLoop(engine := echo_engine())
+    loop.obey(stage(engine, Run(0, 1, job)))
     whole = drain(loop)
     seam = data.draw(st.integers(0, len(whole) - 1))
-    loop.obey(Run(0, 1, job, [token for output in whole[:seam] for token in output.token_ids]))
+    loop.obey(
+        stage(
+            engine, Run(0, 1, job, [token for output in whole[:seam] for token in output.token_ids])
+        )
+    )
     assert drain(loop) == whole[seam:]
 
 
@@ -60,17 +64,17 @@ def test_several_tokens_in_a_step_change_nothing(words, stops, per_step):
 
 
 def test_a_new_attempt_replaces_the_old_and_its_late_token_is_dropped():
-    loop = EngineLoop(echo_engine())
-    loop.obey(Run(7, 1, plan("abc", 3)))
+    loop = EngineLoop(engine := echo_engine())
+    loop.obey(stage(engine, Run(7, 1, plan("abc", 3))))
     loop.step()
-    loop.obey(Run(7, 2, plan("abc", 3), [ord("a")]))
+    loop.obey(stage(engine, Run(7, 2, plan("abc", 3), [ord("a")])))
     assert [(output.attempt, output.text) for output in drain(loop)] == [(2, "b"), (2, "c")]
 
 
 def test_aborts_reach_the_engine_and_may_be_repeated():
     engine = echo_engine()
     loop = EngineLoop(engine)
-    loop.obey(Run(1, 1, plan("abc", 99)))
+    loop.obey(stage(engine, Run(1, 1, plan("abc", 99))))
     for job in (1, 1, 2):
         loop.obey(Abort(job))
     assert loop.idle

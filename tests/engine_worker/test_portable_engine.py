@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from engine_worker.engines.portable.engine import PortableEngine
-from engine_worker.loop import EngineLoop
+from engine_worker.loop import EngineLoop, stage
 from shared.errors import StartError
 from shared.prompts import TokenPrompt
 from shared.sampling import Sampling
@@ -44,7 +44,9 @@ def run_staggered(engine, prompts, sampling=GREEDY, gap=3):
     loop, answers, widest = EngineLoop(engine), [[] for _ in prompts], 0
     for step in range(10_000):
         if step % gap == 0 and (job := step // gap) < len(prompts):
-            loop.obey(Run(job, 1, engine.prepare(TokenPrompt(prompts[job]), sampling)))
+            loop.obey(
+                stage(engine, Run(job, 1, engine.prepare(TokenPrompt(prompts[job]), sampling)))
+            )
         elif loop.idle and step // gap >= len(prompts):
             return answers, widest
         outputs = loop.step()
@@ -125,7 +127,7 @@ def test_a_seeded_job_resumes_exactly(tmp_path, tokenizer):
     sampling = Sampling(max_tokens=12, seed=4, frequency_penalty=1, ignore_eos=True)
     [whole], _ = run_staggered(engine, [[5, 6, 7]], sampling)
     loop = EngineLoop(engine)
-    loop.obey(Run(0, 2, engine.prepare(TokenPrompt([5, 6, 7]), sampling), whole[:5]))
+    loop.obey(stage(engine, Run(0, 2, engine.prepare(TokenPrompt([5, 6, 7]), sampling), whole[:5])))
     assert [loop.step()[0].token_ids[0] for _ in range(7)] == whole[5:]
     assert loop.idle
 

@@ -12,7 +12,7 @@ from tests.support.smollm import BYTE_F0, END, KIWI, VOCABULARY
 
 @pytest.fixture(scope="module")
 def codec(tokenizer):
-    return codec_for(tokenizer)
+    return codec_for(tokenizer, VOCABULARY, frozenset({END}))
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_tokens_without_text_cost_a_bounded_amount(codec, token):
 
 
 def test_a_tokenizer_written_in_python():
-    codec = codec_for(transformers.ByT5Tokenizer())
+    codec = codec_for(transformers.ByT5Tokenizer(), 384, frozenset({1}))
     assert "".join(pieces_of(codec.decode, [70], [*codec.encode("né", True), 99_999])) == "né"
 
 

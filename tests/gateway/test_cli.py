@@ -2,7 +2,40 @@ from pathlib import Path
 
 import pytest
 
-from gateway.cli import DEFAULT_MODEL, parse_arguments
+from gateway.cli.arguments import parse_arguments
+from gateway.cli.flags import DEFAULT_MODEL
+from shared.errors import StartError
+
+TOML = """\
+model = "base"
+port = 9000
+served-model-name = ["a", "b"]
+max_model_len = 4096
+enforce-eager = true
+enable-prefix-caching = false
+enable-log-requests = false
+hf-overrides = { rope_theta = 5 }
+allowed-origins = ["https://Chat.example/"]
+"""
+YAML = """\
+model: base
+port: 9000
+served-model-name: [a, b]
+max_model_len: 4096
+enforce-eager: true
+enable-prefix-caching: false
+enable-log-requests: false
+headless: false
+hf-overrides:
+  rope_theta: 5
+allowed-origins: '["https://chat.example"]'
+uvicorn-log-level: info
+disable-log-stats: true
+"""
+
+
+def serve(*words):
+    return parse_arguments(["serve", *map(str, words)])
 
 
 @pytest.mark.parametrize(
@@ -16,26 +49,78 @@ from gateway.cli import DEFAULT_MODEL, parse_arguments
         ("--tensor-parallel-size 2", DEFAULT_MODEL, "--tensor-parallel-size 2"),
         ("my_model --download_dir=a_b", "my_model", "--download-dir=a_b"),
         ("m --hf-overrides.rope_theta 5 -tp 2", "m", "--hf-overrides.rope_theta 5 -tp 2"),
+        ("m --disable-uvicorn-access-log --enable-prompt-tokens-details", "m", ""),
     ],
 )
 def test_the_model_and_the_engines_flags(line, model, flags):
-    settings, _ = parse_arguments(["serve", *line.split()])
-    assert (settings.engine.model, settings.engine.flags) == (model, flags.split())
+    engine = serve(*line.split()).engine
+    assert (engine.model, engine.flags) == (model, flags.split())
 
 
 def test_the_state_folder_is_per_user(monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
-    assert parse_arguments(["serve"])[0].state_dir == Path.home() / ".local/state/headrace"
+    assert serve().engine.state_dir == str(Path.home() / ".local/state/headrace")
     monkeypatch.setenv("XDG_STATE_HOME", "/state")
-    assert parse_arguments(["serve"])[0].state_dir == Path("/state/headrace")
+    assert serve().engine.state_dir == "/state/headrace"
 
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [("serve --port 70000", "--port"), ("serve a --model b", "two models"), ("srve", "srve")],
+    [
+        ("--port 70000", "--port"),
+        ("a --model b", "two models"),
+        ("--api-key secret", "--api-key is not supported.*proxy"),
+        ("--uds /run/a", "--uds is not supported.*--host"),
+        ("--enable-auto-tool-choice", "--tool-call-parser"),
+        ("--lora-modules nameless", "NAME=PATH"),
+        ("m --lora-modules m=path", "second model"),
+        ("--disable-options min_q", "min_q"),
+        ("--allowed-media-domains *.example.com", "exact host"),
+        ("--chat-template missing.jinja", "missing.jinja"),
+        ("--config missing.toml", "missing.toml"),
+    ],
 )
-def test_a_mistake_is_one_line(capsys, line, cause):
-    with pytest.raises(SystemExit, match="2"):
-        parse_arguments(line.split())
-    [message] = capsys.readouterr().err.splitlines()
-    assert cause in message
+def test_a_mistake_names_its_cause(line, cause):
+    with pytest.raises(StartError, match=cause):
+        serve(*line.split())
+
+
+def test_vllms_key_in_the_environment_is_not_silently_dropped(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    with pytest.raises(StartError, match="VLLM_API_KEY"):
+        serve()
+
+
+@pytest.mark.parametrize("as_saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.toml", TOML), ("a.YAML", YAML)], ids=["toml", "yaml"]
+)
+def test_a_config_file_holds_flags_and_the_command_line_wins(tmp_path, name, text, as_saved):
+    (path := tmp_path / name).write_bytes(as_saved(text).encode())
+    settings = serve("--config", path)
+    assert (settings.engine.model, settings.port, settings.api.names) == ("base", 9000, ["a", "b"])
+    assert settings.cors.origins == ["https://chat.example"]
+    assert settings.engine.flags == [
+        *("--enforce-eager", "--no-enable-prefix-caching", '--hf-overrides={"rope_theta": 5}'),
+        *("--max-model-len", "4096"),
+    ]
+    settings = serve("other", "--port", 1, "--config", path, "--no-enforce-eager")
+    assert (settings.engine.model, settings.port) == ("other", 1)
+    assert settings.cors.origins == ["https://chat.example"]
+    assert settings.engine.flags.index("--no-enforce-eager") > 0
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("port = ", "cannot read"),
+        ('port = "many"', "--port"),
+        ('[profiles]\nmatch = "a"', r"\[\[profiles\]\]"),
+        ('[[profiles]]\nmach = "a"', "mach"),
+        ("[[profiles]]\n[[profiles]]", "default"),
+    ],
+)
+def test_a_mistake_in_the_config_file(tmp_path, text, cause):
+    (path := tmp_path / "a.toml").write_text(text)
+    with pytest.raises(StartError, match=cause):
+        serve("--config", path)

@@ -1,13 +1,14 @@
 import pytest
 
 from gateway.queue.dispatcher import Dispatcher
-from gateway.queue.events import Accepted, Delta, Failed, Finished
+from gateway.queue.events import Accepted, Delta, Failed
 from gateway.queue.job import Job
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError
+from shared.outputs import Finish, Output
 from shared.prompts import TextPrompt
 from shared.sampling import OPTIONS, Sampling
-from shared.wire import Abort, Finish, Hello, Load, Output, Plan, Prepared, Run, Step, Verdict
+from shared.wire import Abort, Hello, Load, Plan, Prepared, Run, Step, Verdict
 
 PLAN = Plan([1, 2, 3], Sampling(), 9)
 DONE = Finish("length")
@@ -27,6 +28,7 @@ class Bench:
             max_model_len=99,
             max_num_seqs=1,
             vocab_size=9,
+            eos_token_ids=frozenset(),
         )
         for worker, sent in enumerate(self.sent):
             self.dispatcher.on_hello(Hello(worker, 1, engine), sent.append)
@@ -52,7 +54,7 @@ def test_jobs_past_the_window_are_prepared_at_once_and_run_in_order():
     jobs = [bench.submit() for _ in range(4)]
     assert [command.run for command in bench.sent[0]] == [True, True, False, False]
     bench.accept(*jobs)
-    assert bench.heard[jobs[3]] == [Accepted(0, 3)]
+    assert bench.heard[jobs[3]] == [Accepted(0, PLAN)]
     bench.step(jobs[1], "", DONE)
     assert bench.sent[0][4:] == [Run(jobs[2].id, 1, PLAN)]
 
@@ -65,12 +67,12 @@ def test_a_waiting_job_is_cancelled_without_the_worker():
     assert bench.sent[0][4:] == [Abort(jobs[0].id), Run(jobs[3].id, 1, PLAN)]
 
 
-def test_a_job_cancelled_while_being_prepared_is_aborted_again():
+def test_a_job_cancelled_while_being_prepared_hears_nothing():
     bench = Bench()
     job = bench.submit()
     bench.dispatcher.cancel([job])
     bench.accept(job)
-    assert bench.sent[0][1:] == [Abort(job.id), Abort(job.id)]
+    assert bench.sent[0][1:] == [Abort(job.id)]
     assert bench.heard[job] == []
 
 
@@ -79,7 +81,7 @@ def test_output_that_overtakes_its_verdict_waits_for_it():
     job = bench.submit()
     bench.step(job, "a", DONE)
     bench.accept(job)
-    assert bench.heard[job] == [Accepted(0, 3), Delta(0, "a"), Finished(0, DONE, 1)]
+    assert bench.heard[job] == [Accepted(0, PLAN), Delta(0, Output(job.id, 1, [5], "a", DONE))]
 
 
 def test_output_of_another_attempt_or_after_the_finish_is_dropped():
@@ -89,7 +91,7 @@ def test_output_of_another_attempt_or_after_the_finish_is_dropped():
     bench.step(job, "stale", attempt=0)
     bench.step(job, "a", DONE)
     bench.step(job, "late")
-    assert bench.heard[job][1:] == [Delta(0, "a"), Finished(0, DONE, 1)]
+    assert bench.heard[job][1:] == [Delta(0, Output(job.id, 1, [5], "a", DONE))]
 
 
 def test_an_unstreamed_job_records_progress_without_waking_its_request():
@@ -99,7 +101,7 @@ def test_an_unstreamed_job_records_progress_without_waking_its_request():
     bench.step(job, "a")
     assert (bench.heard[job][1:], job.delivered_ids) == ([], [5])
     bench.step(job, "b", DONE)
-    assert bench.heard[job][1:] == [Delta(0, "ab"), Finished(0, DONE, 2)]
+    assert bench.heard[job][1:] == [Delta(0, Output(job.id, 1, [5, 5], "ab", DONE))]
 
 
 def test_a_refusal_frees_its_place():

@@ -11,6 +11,8 @@ from pathlib import Path
 
 from engine_worker.engines.flags import parse_flags
 from engine_worker.engines.protocol import Sampled
+from engine_worker.parsing.hermes import HermesCalls
+from engine_worker.parsing.think import ThinkParser
 from engine_worker.planning import Planner
 from shared.capabilities import Capabilities
 from shared.sampling import OPTIONS
@@ -19,17 +21,26 @@ from shared.wire import Load
 
 class ByteCodec:
     longest_token = 1
+    special_ids = frozenset({0})
+    special_tokens = {"\0": 0}
 
     def encode(self, text, add_special_tokens):
         return list(text.encode())
 
     def decode(self, ids):
+        return self.spell(filter(None, ids))
+
+    def spell(self, ids):
         return bytes(ids).decode(errors="replace")
+
+
+def _last_message(chat):
+    parts = chat.messages[-1].content
+    return "".join(part if isinstance(part, str) else part.data.decode() for part in parts)
 
 
 class EchoEngine:
     codec = ByteCodec()
-    eos_token_ids = frozenset({0})
 
     def __init__(self, settings):
         parser = argparse.ArgumentParser()
@@ -45,16 +56,22 @@ class EchoEngine:
         self.capabilities = Capabilities(
             engine="echo",
             model=settings.model,
-            options=OPTIONS - {"min_p"},
+            options=OPTIONS - {"min_p", "logprobs", "prompt_logprobs"} | {"images"},
             max_model_len=1_000_000,
             max_num_seqs=self._flags.max_num_seqs,
             vocab_size=256,
+            eos_token_ids=frozenset({0}),
+            sampling_defaults={"min_p": 0.1, "top_k": 20},
         )
-        self._planner = Planner(
-            self.capabilities, self.codec, lambda chat: chat.messages[-1].content
-        )
+        self._planner = Planner(self.capabilities, self.codec, settings.prompts, _last_message)
         self._answers = {}
         self._late = []
+
+    def tokenize(self, prompt):
+        return self._planner.tokenize(prompt)
+
+    def parser(self, plan):
+        return ThinkParser(False, HermesCalls()) if plan.optional_tools else None
 
     def prepare(self, prompt, sampling):
         plan = self._planner.plan(prompt, sampling)
@@ -65,11 +82,18 @@ class EchoEngine:
             time.sleep(600)
         return plan
 
-    def add(self, key, plan, delivered_ids):
+    def stage(self, key, plan, delivered_ids):
         prompt = bytes(plan.prompt_ids)
+        if prompt == b"fault in stage":
+            raise RuntimeError("on purpose")
+        if prompt.startswith(b"slow to stage"):
+            time.sleep(1)
+        return key, prompt, itertools.islice(itertools.cycle(prompt), len(delivered_ids), None)
+
+    def add(self, staged):
+        key, prompt, tokens = staged
         if prompt == b"fault in add":
             raise RuntimeError("on purpose")
-        tokens = itertools.islice(itertools.cycle(prompt), len(delivered_ids), None)
         self._answers[key] = (prompt, tokens)
 
     def abort(self, keys):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from bench.servers import CPU_ENVIRONMENT, STAY_LOCAL
 
@@ -126,4 +127,4 @@ class Server:
 
 def _payload(line):
     assert line.startswith("data: ")
-    return "[DONE]" if line == "data: [DONE]" else json.loads(line[6:])
+    return "[DONE]" if line == "data: [DONE]" else json.loads(line[6:], parse_constant=pytest.fail)

@@ -44,6 +44,7 @@ class Chunk(NamedTuple):
 
     cache: KvCache
     token_ids: list[int]
+    all_logits: bool = False  # not only those after the last token
 
 
 def _grown(states: Tensor, needed: int) -> Tensor:

@@ -3,15 +3,20 @@
 import logging
 from typing import Any
 
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from engine_worker.engines.portable.chat import ChatRenderer
+from engine_worker.engines.portable.constraint import Constraint
 from engine_worker.engines.portable.model import Model
 from engine_worker.engines.portable.options import parse_options
-from engine_worker.engines.portable.sampler import sample
-from engine_worker.engines.portable.scheduler import Row, Scheduler
+from engine_worker.engines.portable.row import Row
+from engine_worker.engines.portable.scheduler import Scheduler
 from engine_worker.engines.protocol import Sampled
 from engine_worker.generation_config import eos_token_ids, sampling_defaults
+from engine_worker.grammars import GrammarCompiler
+from engine_worker.parsing.hermes import HermesCalls
+from engine_worker.parsing.think import ThinkParser, opens_think_block
 from engine_worker.planning import Planner
 from engine_worker.text.codec import codec_for
 from shared.capabilities import Capabilities
@@ -26,7 +31,7 @@ log = logging.getLogger("headrace.worker")
 
 class PortableEngine:
     def __init__(self, settings: EngineSettings) -> None:
-        options = parse_options(settings.flags)
+        options = parse_options(settings)
         self._model = model = Model(settings.model, options)
         tokenizer: Any = AutoTokenizer.from_pretrained(
             settings.model, revision=options.revision, trust_remote_code=options.trust_remote_code
@@ -35,27 +40,49 @@ class PortableEngine:
         self._scheduler = Scheduler(
             options.max_num_seqs, options.max_num_batched_tokens, cache_tokens
         )
+        eos_ids = eos_token_ids(model.generation_config, tokenizer.eos_token_id)
+        self.codec = codec = codec_for(tokenizer, model.vocab_size, eos_ids)
+        self._grammars = codec.grammar_tokenizer and GrammarCompiler(codec.grammar_tokenizer)
         self.capabilities = Capabilities(
             engine="portable",
             model=settings.model,
             tasks=frozenset({"completion", "chat"} if tokenizer.chat_template else {"completion"}),
-            options=OPTIONS,
+            options=OPTIONS - {"adapter", "bad_words", None if self._grammars else "grammar"},
             max_model_len=_context_length(
                 options.max_model_len, model.config.max_position_embeddings, cache_tokens
             ),
             max_num_seqs=options.max_num_seqs,
+            max_logprobs=options.max_logprobs,
             vocab_size=model.vocab_size,
+            eos_token_ids=eos_ids,
             sampling_defaults=sampling_defaults(model.generation_config),
+            tokenizer_info=codec.info(),
         )
-        self.codec = codec_for(tokenizer)
-        self.eos_token_ids = eos_token_ids(model.generation_config, tokenizer.eos_token_id)
-        self._planner = Planner(self.capabilities, self.codec, ChatRenderer(tokenizer).render)
+        renderer = ChatRenderer(tokenizer, settings.prompts.content_format)
+        self._planner = Planner(self.capabilities, codec, settings.prompts, renderer.render)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return self._planner.tokenize(prompt)
 
     def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
-        return self._planner.plan(prompt, sampling)
+        plan = self._planner.plan(prompt, sampling)
+        self._constraint(plan)
+        if plan.optional_tools:  # in some models the tags round a call are special tokens
+            return replace(plan, sampling=replace(sampling, skip_special_tokens=False))
+        return plan
 
-    def add(self, key: int, plan: Plan, delivered_ids: list[int]) -> None:
-        self._scheduler.add(Row(key, plan, plan.prompt_ids + delivered_ids))
+    def parser(self, plan: Plan) -> ThinkParser | None:
+        if plan.parsing is None:
+            return None
+        calls = HermesCalls() if plan.optional_tools else None
+        return ThinkParser(opens_think_block(plan.prompt_ids, self.codec), calls)
+
+    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Row:
+        eos_ids = self.capabilities.eos_token_ids
+        return Row(key, plan, delivered_ids, self._constraint(plan), eos_ids)
+
+    def add(self, staged: Row) -> None:
+        self._scheduler.add(staged)
 
     def abort(self, keys: list[int]) -> None:
         for key in keys:
@@ -65,9 +92,9 @@ class PortableEngine:
         chunks = self._scheduler.schedule()
         if not chunks:
             return []
-        logits = self._model.forward(list(chunks.values()))
-        rows = zip(map(self._scheduler.row, chunks), logits, strict=True)
-        return [self._sample(row, row_logits) for row, row_logits in rows if not row.unread]
+        rows = map(self._scheduler.row, chunks)
+        sampled = map(Row.advance, rows, self._model.forward(list(chunks.values())))
+        return list(filter(None, sampled))
 
     def load(self) -> Load:
         return self._scheduler.load()
@@ -75,12 +102,11 @@ class PortableEngine:
     def close(self) -> None:
         """Everything that this engine holds goes with its process."""
 
-    def _sample(self, row: Row, logits: Any) -> Sampled:
-        if not logits.max().isfinite():
-            return Sampled(row.key, [], ended="the model overflowed; try another --dtype")
-        token = sample(logits, row.plan.sampling, row.token_ids, len(row.plan.prompt_ids))
-        row.token_ids.append(token)
-        return Sampled(row.key, [token])
+    def _constraint(self, plan: Plan) -> Constraint | None:
+        if not (plan.sampling.grammar and self._grammars):
+            return None
+        matcher = self._grammars.matcher(plan.sampling.grammar)
+        return Constraint(matcher, self.codec, plan.prompt_ids, self.capabilities.eos_token_ids)
 
 
 def _context_length(wanted: int | None, trained: int, cache_tokens: int) -> int:

@@ -38,29 +38,31 @@ class Model:
                 "decoders whose only state is the attention cache"
             )
         probe = KvCache()
-        self.vocab_size: int = self.forward([Chunk(probe, [0])]).shape[-1]
+        self.vocab_size: int = self.forward([Chunk(probe, [0])])[0].shape[-1]
         self.kv_bytes_per_token = probe.bytes_per_token
 
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        """The logits after each chunk's last token, in float32 on the CPU."""
+    def forward(self, chunks: list[Chunk]) -> tuple[torch.Tensor, ...]:
+        """For each chunk, its rows of logits, in float32 on the CPU."""
         tokens: list[int] = []
         positions: list[int] = []
-        for cache, token_ids in chunks:
+        kept: list[range] = []
+        for cache, token_ids, all_logits in chunks:
+            end = len(tokens) + len(token_ids)
+            kept.append(range(len(tokens) if all_logits else end - 1, end))
             tokens += token_ids
             positions += range(cache.length, cache.length + len(token_ids))
-        ends = itertools.accumulate(len(chunk.token_ids) for chunk in chunks)
         device = self._network.device
         logits: torch.Tensor = self._network(
             input_ids=torch.tensor([tokens], device=device),
             position_ids=torch.tensor([positions], device=device),
-            logits_to_keep=torch.tensor([end - 1 for end in ends], device=device),
+            logits_to_keep=torch.tensor(list(itertools.chain(*kept)), device=device),
             use_cache=False,
             chunks=chunks,
         ).logits
-        for cache, token_ids in chunks:
-            cache.length += len(token_ids)
-        return logits[0].to("cpu", torch.float32)
+        for chunk in chunks:
+            chunk.cache.length += len(chunk.token_ids)
+        return torch.split(logits[0].to("cpu", torch.float32), list(map(len, kept)))
 
     def _use_packed_attention(self) -> bool:
         layers = set(getattr(self.config, "layer_types", None) or ())

@@ -3,6 +3,8 @@
 import argparse
 
 from engine_worker.engines.flags import parse_flags
+from shared.errors import StartError
+from shared.settings import EngineSettings
 
 DTYPES = {
     "float32": "float32",
@@ -14,7 +16,8 @@ DTYPES = {
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def parse_options(flags: list[str]) -> argparse.Namespace:
+def parse_options(settings: EngineSettings) -> argparse.Namespace:
+    _refuse_what_needs_vllm(settings)
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
     parser.add_argument("--device", default="cpu")
@@ -22,9 +25,20 @@ def parse_options(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--max-num-seqs", type=positive, default=32)
     parser.add_argument("--max-num-batched-tokens", type=positive, default=512)
     parser.add_argument("--kv-cache-memory-bytes", type=positive, default=4 * 2**30)
+    parser.add_argument("--max-logprobs", type=positive, default=20)
     parser.add_argument("--revision")
-    parser.add_argument("--trust-remote-code", action="store_true")
-    return parse_flags("portable", parser, flags)
+    parser.add_argument("--trust-remote-code", action=argparse.BooleanOptionalAction, default=False)
+    return parse_flags("portable", parser, settings.flags)
+
+
+def _refuse_what_needs_vllm(settings: EngineSettings) -> None:
+    parsers = settings.parsers
+    if settings.adapters:
+        raise StartError("--lora-modules needs the vllm engine; or give one adapter as the model")
+    if parsers.tool_parser_plugin or parsers.tool_call_parser not in (None, "hermes"):
+        raise StartError("the portable engine's only --tool-call-parser is hermes")
+    if parsers.reasoning_parser not in (None, "qwen3", "deepseek_r1"):
+        raise StartError("the portable engine's --reasoning-parser is qwen3 or deepseek_r1")
 
 
 def positive(text: str) -> int:

@@ -1,21 +1,8 @@
 """Decides which tokens go through the model in each step."""
 
-from dataclasses import dataclass, field
-
 from engine_worker.engines.portable.attention import Chunk, KvCache
-from shared.wire import Load, Plan
-
-
-@dataclass
-class Row:
-    key: int
-    plan: Plan
-    token_ids: list[int]  # the prompt, then the answer so far
-    cache: KvCache = field(default_factory=KvCache)
-
-    @property
-    def unread(self) -> int:
-        return len(self.token_ids) - self.cache.length
+from engine_worker.engines.portable.row import Row
+from shared.wire import Load
 
 
 class Scheduler:
@@ -42,8 +29,7 @@ class Scheduler:
             if row.unread > 1:
                 budget -= count
             if count:
-                start = row.cache.length
-                chunks[row.key] = Chunk(row.cache, row.token_ids[start : start + count])
+                chunks[row.key] = row.next_chunk(count)
         return chunks
 
     def row(self, key: int) -> Row:

@@ -5,17 +5,17 @@ make Headrace slower than `vllm serve`. So requests go straight to the core unde
 """
 
 import os
+import time
 from typing import Any
 
 from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
-from vllm.inputs import tokens_input
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from engine_worker.engines.flags import parse_flags
-from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.protocol import Sampled, Scores
 from engine_worker.engines.vllm.cpu_seeds import protect_seeded_prefills
 from shared.errors import StartError
 from shared.settings import EngineSettings
@@ -36,13 +36,16 @@ class Core:
         self.tasks = self._llm.get_supported_tasks()
         self._client = self._llm.engine_core
         self._scheduler = self._client.engine_core.scheduler
-        if self.config.device_config.device_type == "cpu" and not self.config.use_v2_model_runner:
+        if self.config.device_config.device_type == "cpu":
             self._llm.collective_rpc(protect_seeded_prefills)
 
-    def make_request(self, key: int, prompt_ids: list[int], params: SamplingParams) -> Any:
+    def load_adapter(self, adapter: Any) -> None:
+        self._llm.add_lora(adapter)
+
+    def make_request(self, key: int, prompt: Any, params: SamplingParams, adapter: Any) -> Any:
         """Runs all of vLLM's own checks, and changes nothing in the engine."""
         request = self._llm.input_processor.process_inputs(
-            str(key), tokens_input(prompt_ids), params, supported_tasks=self.tasks
+            str(key), prompt, params, supported_tasks=self.tasks, lora_request=adapter
         )
         request.external_req_id = request.request_id
         return request
@@ -54,14 +57,10 @@ class Core:
         self._client.abort_requests([str(key) for key in keys])
 
     def step(self) -> list[Sampled]:
-        return [
-            Sampled(
-                int(output.request_id),
-                output.new_token_ids,
-                None if output.finish_reason is None else str(output.finish_reason),
-            )
-            for output in self._client.get_output().outputs
-        ]
+        outputs = self._client.get_output().outputs
+        if not outputs and not self._scheduler.get_request_counts()[0]:
+            time.sleep(0.001)  # all are waiting for their grammars, whose threads need the GIL
+        return [_sampled(output) for output in outputs]
 
     def load(self) -> Load:
         taken = sum(self._scheduler.get_request_counts())
@@ -72,6 +71,23 @@ class Core:
         self._client.shutdown()
 
 
+def _sampled(output: Any) -> Sampled:
+    ended = None if output.finish_reason is None else str(output.finish_reason)
+    sampled = Sampled(int(output.request_id), output.new_token_ids, ended)
+    if output.prefill_stats:
+        sampled.cached_tokens = output.prefill_stats.num_cached_tokens
+    if output.new_logprobs:
+        sampled.scores = _scores(output.new_logprobs)
+    if output.new_prompt_logprobs_tensors:
+        sampled.prompt_scores = _scores(output.new_prompt_logprobs_tensors)
+    return sampled
+
+
+def _scores(arrays: Any) -> list[Scores]:
+    token_ids, logprobs, ranks = (array.tolist() for array in arrays[:3])
+    return list(map(Scores, token_ids, logprobs, ranks))
+
+
 def _engine_args(settings: EngineSettings) -> EngineArgs:
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.set_defaults(model=settings.model)
@@ -80,5 +96,13 @@ def _engine_args(settings: EngineSettings) -> EngineArgs:
         raise StartError("--data-parallel-size is not supported: a worker drives one engine")
     if args.skip_tokenizer_init:
         raise StartError("--skip-tokenizer-init is not supported: answers are sent as text")
+    if settings.adapters:
+        args.enable_lora = True
+    args.reasoning_parser = settings.parsers.reasoning_parser or ""
+    # The core keeps the first grammar back end that a request picks, so none may pick. llguidance
+    # compiles in bounded time, but the grammars that tool parsers write need xgrammar.
+    if args.structured_outputs_config.backend == "auto":
+        has_parser = settings.parsers.tool_call_parser is not None
+        args.structured_outputs_config.backend = "xgrammar" if has_parser else "guidance"
     args.disable_log_stats = True  # only `LLMEngine.step()` would read them
     return args

@@ -10,6 +10,8 @@ from typing import Any
 
 def protect_seeded_prefills(worker: Any) -> None:
     runner = worker.model_runner
+    if not hasattr(runner, "discard_request_mask"):  # the V2 runner has no generators
+        return
     sample_tokens = runner.sample_tokens
 
     def sample_without_unfinished_prompts(*args: Any, **kwargs: Any) -> Any:

@@ -1,62 +1,101 @@
 """The `Engine` protocol on vLLM."""
 
-import msgspec
-from vllm import SamplingParams
-from vllm.exceptions import VLLMClientError
-from vllm.renderers import ChatParams
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
+from msgspec.structs import replace
+from vllm.exceptions import VLLMClientError
+from vllm.lora.request import LoRARequest
+
+from engine_worker.adapters.cache import adapter_folder
 from engine_worker.engines.protocol import Sampled
 from engine_worker.engines.vllm.core import Core
+from engine_worker.engines.vllm.params import ParamsMaker
+from engine_worker.engines.vllm.parsers import Parsers
+from engine_worker.engines.vllm.renderer import Renderer
 from engine_worker.generation_config import eos_token_ids
+from engine_worker.parsing.parser import Parser
 from engine_worker.planning import Planner
 from engine_worker.text.codec import codec_for
 from shared.capabilities import Capabilities
 from shared.errors import StartError, invalid
-from shared.prompts import ChatPrompt, Message, Prompt
+from shared.prompts import ChatPrompt, Prompt
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.wire import Load, Plan
+from shared.wire import Load, Media, Plan
 
 
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
-        self._core = Core(settings)
-        if "generate" not in self._core.tasks:
+        self._core = core = Core(settings)
+        if "generate" not in core.tasks:
             raise StartError(f"{settings.model!r} is not a model that generates text")
-        model = self._core.config.model_config
+        model, tokenizer = core.config.model_config, core.renderer.get_tokenizer()
+        vocab_size = model.get_vocab_size()
+        eos_ids = eos_token_ids(model.try_get_generation_config(), core.renderer.get_eos_token_id())
+        self.codec = codec_for(tokenizer, vocab_size, eos_ids)
+        self._renderer = Renderer(core.renderer, settings.prompts.content_format)
+        self._parsers = Parsers(settings.parsers, tokenizer, core.config)
+        self._params = ParamsMaker(core.config.structured_outputs_config, self.codec)
+        self._adapters = _load_adapters(core, settings.adapters)
         self.capabilities = Capabilities(
             engine="vllm",
             model=settings.model,
-            tasks=frozenset({"completion", "chat"} if self._can_chat() else {"completion"}),
-            options=OPTIONS,
+            tasks=frozenset(
+                {"completion", "chat"} if self._renderer.can_chat() else {"completion"}
+            ),
+            options=OPTIONS | ({"images"} if model.is_multimodal_model else set()),
             max_model_len=model.max_model_len,
-            max_num_seqs=self._core.config.scheduler_config.max_num_seqs,
-            vocab_size=model.get_vocab_size(),
+            max_num_seqs=core.config.scheduler_config.max_num_seqs,
+            max_logprobs=vocab_size if model.max_logprobs == -1 else model.max_logprobs,
+            vocab_size=vocab_size,
+            eos_token_ids=eos_ids,
             sampling_defaults=model.get_diff_sampling_param(),
+            tokenizer_info=self.codec.info(),
         )
-        renderer = self._core.renderer
-        self.codec = codec_for(renderer.get_tokenizer())
-        self.eos_token_ids = eos_token_ids(
-            model.try_get_generation_config(), renderer.get_eos_token_id()
+        self._planner = Planner(
+            self.capabilities, self.codec, settings.prompts, self._renderer.render
         )
-        self._planner = Planner(self.capabilities, self.codec, self._render)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        with _blamed_on("messages"):
+            if media := self._media(prompt):
+                return self._renderer.expanded_ids(media)
+            return self._planner.tokenize(prompt)
 
     def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
-        try:
-            plan = self._planner.plan(prompt, sampling)
-            self._core.make_request(0, plan.prompt_ids, _params(sampling, plan.max_tokens))
-        except (VLLMClientError, ValueError) as error:
-            raise invalid(getattr(error, "parameter", None), str(error)) from error
+        with _blamed_on("messages" if isinstance(prompt, ChatPrompt) else "prompt"):
+            if media := self._media(prompt):
+                ids = self._renderer.expanded_ids(media)
+                plan = replace(self._planner.plan(prompt, sampling, ids), media=media)
+                if len(plan.prompt_ids) < len(ids):
+                    raise invalid("messages", "`messages` with images cannot be truncated.")
+            else:
+                plan = self._planner.plan(prompt, sampling)
+        with _blamed_on("tools"):
+            plan = self._parsers.adjust(plan)
+        with _blamed_on(plan.sampling.grammar.field if plan.sampling.grammar else None):
+            self._params.check_grammar(plan.sampling.grammar)
+            self.stage(0, plan, [])
         return plan
 
-    def add(self, key: int, plan: Plan, delivered_ids: list[int]) -> None:
-        sampling = plan.sampling
-        if delivered_ids and (
-            sampling.seed is not None or sampling.presence_penalty or sampling.frequency_penalty
-        ):
-            raise ValueError("vLLM would restart this job's seed or penalty counts")
-        params = _params(sampling, plan.max_tokens - len(delivered_ids))
-        self._core.add(self._core.make_request(key, plan.prompt_ids + delivered_ids, params))
+    def parser(self, plan: Plan) -> Parser | None:
+        return self._parsers.parser(plan)
+
+    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Any:
+        request = self._core.make_request(
+            key,
+            self._renderer.engine_input(plan, delivered_ids),
+            self._params.make(plan, len(delivered_ids)),
+            self._adapters[plan.sampling.adapter] if plan.sampling.adapter else None,
+        )
+        if plan.sampling.grammar:
+            self._parsers.say_where_grammar_starts(plan, request)
+        return request
+
+    def add(self, staged: Any) -> None:
+        self._core.add(staged)
 
     def abort(self, keys: list[int]) -> None:
         self._core.abort(keys)
@@ -70,36 +109,30 @@ class VllmEngine:
     def close(self) -> None:
         self._core.close()
 
-    def _can_chat(self) -> bool:
-        """vLLM looks for a template in several places, so the simplest test is to use it."""
+    def _media(self, prompt: Prompt) -> Media | None:
+        if isinstance(prompt, ChatPrompt) and (images := prompt.images):
+            return Media(images, self._planner.tokenize(prompt))
+        return None
+
+
+@contextlib.contextmanager
+def _blamed_on(field: str | None) -> Iterator[None]:
+    """Turns vLLM's ways of refusing a request into ours."""
+    try:
+        yield
+    except (VLLMClientError, ValueError) as error:
+        field = field or getattr(error, "parameter", None)
+        what = f"`{field}`" if field else "the request"
+        raise invalid(field, f"vLLM refused {what}: {str(error)[:500]}") from error
+
+
+def _load_adapters(core: Core, sources: dict[str, str]) -> dict[str, LoRARequest]:
+    """An adapter that first failed to load inside a step would take the engine with it."""
+    adapters = {}
+    for number, (name, source) in enumerate(sources.items(), 1):
         try:
-            self._render(ChatPrompt([Message("user", "Hello")]))
-        except (VLLMClientError, ValueError):
-            return False
-        return True
-
-    def _render(self, chat: ChatPrompt) -> str | list[int]:
-        params = ChatParams(chat_template_kwargs={"add_generation_prompt": True, "tokenize": False})
-        messages = msgspec.to_builtins(chat.messages)
-        _, prompt = self._core.renderer.render_messages(messages, params)
-        rendered: str | list[int] = prompt.get("prompt_token_ids") or prompt["prompt"]
-        return rendered
-
-
-def _params(sampling: Sampling, max_tokens: int) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=max_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=sampling.top_k,
-        min_p=sampling.min_p,
-        repetition_penalty=sampling.repetition_penalty,
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        seed=sampling.seed,
-        logit_bias=sampling.logit_bias or None,
-        stop_token_ids=sampling.stop_token_ids,
-        ignore_eos=sampling.ignore_eos,
-        detokenize=False,
-        skip_clone=True,  # nothing else holds these parameters
-    )
+            adapters[name] = LoRARequest(name, number, str(adapter_folder(source)))
+            core.load_adapter(adapters[name])
+        except Exception as error:
+            raise StartError(f"cannot load --lora-modules {name}={source}: {error}") from error
+    return adapters

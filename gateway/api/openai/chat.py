@@ -1,78 +1,124 @@
 """POST /v1/chat/completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
-from msgspec import Meta, Struct
 from starlette.requests import Request
 
-from gateway.api.body import convert, read_fields
-from gateway.api.openai.encoder import ChoiceEncoder
-from gateway.api.openai.request import GenerationRequest, refuse_unbuilt
+from gateway.api.body import convert, read_fields, take
+from gateway.api.openai import logprobs
+from gateway.api.openai.conversation import Conversation, chat_prompt
+from gateway.api.openai.encoder import ChoiceEncoder, Json, new_id
+from gateway.api.openai.jobs import generation_for
+from gateway.api.openai.request import Count, GenerationRequest
+from gateway.api.openai.ruled_out import refuse_ruled_out
+from gateway.api.openai.tools import forcing_grammar
+from gateway.api.options import check_logprob_count
 from gateway.api.reply import Reply
 from gateway.api.service import Service
+from gateway.queue.events import join_calls
 from shared.errors import invalid, unsupported
-from shared.prompts import ChatPrompt, Message
+from shared.outputs import CallDelta, Output
+from shared.prompts import ChatPrompt
 
 
-class ContentPart(Struct):
-    type: str
-    text: str | None = None
-
-
-class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ContentPart] | None = None
-    name: str | None = None
-    tool_calls: list[Any] | None = None
-
-
-class ChatRequest(GenerationRequest):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
-
-
-class ChatEncoder(ChoiceEncoder):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def whole_choice(self, text: str) -> dict[str, Any]:
-        return {"message": {"role": "assistant", "content": text}}
-
-    def chunk_choice(self, text: str) -> dict[str, Any]:
-        return {"delta": {"content": text} if text else {}}
-
-    def opening(self) -> bytes:
-        role = {"delta": {"role": "assistant", "content": ""}}
-        return b"".join(self.chunk(index, role) for index in range(self._generation.size))
+class ChatRequest(GenerationRequest, kw_only=True):
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    include_reasoning: bool = True
+    echo: bool = False
 
 
 async def create_chat_completion(service: Service, request: Request) -> Reply:
     fields = await read_fields(request)
-    refuse_unbuilt(fields, logprobs=(False,))
+    refuse_ruled_out(fields, service.settings.disabled_options)
+    conversation = take(fields, Conversation)
     body = convert(fields, ChatRequest)
-    model = service.resolve(body.model)
-    if "chat" not in service.dispatcher.require_engine().tasks:
-        raise unsupported("messages", "This model has no chat template. Use /v1/completions.")
-    generation = body.generation(service, [ChatPrompt([_message(m) for m in body.messages])])
-    return Reply(
-        generation, ChatEncoder(generation, model, body.include_usage), streamed=body.stream
+    model = service.resolve(body.model, for_chat=True)
+    prompt = await chat_prompt(conversation, service, model)
+    request_id = new_id("chatcmpl", body)
+    options = _options(body, prompt, service, model)
+    generation = generation_for(service, request_id, body, [prompt], options)
+    encoder = ChatEncoder(generation, body, service.settings, request_id, model)
+    last = prompt.messages[-1]
+    encoder.role = (
+        service.settings.chat.response_role if prompt.add_generation_prompt else last.role
     )
+    if body.echo and last.role == encoder.role:
+        encoder.echo = "\n".join(part for part in last.content if isinstance(part, str))
+    return Reply(generation, encoder, streamed=body.stream)
 
 
-def _message(message: ChatMessage) -> Message:
-    if message.tool_calls:
-        raise unsupported("messages", "`tool_calls` in `messages` are not supported.")
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise invalid("messages", f"A {message.role} message in `messages` has no `content`.")
-    if isinstance(content, list):
-        content = "\n".join(map(_text, content))
-    return Message(message.role, content or "", message.name)
+def _options(body: ChatRequest, prompt: ChatPrompt, service: Service, model: str) -> dict[str, Any]:
+    options = body.options()
+    if options.get("max_tokens") == 0:
+        field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
+        raise invalid(field, f"A chat's `{field}` must be at least 1.")
+    if body.logprobs:
+        check_logprob_count("top_logprobs", body.top_logprobs, service.dispatcher.require_engine())
+        options["logprobs"] = body.top_logprobs
+    elif body.top_logprobs:
+        raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+    if stops := service.settings.chat.profiles.for_name(model).stop:
+        options["stop"] = [*options.get("stop", ()), *stops]
+    if prompt.tools and prompt.tools.mode != "none":
+        if body.use_beam_search:
+            raise unsupported("tools", "`tools` cannot be used with `use_beam_search`.")
+        # A forced call has no content, so a format for the content has nothing to hold.
+        if grammar := forcing_grammar(prompt.tools):
+            options["grammar"] = grammar
+    return options
 
 
-def _text(part: ContentPart) -> str:
-    if part.type != "text":
-        raise unsupported("messages", f"{part.type[:80]!r} parts in `messages` are not supported.")
-    if part.text is None:
-        raise invalid("messages", "A text part in `messages` has no `text`.")
-    return part.text
+class ChatEncoder(ChoiceEncoder):
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    role = "assistant"
+    echo = ""  # the message that the answer continues
+    _body: ChatRequest
+
+    def opening(self) -> bytes:
+        if self._generation.arrives_at_once:
+            return b""
+        choice = {
+            "delta": {"role": self.role, "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return b"".join(
+            self.event([{"index": index, **choice}], self._prompt_ids() | self.running_usage(index))
+            for index in range(self._generation.choice_count)
+        )
+
+    def content(self, index: int, output: Output, is_first: bool) -> Json:
+        text = self.echo + output.text if is_first else output.text
+        if self._body.stream and not self._generation.arrives_at_once:
+            message: Json = {"content": text} if text else {}
+        else:
+            message = {"role": self.role, "content": text or (None if output.calls else "")}
+        if output.reasoning and self._body.include_reasoning:
+            message["reasoning"] = output.reasoning
+        if output.calls:
+            message["tool_calls"] = [self._call(call) for call in join_calls(output.calls)]
+        content: Json = {"delta" if self._body.stream else "message": message}
+        if self._body.logprobs:
+            content["logprobs"] = logprobs.for_chat(output.logprobs or [], self._token_name)
+        return content
+
+    def beside_choices(self, first: Output) -> Json:
+        has_opening = self._body.stream and not self._generation.arrives_at_once
+        beside = {} if has_opening else self._prompt_ids()
+        if (count := self._body.prompt_logprobs) is not None:
+            beside["prompt_logprobs"] = logprobs.for_prompt(first.prompt_logprobs or [], count)
+        return beside
+
+    def _prompt_ids(self) -> Json:
+        if not self._body.return_token_ids:
+            return {}
+        return {"prompt_token_ids": self._generation.plan_of(0).prompt_ids}
+
+    def _call(self, call: CallDelta) -> Json:
+        entry: Json = {"index": call.index} if self._body.stream else {}
+        if call.id is None:
+            return entry | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return entry | {"id": call.id, "type": "function", "function": function}

@@ -1,61 +1,101 @@
 """POST /v1/completions."""
 
+from functools import cached_property
 from typing import Annotated, Any
 
 from msgspec import Meta
 from starlette.requests import Request
 
 from gateway.api.body import convert, read_fields
-from gateway.api.openai.encoder import ChoiceEncoder
-from gateway.api.openai.request import (
-    MAX_SEQUENCES,
-    GenerationRequest,
-    Int32,
-    TokenCount,
-    refuse_unbuilt,
-)
+from gateway.api.openai import logprobs
+from gateway.api.openai.encoder import ChoiceEncoder, Json, new_id
+from gateway.api.openai.jobs import MAX_SEQUENCES, generation_for
+from gateway.api.openai.request import Count, GenerationRequest, Int32
+from gateway.api.openai.ruled_out import refuse_ruled_out
+from gateway.api.options import check_logprob_count
 from gateway.api.reply import Reply
 from gateway.api.service import Service
 from shared.errors import invalid
+from shared.outputs import Output
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
+
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: str | Annotated[list[Int32 | str | list[Int32]], Meta(min_length=1)]
-    max_tokens: TokenCount | None = 16  # OpenAI's default
-
-
-class CompletionEncoder(ChoiceEncoder):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
-    def whole_choice(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
-    chunk_choice = whole_choice
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Count | None = None
 
 
 async def create_completion(service: Service, request: Request) -> Reply:
     fields = await read_fields(request)
-    refuse_unbuilt(fields, logprobs=())
+    refuse_ruled_out(fields, service.settings.disabled_options)
     body = convert(fields, CompletionRequest)
     model = service.resolve(body.model)
-    generation = body.generation(service, _prompts(body.prompt))
-    return Reply(
-        generation, CompletionEncoder(generation, model, body.include_usage), streamed=body.stream
-    )
+    check_logprob_count("logprobs", body.logprobs, service.dispatcher.require_engine())
+    request_id = new_id("cmpl", body)
+    generation = generation_for(service, request_id, body, _prompts(body), _options(body))
+    encoder = CompletionEncoder(generation, body, service.settings, request_id, model)
+    return Reply(generation, encoder, streamed=body.stream)
 
 
-def _prompts(prompt: str | list[int | str | list[int]]) -> list[Prompt]:
-    if isinstance(prompt, str):
-        return [TextPrompt(prompt)]
-    ids = [item for item in prompt if isinstance(item, int)]
-    if len(ids) == len(prompt):
+def _options(body: CompletionRequest) -> dict[str, Any]:
+    options = {"max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens or 0), **body.options()}
+    if body.logprobs is not None:
+        options["logprobs"] = body.logprobs
+    if body.echo:
+        options["echo"] = True
+        if body.logprobs is not None:
+            options["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+    return options
+
+
+def _prompts(body: CompletionRequest) -> list[Prompt]:
+    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    ids = [item for item in items if isinstance(item, int)]
+    if len(ids) == len(items):
         return [TokenPrompt(ids)]
     if ids:
         raise invalid("prompt", "`prompt` mixes token ids with whole prompts.")
-    if len(prompt) > MAX_SEQUENCES:
+    if len(items) > MAX_SEQUENCES:
         raise invalid("prompt", f"`prompt` may list at most {MAX_SEQUENCES} prompts.")
     return [
-        TokenPrompt(item) if isinstance(item, list) else TextPrompt(str(item)) for item in prompt
+        TokenPrompt(item)
+        if isinstance(item, list)
+        else TextPrompt(str(item), body.add_special_tokens)
+        for item in items
     ]
+
+
+class CompletionEncoder(ChoiceEncoder):
+    whole_object = chunk_object = "text_completion"
+    _body: CompletionRequest
+
+    def content(self, index: int, output: Output, is_first: bool) -> Json:
+        body, content = self._body, dict[str, Any](text=output.text)
+        positions = output.logprobs or []
+        if is_first:
+            plan, prompt_positions = self._generation.plan_of(index), output.prompt_logprobs or []
+            if body.echo:
+                content["text"] = plan.echo + output.text
+                positions = prompt_positions + positions
+            if body.prompt_logprobs is not None:
+                content["prompt_logprobs"] = logprobs.for_prompt(
+                    prompt_positions, body.prompt_logprobs
+                )
+            if body.return_token_ids:
+                content["prompt_token_ids"] = plan.prompt_ids
+        if body.logprobs is not None:
+            offset = self._offsets[index]
+            content["logprobs"] = logprobs.for_completion(
+                positions, body.logprobs, offset, self._token_name
+            )
+            self._offsets[index] += sum(place.text_length for place in positions)
+        return content
+
+    @cached_property
+    def _offsets(self) -> list[int]:
+        """For each choice, where its next token's text starts."""
+        return [0] * self._generation.choice_count

@@ -9,100 +9,128 @@ from typing import Any, ClassVar
 from msgspec.json import encode
 
 from gateway.api.errors import error_body
-from gateway.queue.events import Delta, Finished
+from gateway.api.openai import logprobs
+from gateway.api.openai.request import GenerationRequest, StreamOptions
+from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
+from gateway.settings import ApiSettings
 from shared.errors import Failure
-from shared.wire import Finish
+from shared.outputs import Output
 
 _DONE = b"data: [DONE]\n\n"
 
+Json = dict[str, Any]
+
+
+def new_id(prefix: str, body: GenerationRequest) -> str:
+    return f"{prefix}-{body.request_id or secrets.token_hex(16)}"
+
 
 class ChoiceEncoder(ABC):
-    id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, generation: Generation, model: str, include_usage: bool) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        body: GenerationRequest,
+        settings: ApiSettings,
+        request_id: str,
+        model: str,
+    ) -> None:
         self._generation = generation
-        self._include_usage = include_usage
-        self._header = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._body = body
+        self._header = {"id": request_id, "created": int(time.time()), "model": model}
+        asked = body.stream_options or StreamOptions()
+        forced = settings.force_include_usage
+        self._final_usage = forced or asked.include_usage
+        self._running_usage = forced or (asked.include_usage and asked.continuous_usage_stats)
+        as_ids = body.return_tokens_as_token_ids
+        as_ids = settings.tokens_as_ids if as_ids is None else as_ids
+        self._token_name = logprobs.token_id if as_ids else logprobs.token_text
+        self._tokens_sent: dict[int, int] = {}  # by choice
+        self._cached_tokens = 0
 
     @abstractmethod
-    def whole_choice(self, text: str) -> dict[str, Any]: ...
+    def content(self, index: int, output: Output, is_first: bool) -> Json:
+        """The fields of a choice that are the dialect's own."""
 
-    @abstractmethod
-    def chunk_choice(self, text: str) -> dict[str, Any]: ...
+    def beside_choices(self, first: Output) -> Json:
+        """Top-level fields of the whole reply, or of the chunk with the first choice's start."""
+        return {}
 
-    def whole(self, events: list[Delta | Finished]) -> bytes:
-        choices = [
-            _choice(index, self.whole_choice(text), finish)
-            for index, (text, finish) in sorted(_by_choice(events).items())
-        ]
-        return encode(
-            {
-                **self._header,
-                "object": self.whole_object,
-                "choices": choices,
-                "usage": self._usage(),
-            }
-        )
+    def whole(self, deltas: list[Delta]) -> bytes:
+        choices = [self._choice(delta) for delta in deltas]
+        reply = {**self._header, "object": self.whole_object, "choices": choices}
+        return encode({**reply, "usage": self._usage(), **self.beside_choices(deltas[0].output)})
 
     def opening(self) -> bytes:
         return b""
 
-    def chunks(self, events: list[Delta | Finished]) -> bytes:
-        """One event per choice, so a server that falls behind sends fewer and larger ones."""
-        return b"".join(
-            self.chunk(index, self.chunk_choice(text), finish)
-            for index, (text, finish) in _by_choice(events).items()
-        )
+    def chunks(self, deltas: list[Delta]) -> bytes:
+        if self._generation.arrives_at_once:
+            choices = [self._choice(delta) for delta in deltas]
+            usage = {"usage": self._usage()} if self._running_usage else {}
+            return self.event(choices, usage | self.beside_choices(deltas[0].output))
+        events = []
+        for delta in deltas:
+            opens = delta.index == 0 and 0 not in self._tokens_sent
+            beside = self.beside_choices(delta.output) if opens else {}
+            if choice := self._choice(delta):
+                events.append(self.event([choice], beside | self.running_usage(delta.index)))
+        return b"".join(events)
 
-    def chunk(self, index: int, content: dict[str, Any], finish: Finish | None = None) -> bytes:
-        return b"%b%b]}\n\n" % (self._chunk_start, encode(_choice(index, content, finish)))
+    def event(self, choices: list[Any], beside: Json) -> bytes:
+        if self._final_usage and "usage" not in beside:
+            beside = {"usage": None, **beside}
+        return self._event_start + encode({"choices": choices, **beside})[1:] + b"\n\n"
+
+    def running_usage(self, index: int) -> Json:
+        """As in vLLM, a chunk's usage is that of its own choice."""
+        if not self._running_usage:
+            return {}
+        prompt_tokens = len(self._generation.plan_of(index).prompt_ids)
+        return {"usage": _counts(prompt_tokens, self._tokens_sent.get(index, 0))}
 
     def closing(self) -> bytes:
-        if not self._include_usage:
-            return _DONE
-        last = {**self._header, "object": self.chunk_object, "choices": [], "usage": self._usage()}
-        return b"data: %b\n\n%b" % (encode(last), _DONE)
+        return self.event([], {"usage": self._usage()}) + _DONE if self._final_usage else _DONE
 
     def failure(self, failure: Failure) -> bytes:
         """No [DONE] follows, so that even a client that skips the error sees a cut stream."""
         return b"data: %b\n\n" % error_body(failure)
 
+    def _choice(self, delta: Delta) -> Json | None:
+        """None for tokens that the client would see no trace of."""
+        index, output = delta.index, delta.output
+        sent = self._tokens_sent.get(index)
+        self._tokens_sent[index] = (sent or 0) + len(output.token_ids)
+        if sent is None and index % self._generation.choices_per_prompt == 0:
+            self._cached_tokens += output.cached_tokens
+        content = self.content(index, output, sent is None)
+        has_news = (
+            output.text or output.finish or output.logprobs or output.calls or output.reasoning
+        )
+        if not (has_news or sent is None or self._body.return_token_ids):
+            return None
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **content}
+        if finish := output.finish:
+            choice.update(finish_reason=finish.reason, stop_reason=finish.stop_reason)
+        if self._body.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        return choice
+
     @cached_property
-    def _chunk_start(self) -> bytes:
-        header: dict[str, Any] = {**self._header, "object": self.chunk_object}
-        if self._include_usage:
-            header["usage"] = None
-        return b"data: " + encode({**header, "choices": []}).removesuffix(b"]}")
+    def _event_start(self) -> bytes:
+        return b"data: " + encode({**self._header, "object": self.chunk_object})[:-1] + b","
 
-    def _usage(self) -> dict[str, int]:
-        prompt, completion = self._generation.prompt_tokens, self._generation.completion_tokens
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
+    def _usage(self) -> Json:
+        counts = _counts(self._generation.prompt_tokens, sum(self._tokens_sent.values()))
+        return {**counts, "prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
 
 
-def _by_choice(events: list[Delta | Finished]) -> dict[int, tuple[str, Finish | None]]:
-    choices: dict[int, tuple[str, Finish | None]] = {}
-    for event in events:
-        text, _ = choices.get(event.index, ("", None))
-        if isinstance(event, Delta):
-            choices[event.index] = (text + event.text, None)
-        else:
-            choices[event.index] = (text, event.finish)
-    return choices
-
-
-def _choice(index: int, content: dict[str, Any], finish: Finish | None) -> dict[str, Any]:
-    choice = {"index": index, **content, "logprobs": None, "finish_reason": None}
-    if finish:
-        choice.update(finish_reason=finish.reason, stop_reason=finish.stop_reason)
-    return choice
+def _counts(prompt: int, completion: int) -> Json:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }

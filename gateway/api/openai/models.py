@@ -9,7 +9,7 @@ from gateway.api.service import Service
 
 
 async def list_models(service: Service, request: Request) -> JSONResponse:
-    return JSONResponse({"object": "list", "data": [_card(service, n) for n in service.names]})
+    return JSONResponse({"object": "list", "data": [_card(service, n) for n in service.all_names]})
 
 
 async def retrieve_model(service: Service, request: Request) -> JSONResponse:
@@ -25,5 +25,6 @@ def _card(service: Service, name: str) -> dict[str, Any]:
         "object": "model",
         "created": service.created,
         "owned_by": "headrace",
+        "parent": service.names[0] if name in service.settings.adapters else None,
         "max_model_len": engine.max_model_len if engine else None,
     }

@@ -1,95 +1,85 @@
-"""The request fields that chat and completions share, and the jobs that they ask for."""
+"""The request fields that chat and completions share."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from gateway.api.options import settle_sampling
-from gateway.api.service import Service
-from gateway.queue.generation import Generation
-from shared.errors import invalid, unsupported
-from shared.prompts import Prompt
+from gateway.api.openai.structured import ResponseFormat, StructuredOutputs, grammar_of
+from shared.errors import invalid
 from shared.sampling import OPTIONS
 
-MAX_SEQUENCES = 1024
-
 Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
-TokenCount = Annotated[int, Meta(ge=1, lt=2**31)]
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+CountOrOff = Annotated[int, Meta(ge=-1, lt=2**31)]
+Choices = Annotated[int, Meta(ge=1, le=128)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
-StopString = Annotated[str, Meta(max_length=256)]
+Phrase = Annotated[str, Meta(max_length=256)]
+Phrases = Annotated[list[Phrase], Meta(max_length=32)]
 LogitBias = dict[Int32, Annotated[float, Meta(ge=-100, le=100)]]
-
-# Options of OpenAI or vLLM that are not built, with the values that ask for nothing.
-_NOT_BUILT: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "min_tokens": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "skip_special_tokens": (True,),
-    "include_stop_str_in_output": (False,),
-    "truncate_prompt_tokens": (),
-    "return_token_ids": (False,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "prompt_embeds": (),
-}
 
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class GenerationRequest(Struct, kw_only=True):
-    model: str | None = None
-    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    model: Annotated[str, Meta(max_length=1024)] | None = None
+    request_id: Phrase | None = None
+    user: str | None = None  # it identifies the caller's own user, and changes no answer
     stream: bool = False
     stream_options: StreamOptions | None = None
-    max_tokens: TokenCount | None = None
-    max_completion_tokens: TokenCount | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+
+    n: Choices = 1
+    best_of: Choices | None = None
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+
+    max_completion_tokens: Count | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    # These have the names of `Sampling`'s fields.
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
-    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    top_k: CountOrOff | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     logit_bias: Annotated[LogitBias, Meta(max_length=1024)] | None = None
-    stop: StopString | Annotated[list[StopString], Meta(max_length=32)] | None = None
+    allowed_token_ids: Annotated[list[Int32], Meta(min_length=1, max_length=1024)] | None = None
+    bad_words: Phrases | None = None
+    cache_salt: Phrase | None = None
+    stop: Phrase | Phrases | None = None
     stop_token_ids: Annotated[list[Int32], Meta(max_length=64)] | None = None
     ignore_eos: bool | None = None
-    user: str | None = None  # it identifies the caller's own user, and changes no answer
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    truncate_prompt_tokens: CountOrOff | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    prompt_logprobs: Count | None = None
 
-    @property
-    def include_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
-
-    def generation(self, service: Service, prompts: list[Prompt]) -> Generation:
-        if len(prompts) * self.n > MAX_SEQUENCES:
-            raise invalid("n", f"`n` times the number of prompts may be at most {MAX_SEQUENCES}.")
-        sampling = settle_sampling(self._options(), service.dispatcher.require_engine())
-        return Generation(service.dispatcher, prompts, sampling, n=self.n, streamed=self.stream)
-
-    def _options(self) -> dict[str, Any]:
-        options = {name: value for name in OPTIONS if (value := getattr(self, name)) is not None}
+    def options(self) -> dict[str, Any]:
+        """What the client set, under the names of `Sampling`."""
+        options = {name: value for name in _SAME_NAME if (value := getattr(self, name)) is not None}
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         if self.stop is not None:
             stops = [self.stop] if isinstance(self.stop, str) else self.stop
             options["stop"] = [stop for stop in stops if stop]
+        if grammar := grammar_of(self.response_format, self.structured_outputs):
+            options["grammar"] = grammar
+        if self.truncate_prompt_tokens == 0:
+            raise invalid(
+                "truncate_prompt_tokens", "`truncate_prompt_tokens` of 0 leaves no prompt."
+            )
         # vLLM's clients write -1 for "off".
         if self.top_k == -1:
             options["top_k"] = 0
@@ -98,9 +88,4 @@ class GenerationRequest(Struct, kw_only=True):
         return options
 
 
-def refuse_unbuilt(fields: dict[str, Any], **more: tuple[Any, ...]) -> None:
-    """Remove the options that are not built, and refuse any that asks for something."""
-    for table in (_NOT_BUILT, more):
-        for name in fields.keys() & table.keys():
-            if fields.pop(name) not in table[name]:
-                raise unsupported(name, f"`{name}` is not supported.")
+_SAME_NAME = OPTIONS.intersection(GenerationRequest.__struct_fields__)

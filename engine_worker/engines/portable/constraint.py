@@ -1,0 +1,41 @@
+"""Holds one sequence to its grammar."""
+
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from engine_worker.parsing import think
+from engine_worker.text.codec import Codec
+
+
+class Constraint:
+    """If the prompt opens a <think> block, the grammar applies only after it."""
+
+    def __init__(
+        self, matcher: LLMatcher, codec: Codec, prompt_ids: list[int], eos_ids: frozenset[int]
+    ) -> None:
+        self._matcher = matcher
+        self._codec = codec
+        self._eos_ids = eos_ids
+        self._thinking = think.opens_think_block(prompt_ids, codec)
+        self._thought = b""
+        self._over = False  # with `ignore_eos`, a sequence goes on after its grammar
+
+    @property
+    def fault(self) -> str:
+        return self._matcher.get_error().partition("\n")[0]
+
+    def mask(self, logits: Tensor) -> Tensor:
+        if self._thinking or self._over:
+            return logits
+        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        return logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
+
+    def advance(self, token: int) -> None:
+        if self._thinking:
+            self._thought = self._thought[-len(think.CLOSE) :] + self._codec.piece(token)
+            self._thinking = think.CLOSE.encode() not in self._thought
+        elif token in self._eos_ids:
+            self._over = True
+        elif not self._over:
+            self._matcher.consume_token(token)

@@ -1,0 +1,57 @@
+"""A plan as vLLM's sampling parameters."""
+
+import json
+from typing import Any
+
+from vllm import SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+
+from engine_worker.grammars import GrammarCompiler, guidance_source
+from engine_worker.text.codec import Codec
+from shared.sampling import Grammar
+from shared.wire import Plan
+
+
+class ParamsMaker:
+    def __init__(self, grammar_config: Any, codec: Codec) -> None:
+        tokenizer = codec.grammar_tokenizer if grammar_config.backend == "guidance" else None
+        self._guidance = tokenizer and GrammarCompiler(tokenizer)
+
+    def check_grammar(self, grammar: Grammar | None) -> None:
+        """vLLM's own check has no tokenizer, and would let some faults through to the stream."""
+        if grammar and self._guidance:
+            self._guidance.matcher(grammar)
+
+    def make(self, plan: Plan, delivered: int) -> SamplingParams:
+        sampling = plan.sampling
+        counts = sampling.presence_penalty or sampling.frequency_penalty or sampling.bad_words
+        if delivered and (sampling.grammar or counts or sampling.seed is not None):
+            raise ValueError("vLLM would restart this job's grammar, seed or counts")
+        return SamplingParams(
+            max_tokens=max(1, plan.max_tokens - delivered),
+            min_tokens=max(0, sampling.min_tokens - delivered),
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            min_p=sampling.min_p,
+            repetition_penalty=sampling.repetition_penalty,
+            presence_penalty=sampling.presence_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            seed=sampling.seed,
+            logit_bias=sampling.logit_bias or None,
+            allowed_token_ids=sampling.allowed_token_ids or None,
+            bad_words=sampling.bad_words,
+            structured_outputs=sampling.grammar and self._structured(sampling.grammar),
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
+            logprobs=sampling.logprobs,
+            prompt_logprobs=None if delivered else sampling.prompt_logprobs,
+            detokenize=False,
+            skip_clone=True,  # nothing else holds these parameters
+        )
+
+    def _structured(self, grammar: Grammar) -> StructuredOutputsParams:
+        if self._guidance:  # the very grammar that the portable engine would use
+            return StructuredOutputsParams(grammar=guidance_source(grammar))
+        source = json.loads(grammar.source) if grammar.kind == "choice" else grammar.source
+        return StructuredOutputsParams(**{grammar.kind: source})

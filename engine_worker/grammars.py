@@ -1,0 +1,52 @@
+"""Compiles grammars with llguidance, so that one that cannot work is refused before it runs."""
+
+import functools
+import json
+
+from llguidance import LLMatcher, LLTokenizer, grammar_from
+
+from shared.errors import invalid, unsupported
+from shared.sampling import Grammar
+
+CACHED_GRAMMARS = 32
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def matcher(self, grammar: Grammar) -> LLMatcher:
+        return self._compiled(grammar).deep_copy()
+
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        matcher = LLMatcher(self._tokenizer, guidance_source(grammar), log_level=0)
+        matcher.compute_bitmask()  # some faults show only when the first token is chosen
+        if matcher.is_error():
+            raise _cannot_compile(grammar, matcher.get_error())
+        return matcher
+
+
+def guidance_source(grammar: Grammar) -> str:
+    if grammar.kind == "structural_tag":
+        raise unsupported(grammar.field, f"A structural tag in `{grammar.field}` needs xgrammar.")
+    try:
+        if grammar.kind != "json":
+            return grammar_from(grammar.kind, grammar.source)
+        return LLMatcher.grammar_from_json_schema(
+            json.loads(grammar.source),
+            overrides={
+                # One line, as free white space lets a model fill its whole budget with it.
+                "whitespace_flexible": False,
+                "item_separator": ", ?",
+                "key_separator": ": ?",
+                "coerce_one_of": True,
+                "lenient": grammar.lenient,
+            },
+        )
+    except Exception as error:  # llguidance's GBNF reader raises plain exceptions
+        raise _cannot_compile(grammar, str(error)) from error
+
+
+def _cannot_compile(grammar: Grammar, reason: str) -> Exception:
+    return invalid(grammar.field, f"`{grammar.field}` cannot be compiled: {reason[:500]}")

@@ -1,0 +1,35 @@
+"""Tells which commands may take longer than a few milliseconds."""
+
+from shared.prompts import ChatPrompt, Prompt, TextPrompt
+from shared.wire import Detokenize, Prepare, Question, Run
+
+LONG_PROMPT_CHARS = 32_000
+LONG_PROMPT_TOKENS = 8_000
+
+
+def is_slow(command: Prepare | Run | Question) -> bool:
+    if isinstance(command, Run):
+        plan = command.plan
+        long_replay = len(command.delivered_ids) > LONG_PROMPT_TOKENS // 10
+        return bool(plan.media or plan.sampling.grammar or long_replay)
+    if isinstance(command, Detokenize):
+        return len(command.ids) > LONG_PROMPT_TOKENS
+    if isinstance(command, Prepare) and command.sampling.grammar:
+        return True
+    return _is_large(command.prompt)
+
+
+def _is_large(prompt: Prompt) -> bool:
+    if isinstance(prompt, TextPrompt):
+        return len(prompt.text) > LONG_PROMPT_CHARS
+    if not isinstance(prompt, ChatPrompt):
+        return len(prompt.ids) > LONG_PROMPT_TOKENS
+    size = len(prompt.template_kwargs) + (len(prompt.tools.definitions) if prompt.tools else 0)
+    for message in prompt.messages:
+        size += 10 + len(message.reasoning or "")
+        size += sum(10 + len(call.arguments) for call in message.tool_calls)
+        for part in message.content:
+            if not isinstance(part, str):
+                return True
+            size += 1 + len(part)
+    return size > LONG_PROMPT_CHARS

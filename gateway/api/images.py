@@ -1,0 +1,84 @@
+"""Turns an image's URL into its bytes. The worker checks the format and the pixels."""
+
+import asyncio
+import base64
+import functools
+import ssl
+
+from shared.errors import RequestError, invalid
+from shared.prompts import Image
+
+MAX_IMAGES = 32
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_FETCHED_BYTES = 32 * 2**20  # for one request, as much as a body may hold
+FETCH_SECONDS = 10
+MAX_REDIRECTS = 3
+
+
+async def load_images(urls: list[str], domains: frozenset[str]) -> list[Image]:
+    if len(urls) > MAX_IMAGES:
+        raise invalid("messages", f"`messages` may hold at most {MAX_IMAGES} images.")
+    images, room = [], MAX_FETCHED_BYTES
+    try:
+        async with asyncio.timeout(FETCH_SECONDS):
+            for url in map(str.strip, urls):
+                if url[:5].lower() == "data:":
+                    data = _decode(url)
+                else:
+                    data = await _fetch(url, domains, min(room, MAX_IMAGE_BYTES))
+                    room -= len(data)
+                images.append(Image(data))
+    except TimeoutError:
+        raise _refusal(f"took more than {FETCH_SECONDS} s to fetch") from None
+    return images
+
+
+def _decode(url: str) -> bytes:
+    head, _, payload = url.partition(",")
+    if not head.lower().endswith(";base64"):
+        raise _refusal("is a data URL without `;base64,`")
+    try:
+        # Encoders differ in line breaks, alphabet and padding.
+        data = base64.urlsafe_b64decode(payload + "==")
+    except ValueError:
+        raise _refusal("is not valid base64") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise _refusal(f"is larger than {MAX_IMAGE_BYTES} bytes")
+    return data
+
+
+async def _fetch(url: str, domains: frozenset[str], room: int) -> bytes:
+    import httpx  # most servers never fetch, and the front should start quickly
+
+    # A compressed body could grow without limit before it is counted, so none is decoded.
+    headers = {"accept-encoding": "identity", "user-agent": "headrace"}
+    try:
+        async with httpx.AsyncClient(headers=headers, verify=_tls(), timeout=None) as client:
+            target = httpx.URL(url)
+            for _ in range(MAX_REDIRECTS + 1):
+                if target.scheme not in ("http", "https") or target.host not in domains:
+                    raise _refusal(
+                        "must be a data URL, or come from a host in --allowed-media-domains"
+                    )
+                async with client.stream("GET", target) as response:
+                    if response.next_request:
+                        target = response.next_request.url
+                        continue
+                    if response.status_code != 200:
+                        raise _refusal(f"could not be fetched: HTTP {response.status_code}")
+                    data = bytearray()
+                    async for piece in response.aiter_raw():
+                        data += piece
+                        if len(data) > room:
+                            raise _refusal(f"is larger than the {room} bytes that may be fetched")
+                    return bytes(data)
+    except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
+        raise _refusal(f"could not be fetched: {type(error).__name__}") from None
+    raise _refusal(f"was redirected more than {MAX_REDIRECTS} times")
+
+
+_tls = functools.cache(ssl.create_default_context)
+
+
+def _refusal(fault: str) -> RequestError:
+    return invalid("messages", f"An `image_url` in `messages` {fault}.")

@@ -1,0 +1,68 @@
+"""From a decoded request to the generation that answers it."""
+
+from typing import Any
+
+from gateway.api.openai.request import GenerationRequest
+from gateway.api.options import check_logprob_count, field_of, settle_sampling
+from gateway.api.request_log import log_request
+from gateway.api.service import Service
+from gateway.queue.beam_search import NOT_WITH_BEAMS, BeamSearch
+from gateway.queue.best_of import BestOf
+from gateway.queue.generation import Generation
+from shared.capabilities import Capabilities
+from shared.errors import invalid, unsupported
+from shared.prompts import Prompt
+from shared.sampling import NEUTRAL
+
+MAX_SEQUENCES = 1024
+
+
+def generation_for(
+    service: Service,
+    request_id: str,
+    body: GenerationRequest,
+    prompts: list[Prompt],
+    options: dict[str, Any],
+) -> Generation:
+    settings, dispatcher = service.settings, service.dispatcher
+    engine = dispatcher.require_engine()
+    width = body.best_of or body.n
+    if width < body.n:
+        raise invalid("best_of", "`best_of` is less than `n`.")
+    if len(prompts) * width > MAX_SEQUENCES:
+        field = "best_of" if body.best_of else "n"
+        raise invalid(
+            field, f"`{field}` times the number of prompts may be at most {MAX_SEQUENCES}."
+        )
+    check_logprob_count("prompt_logprobs", body.prompt_logprobs, engine)
+    if body.model in settings.adapters:
+        options["adapter"] = body.model
+    without_defaults = settings.disabled_options
+    if body.use_beam_search:
+        _check_beams(body, options, width, engine)
+        without_defaults = without_defaults.union(NOT_WITH_BEAMS)
+    elif body.length_penalty != 1:
+        raise invalid("length_penalty", "`length_penalty` needs `use_beam_search`.")
+    sampling = settle_sampling(options, engine, without_defaults)
+    if settings.log_requests:
+        log_request(request_id, prompts, sampling, body.n, settings.max_log_len)
+    if body.use_beam_search:
+        return BeamSearch(dispatcher, prompts, sampling, body.n, width, body.length_penalty)
+    if width > body.n:
+        return BestOf(dispatcher, prompts, sampling, body.n, width)
+    return Generation(dispatcher, prompts, sampling, jobs_per_prompt=body.n, streamed=body.stream)
+
+
+def _check_beams(
+    body: GenerationRequest, options: dict[str, Any], width: int, engine: Capabilities
+) -> None:
+    for name in options.keys() & set(NOT_WITH_BEAMS):
+        if options[name] != getattr(NEUTRAL, name) and (name, options[name]) != ("temperature", 0):
+            field = field_of(name, options[name])
+            raise unsupported(field, f"`{field}` cannot be used with `use_beam_search`.")
+    if options.get("max_tokens") == 0:
+        raise invalid("max_tokens", "`use_beam_search` needs a `max_tokens` of at least 1.")
+    if 2 * width > engine.max_logprobs:
+        field = "best_of" if body.best_of else "n"
+        limit = engine.max_logprobs // 2
+        raise invalid(field, f"With `use_beam_search`, `{field}` may be at most {limit}.")

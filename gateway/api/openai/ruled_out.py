@@ -1,0 +1,56 @@
+"""Options that are refused by name: those not built, and those that the operator turned off."""
+
+from typing import Any
+
+from shared.errors import unsupported
+
+# OpenAI's and vLLM's, each with the values that ask for nothing.
+_NOT_BUILT: dict[str, tuple[Any, ...]] = {
+    "suffix": ("",),
+    "early_stopping": (False,),
+    "functions": ([],),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "watermarking": (False,),
+    "stream_interval": (1,),
+    "logprob_token_ids": ([],),
+    "logits_processors": ([],),
+    "thinking_token_budget": (-1,),
+    "routed_experts_prompt_start": (0,),
+    **dict.fromkeys(("return_prompt_text", "return_token_offsets", "return_mm_kwargs"), (False,)),
+    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs"), ({},)),
+    **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "repetition_detection"), ()),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), ()),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+}
+_INSTEAD = {
+    "functions": "tools",
+    "function_call": "tool_choice",
+    **{name: "structured_outputs" for name in _NOT_BUILT if name.startswith("guided_")},
+}
+
+# What --disable-options may name.
+CAN_BE_DISABLED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("n", "best_of", "temperature", "top_p", "repetition_penalty"), (1,)),
+    **dict.fromkeys(("min_p", "min_tokens", "presence_penalty", "frequency_penalty"), (0,)),
+    **dict.fromkeys(("use_beam_search", "ignore_eos", "echo"), (False,)),
+    **dict.fromkeys(("tools", "bad_words", "allowed_token_ids"), ([],)),
+    **dict.fromkeys(("logprobs", "prompt_logprobs", "structured_outputs"), ()),
+    "top_k": (0, -1),
+    "seed": (-1,),
+    "logit_bias": ({},),
+    "response_format": ({"type": "text"},),
+}
+
+
+def refuse_ruled_out(fields: dict[str, Any], disabled: frozenset[str]) -> None:
+    for name in fields.keys() & _NOT_BUILT.keys():
+        if fields.pop(name) not in _NOT_BUILT[name]:
+            instead = f" Use `{_INSTEAD[name]}`." if name in _INSTEAD else ""
+            raise unsupported(name, f"`{name}` is not supported.{instead}")
+    for name in fields.keys() & disabled:
+        # A chat's `logprobs: false` asks for nothing, where a completion's `logprobs: 0` does.
+        is_off = name == "logprobs" and fields[name] is False
+        if not is_off and fields[name] not in CAN_BE_DISABLED[name]:
+            raise unsupported(name, f"`{name}` is turned off on this server.")

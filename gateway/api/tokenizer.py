@@ -1,0 +1,83 @@
+"""POST /tokenize, POST /detokenize and GET /tokenizer_info. They never wait for the engine."""
+
+import asyncio
+import itertools
+from typing import Annotated, Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.api.body import convert, read_fields
+from gateway.api.openai.conversation import Conversation, chat_prompt
+from gateway.api.openai.request import Int32
+from gateway.api.service import Service
+from shared.errors import RequestError
+from shared.prompts import Prompt, TextPrompt
+from shared.wire import Answer, Detokenize, Question, Tokenize
+
+MAX_TOKENS = 2_000_000
+
+_question_ids = itertools.count()
+
+
+class TokenizeText(msgspec.Struct):
+    prompt: str
+    model: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation, kw_only=True):
+    model: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(msgspec.Struct):
+    tokens: Annotated[list[Int32], msgspec.Meta(max_length=MAX_TOKENS)]
+    model: str | None = None
+
+
+async def tokenize(service: Service, request: Request) -> Response:
+    fields = await read_fields(request)
+    body: TokenizeText | TokenizeChat
+    prompt: Prompt
+    if "messages" in fields:
+        body = convert(fields, TokenizeChat)
+        prompt = await chat_prompt(body, service, service.resolve(body.model, for_chat=True))
+    else:
+        body = convert(fields, TokenizeText)
+        service.resolve(body.model)
+        prompt = TextPrompt(body.prompt, body.add_special_tokens)
+    context = service.dispatcher.require_engine().max_model_len
+    answer = await _ask(service, Tokenize(next(_question_ids), prompt, body.return_token_strs))
+    ids = answer.ids
+    return _json(count=len(ids), max_model_len=context, tokens=ids, token_strs=answer.names)
+
+
+async def detokenize(service: Service, request: Request) -> Response:
+    body = convert(await read_fields(request), DetokenizeRequest)
+    service.resolve(body.model)
+    engine = service.dispatcher.require_engine()
+    for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
+        engine.check_token_id("tokens", token)
+    return _json(prompt=(await _ask(service, Detokenize(next(_question_ids), body.tokens))).text)
+
+
+async def tokenizer_info(service: Service, request: Request) -> Response:
+    info = service.dispatcher.require_engine().tokenizer_info
+    template = service.settings.chat.template or info.get("chat_template")
+    return _json(**{**info, "chat_template": template})
+
+
+async def _ask(service: Service, question: Question) -> Answer:
+    answers: asyncio.Queue[Answer] = asyncio.Queue()
+    service.dispatcher.ask(question, answers.put_nowait)
+    answer = await answers.get()
+    if refusal := answer.refusal:
+        raise RequestError(refusal.code, refusal.message, refusal.param)
+    return answer
+
+
+def _json(**fields: Any) -> Response:
+    return Response(msgspec.json.encode(fields), media_type="application/json")

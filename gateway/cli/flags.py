@@ -1,0 +1,163 @@
+"""The flags of `headrace serve`. Where vLLM has a flag for a thing, this has the same."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any, NoReturn
+
+from gateway.cli import values
+from gateway.cli.vllm_flags import add_vllm_front_flags
+from gateway.version import VERSION
+from shared.errors import StartError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Every engine takes these, and reads their values itself.
+COMMON_ENGINE_FLAGS = {
+    "--dtype": ("TYPE", "auto, float32, bfloat16 or float16"),
+    "--max-model-len": ("N", "the context length (default: the model's own)"),
+    "--max-num-seqs": ("N", "sequences that run at a time"),
+}
+_EPILOG = """\
+Other flags go to the engine, and come after MODEL. The vllm engine takes vLLM's engine flags.
+The portable engine also takes --device, --revision, --trust-remote-code, --max-logprobs,
+--max-num-batched-tokens and --kv-cache-memory-bytes.
+"""
+_SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartError(f"{message} (see `{self.prog} --help`)")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="headrace", description="A queue-backed LLM serving gateway.")
+    parser.add_argument("--version", action="version", version=f"headrace {VERSION}")
+    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+        "serve",
+        help="serve a model over OpenAI's HTTP API",
+        usage="headrace serve [MODEL] [options] [engine flags]",
+        description="MODEL is a model or a PEFT adapter, as a Hugging Face name or a folder.\n"
+        f"The default is {DEFAULT_MODEL}.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    _add_server(serve.add_argument)
+    _add_engine(serve.add_argument_group("model and engine").add_argument)
+    _add_chat(serve.add_argument_group("chat").add_argument)
+    _add_policy(serve.add_argument_group("requests").add_argument)
+    _add_cors(serve.add_argument_group("browsers (each list is JSON or plain words)").add_argument)
+    add_vllm_front_flags(serve)
+    return parser
+
+
+def _add_server(add: Any) -> None:
+    add("--config", metavar="FILE", help="flags in a TOML or YAML file; the command line wins")
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=values.port, default=8000, help="default: %(default)s; 0 takes a free one")
+    add(
+        "--max-num-queued-reqs",
+        type=values.count,
+        default=10_000,
+        metavar="N",
+        help="sequences that may wait for the engine; more get a 429 (default: %(default)s)",
+    )
+    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    add(
+        "--state-dir",
+        type=Path,
+        default=state_home / "headrace",
+        metavar="DIR",
+        help="the folder for stored data (default: %(default)s)",
+    )
+    levels = ["debug", "info", "warning", "error"]
+    add("--log-level", type=str.lower, choices=levels, default="info", help="default: %(default)s")
+
+
+def _add_engine(add: Any) -> None:
+    add("--model", help="the same as MODEL")
+    add("--served-model-name", nargs="+", metavar="NAME", help="names for clients (default: MODEL)")
+    add(
+        "--engine",
+        type=values.engine,
+        default="auto",
+        help="auto, vllm, portable or module:Class (default: vllm where it can run)",
+    )
+    for flag, (metavar, meaning) in COMMON_ENGINE_FLAGS.items():
+        add(flag, dest=flag, metavar=metavar, help=meaning)
+    add(
+        "--lora-modules",
+        type=values.lora_module,
+        nargs="+",
+        default=[],
+        metavar="NAME=PATH",
+        help="adapters to serve beside the model, on vLLM",
+    )
+
+
+def _add_chat(add: Any) -> None:
+    add("--chat-template", metavar="T", help="a file, a Jinja template, chatml or vicuna")
+    add(
+        "--chat-template-content-format",
+        choices=["auto", "string", "openai"],
+        default="auto",
+        help="whether the template gets a message's content as a string or as parts",
+    )
+    add("--default-chat-template-kwargs", type=values.json_object, default={}, metavar="JSON")
+    add("--trust-request-chat-template", **_SWITCH, help="run templates that clients send")
+    add("--response-role", default="assistant", metavar="ROLE", help="default: %(default)s")
+    add("--enable-auto-tool-choice", **_SWITCH, help="with --tool-call-parser, on vLLM")
+    add("--tool-call-parser", metavar="NAME")
+    add("--tool-parser-plugin", metavar="FILE")
+    add("--reasoning-parser", metavar="NAME")
+    add("--exclude-tools-when-tool-choice-none", **_SWITCH)
+    add(
+        "--allowed-media-domains",
+        type=values.domains,
+        nargs="+",
+        default=[],
+        metavar="HOST",
+        help="hosts that images may be fetched from (default: none)",
+    )
+
+
+def _add_policy(add: Any) -> None:
+    add("--max-prompt-tokens", type=values.positive, metavar="N", help="refuse a longer prompt")
+    add(
+        "--truncate-prompt-middle",
+        type=values.positive,
+        metavar="N",
+        help="cut the middle out of a longer prompt",
+    )
+    add(
+        "--disable-options",
+        type=values.option_names,
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="refuse these request options, and drop the model's defaults for them",
+    )
+    add("--enable-force-include-usage", **_SWITCH, help="send usage with every stream")
+    add("--return-tokens-as-token-ids", **_SWITCH, help="name tokens in logprobs by id")
+    add("--enable-log-requests", **_SWITCH, help="log each request, with its prompt")
+    add(
+        "--max-log-len", type=values.count, metavar="N", help="characters or ids of a logged prompt"
+    )
+
+
+def _add_cors(add: Any) -> None:
+    add(
+        "--allowed-origins",
+        type=values.origins,
+        nargs="+",
+        default=[],
+        metavar="LIST",
+        help="pages that may call the server (default: none)",
+    )
+    for flag in ("--allowed-methods", "--allowed-headers"):
+        add(
+            flag, type=values.words, nargs="+", default=[["*"]], metavar="LIST", help="default: all"
+        )
+    add("--allow-credentials", **_SWITCH)

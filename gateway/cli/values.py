@@ -1,0 +1,85 @@
+"""Readers for the values of flags."""
+
+import json
+from argparse import ArgumentTypeError
+from typing import Any
+from urllib.parse import urlsplit
+
+from gateway.api.openai.ruled_out import CAN_BE_DISABLED
+
+
+def count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if count(text) == 0:
+        raise ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def port(text: str) -> int:
+    if count(text) > 65535:
+        raise ArgumentTypeError(f"{text} is more than 65535")
+    return int(text)
+
+
+def engine(text: str) -> str:
+    if text.lower() in ("auto", "vllm", "portable"):
+        return text.lower()
+    if ":" not in text:
+        raise ArgumentTypeError(f"{text!r} is not auto, vllm, portable or module:Class")
+    return text
+
+
+def json_object(text: str) -> dict[str, Any]:
+    value = _json(text)
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"{text!r} is not a JSON object")
+    return value
+
+
+def words(text: str) -> list[str]:
+    """A JSON list, as vLLM takes it, or plain words with commas."""
+    listed = _json(text) if text.lstrip().startswith("[") else text.split(",")
+    return [word for item in listed if (word := str(item).strip())]
+
+
+def origins(text: str) -> list[str]:
+    """A browser sends an origin in lower case, with no slash at its end."""
+    return [origin.lower().rstrip("/") for origin in words(text)]
+
+
+def domains(text: str) -> list[str]:
+    names = [urlsplit(word if "://" in word else f"//{word}").hostname for word in words(text)]
+    if any(not name or "*" in name for name in names):
+        raise ArgumentTypeError(f"{text!r} is not a list of exact host names")
+    return list(map(str, names))
+
+
+def option_names(text: str) -> list[str]:
+    names = [word.replace("-", "_") for word in words(text)]
+    for name in names:
+        if name not in CAN_BE_DISABLED:
+            raise ArgumentTypeError(f"{name!r} is not one of {', '.join(sorted(CAN_BE_DISABLED))}")
+    return names
+
+
+def lora_module(text: str) -> tuple[str, str]:
+    if text.lstrip().startswith("{"):
+        module = json_object(text)
+        name, path = module.get("name"), module.get("path")
+    else:
+        name, _, path = text.partition("=")
+    if not name or not path:
+        raise ArgumentTypeError(f"{text!r} is not NAME=PATH")
+    return str(name), str(path)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ArgumentTypeError(f"{text!r} is not valid JSON: {error}") from None

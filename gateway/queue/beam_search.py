@@ -1,0 +1,98 @@
+"""Beam search, as rounds of one-token jobs. Each continues a beam as a resumed job would."""
+
+from msgspec.structs import replace
+
+from gateway.queue.beams import Beam, Beams
+from gateway.queue.dispatcher import Dispatcher
+from gateway.queue.events import Delta
+from gateway.queue.generation import Generation
+from gateway.queue.job import Job
+from shared.outputs import Candidate, Output
+from shared.prompts import Prompt
+from shared.sampling import Sampling
+from shared.wire import Plan
+
+# The options that would change the model's own probabilities, by which beams are ranked.
+NOT_WITH_BEAMS = (
+    *("temperature", "top_p", "top_k", "min_p", "min_tokens", "logit_bias", "allowed_token_ids"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "bad_words", "grammar"),
+)
+
+
+class BeamSearch(Generation):
+    arrives_at_once = True
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        prompts: list[Prompt],
+        sampling: Sampling,
+        n: int,
+        width: int,
+        length_penalty: float,
+    ) -> None:
+        # Twice the width, so that enough beams go on even if as many end.
+        top = max(2 * width, sampling.logprobs or 0)
+        probe = replace(
+            sampling,
+            temperature=0,
+            logprobs=top,
+            seed=None,
+            stop=[],
+            stop_token_ids=[],
+            ignore_eos=True,
+        )
+        super().__init__(dispatcher, prompts, probe, jobs_per_prompt=1, streamed=False)
+        self.choices_per_prompt = n
+        self._asked = sampling
+        self._width = width
+        self._length_penalty = length_penalty
+        self._eos_token_ids = dispatcher.require_engine().eos_token_ids
+
+    def _submit(self, prompt: Prompt, jobs: list[Job]) -> None:
+        self._dispatcher.submit(prompt, self._sampling, jobs, prepare_only=True)
+
+    async def read_to_end(self) -> list[Delta]:
+        plans = [plan for _, plan in sorted(self._plans.items())]
+        searches = [
+            Beams(self._width, self._length_penalty, self._asked, p.max_tokens, self._eos_token_ids)
+            for p in plans
+        ]
+        firsts: list[Output] = []
+        while steps := [(p, b) for p, s in zip(plans, searches, strict=True) for b in s.running]:
+            outputs = await self._step(steps)
+            firsts = firsts or outputs
+            results = iter(outputs)
+            for search in searches:
+                if search.running:
+                    search.advance([_likeliest(next(results)) for _ in search.running])
+        best = [
+            replace(
+                beam.output(),
+                prompt_logprobs=first.prompt_logprobs,
+                cached_tokens=first.cached_tokens,
+            )
+            for search, first in zip(searches, firsts, strict=True)
+            for beam in search.finished[: self.choices_per_prompt]
+        ]
+        return [Delta(index, output) for index, output in enumerate(best)]
+
+    async def _step(self, steps: list[tuple[Plan, Beam]]) -> list[Output]:
+        self._jobs = [
+            Job(
+                index,
+                self._events.put_nowait,
+                streamed=False,
+                plan=replace(plan, max_tokens=len(beam.positions) + 1, parsing=None),
+                delivered_ids=beam.token_ids,
+            )
+            for index, (plan, beam) in enumerate(steps)
+        ]
+        self._unfinished = len(self._jobs)
+        self._dispatcher.enqueue(self._jobs)
+        return [delta.output for delta in await super().read_to_end()]
+
+
+def _likeliest(output: Output) -> list[Candidate]:
+    assert output.logprobs
+    return output.logprobs[0].top
