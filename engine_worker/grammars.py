@@ -20,30 +20,33 @@ class GrammarCompiler:
         return self._compiled(grammar).deep_copy()
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, guidance_source(grammar), log_level=0)
+        matcher = LLMatcher(self._tokenizer, _serialized(grammar), log_level=0)
         matcher.compute_bitmask()  # some faults show only when the first token is chosen
         if matcher.is_error():
             raise _cannot_compile(grammar, matcher.get_error())
         return matcher
 
 
-def guidance_source(grammar: Grammar) -> str:
+def source_for_guidance(grammar: Grammar) -> str:
+    """A schema carries llguidance's options inside it, so that they reach vLLM's copy too."""
+    if grammar.kind != "json":
+        return grammar.source
+    options = {
+        # One line, as free white space lets a model fill its whole budget with it.
+        "whitespace_flexible": False,
+        "item_separator": ", ?",
+        "key_separator": ": ?",
+        "coerce_one_of": True,
+        "lenient": grammar.lenient,
+    }
+    return json.dumps({**json.loads(grammar.source), "x-guidance": options})
+
+
+def _serialized(grammar: Grammar) -> str:
     if grammar.kind == "structural_tag":
         raise unsupported(grammar.field, f"A structural tag in `{grammar.field}` needs xgrammar.")
     try:
-        if grammar.kind != "json":
-            return grammar_from(grammar.kind, grammar.source)
-        return LLMatcher.grammar_from_json_schema(
-            json.loads(grammar.source),
-            overrides={
-                # One line, as free white space lets a model fill its whole budget with it.
-                "whitespace_flexible": False,
-                "item_separator": ", ?",
-                "key_separator": ": ?",
-                "coerce_one_of": True,
-                "lenient": grammar.lenient,
-            },
-        )
+        return grammar_from(grammar.kind, source_for_guidance(grammar))
     except Exception as error:  # llguidance's GBNF reader raises plain exceptions
         raise _cannot_compile(grammar, str(error)) from error
 

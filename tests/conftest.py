@@ -11,12 +11,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", params=["portable", "vllm"])
-def engine(request):
-    if request.param == "vllm" and not (CPU_VLLM / "bin" / "headrace").exists():
+@pytest.fixture(scope="session")
+def cpu_vllm():
+    if not (CPU_VLLM / "bin" / "headrace").exists():
         # CI must never pass with these tests left out.
         leave_out = pytest.fail if os.environ.get("CI") else pytest.skip
         leave_out("vLLM's CPU build is missing: run tests/vllm_cpu/install")
+
+
+@pytest.fixture(scope="session", params=["portable", "vllm"])
+def engine(request):
+    if request.param == "vllm":
+        request.getfixturevalue("cpu_vllm")
     return request.param
 
 

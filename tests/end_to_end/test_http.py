@@ -166,3 +166,32 @@ def test_a_full_queue_refuses_until_there_is_room(launch):
         response = server.http.post(COMPLETIONS, json=short)
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     wait_for(lambda: server.http.post(COMPLETIONS, json=short).status_code == 200)
+
+
+def test_a_prompt_limit_a_role_and_no_prompt_in_the_log(launch):
+    server = launch(
+        "echo", "--max-prompt-tokens", "5", "--response-role", "guide"
+    ).wait_until_ready()
+    reply = server.http.post(CHAT, json={"messages": HELLO, "max_tokens": 9}).json()
+    assert reply["choices"][0]["message"] == {"role": "guide", "content": "HelloHell"}
+    error = refusal(server, prompt="Secret")
+    assert error["code"] == "prompt_too_long"
+    assert "5 tokens, but `prompt` has 6" in error["message"]
+    assert "Secret" not in server.log
+    assert "default min_p=0.1 is not used" in server.log
+
+
+def test_only_listed_origins_may_call(launch):
+    flags = ["--allowed-origins", '["https://chat.example"]', "--allowed-methods", "post"]
+    server = launch("echo", *flags, "--allow-credentials").wait_until_ready()
+    asked = {"origin": "https://chat.example", "access-control-request-method": "POST"}
+    headers = server.http.options(CHAT, headers=asked).headers
+    assert headers["access-control-allow-methods"] == "POST"
+    assert headers["access-control-allow-credentials"] == "true"
+    for body in ({"messages": HELLO, "max_tokens": 1, "stream": True}, {}):
+        response = server.http.post(CHAT, json=body, headers={"origin": asked["origin"]})
+        assert response.headers["access-control-allow-origin"] == asked["origin"]
+    assert (
+        server.http.options(CHAT, headers=asked | {"origin": "https://x.example"}).status_code
+        == 403
+    )

@@ -139,7 +139,6 @@ def test_what_cannot_hold_is_refused(server, options):
     "options",
     [
         schema_format({"$ref": "#"}),
-        {"structured_outputs": {"regex": "(a{1000}){1000}b"}},
         {"structured_outputs": {"choice": ["a"]}, "ignore_eos": True},
         {"structured_outputs": {"choice": ["a"]}, "min_tokens": 5},
         {"structured_outputs": {"choice": ["a"]}, "allowed_token_ids": [KIWI], "temperature": 1},
@@ -152,6 +151,12 @@ def test_contradictions_do_not_harm_the_engine(server, options):
         "/v1/chat/completions", json={"messages": HELLO, "max_tokens": 8, **options}
     )
     assert response.status_code in (200, 400), response.text
+    assert ask_whole(server, max_tokens=1, **force(KIWI)).only.text == " kiwi"
+
+
+def test_a_grammar_that_grows_too_complex_ends_alone(server):
+    body = {"prompt": "A", "structured_outputs": {"regex": "(a{1000}){1000}b"}, "max_tokens": 8}
+    server.http.post("/v1/completions", json=body)
     assert ask_whole(server, max_tokens=1, **force(KIWI)).only.text == " kiwi"
 
 

@@ -104,5 +104,6 @@ def _engine_args(settings: EngineSettings) -> EngineArgs:
     if args.structured_outputs_config.backend == "auto":
         has_parser = settings.parsers.tool_call_parser is not None
         args.structured_outputs_config.backend = "xgrammar" if has_parser else "guidance"
+        args.structured_outputs_config.disable_any_whitespace = True  # see `source_for_guidance`
     args.disable_log_stats = True  # only `LLMEngine.step()` would read them
     return args

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from jinja2 import TemplateError
 from msgspec.structs import replace
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
@@ -120,7 +121,7 @@ def _blamed_on(field: str | None) -> Iterator[None]:
     """Turns vLLM's ways of refusing a request into ours."""
     try:
         yield
-    except (VLLMClientError, ValueError) as error:
+    except (VLLMClientError, ValueError, TemplateError) as error:
         field = field or getattr(error, "parameter", None)
         what = f"`{field}`" if field else "the request"
         raise invalid(field, f"vLLM refused {what}: {str(error)[:500]}") from error

@@ -6,7 +6,7 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
-from engine_worker.grammars import GrammarCompiler, guidance_source
+from engine_worker.grammars import GrammarCompiler, source_for_guidance
 from engine_worker.text.codec import Codec
 from shared.sampling import Grammar
 from shared.wire import Plan
@@ -51,7 +51,6 @@ class ParamsMaker:
         )
 
     def _structured(self, grammar: Grammar) -> StructuredOutputsParams:
-        if self._guidance:  # the very grammar that the portable engine would use
-            return StructuredOutputsParams(grammar=guidance_source(grammar))
-        source = json.loads(grammar.source) if grammar.kind == "choice" else grammar.source
-        return StructuredOutputsParams(**{grammar.kind: source})
+        source = source_for_guidance(grammar) if self._guidance else grammar.source
+        value = json.loads(source) if grammar.kind == "choice" else source
+        return StructuredOutputsParams(**{grammar.kind: value})

@@ -1,0 +1,157 @@
+"""Images: fetching them in the front, and seeing them on vLLM."""
+
+import base64
+import contextlib
+import http.server
+import io
+import threading
+import time
+
+import PIL.Image
+import pytest
+
+from gateway.api.images import MAX_IMAGE_BYTES, MAX_IMAGES
+from tests.support.asking import CHAT, ask, ask_whole, refusal
+from tests.support.server import Server
+
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def png(colour, size=(64, 64), mode="RGB"):
+    PIL.Image.new(mode, size, colour).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def data_url(data):
+    return "data:image/png;base64," + base64.b64encode(data).decode()
+
+
+def showing(*urls, question="What color is this image?"):
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]}
+
+
+class Pictures(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append((self.headers["host"].partition(":")[0], self.path))
+        elsewhere = f"http://localhost:{self.server.server_port}/text"
+        location = {"/moved": "/text", "/away": elsewhere, "/round": "/round"}.get(self.path)
+        self.send_response(302 if location else 404 if self.path == "/missing" else 200)
+        self.send_header("location", location or "")
+        self.end_headers()
+        with contextlib.suppress(OSError):
+            if self.path == "/drip":
+                for _ in range(30):
+                    self.wfile.write(b".")
+                    time.sleep(0.5)
+            bodies = {"/text": b"pixels", "/blue": png("blue")}
+            self.wfile.write(
+                b"." * (MAX_IMAGE_BYTES + 1) if self.path == "/huge" else bodies.get(self.path, b"")
+            )
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def host():
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Pictures) as server:
+        server.asked, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def fetcher():
+    """The echo engine answers with the bytes of the image."""
+    with Server("echo", "--allowed-media-domains", "127.0.0.1") as server:
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="module")
+def vision(cpu_vllm):
+    flags = [
+        "--allowed-media-domains",
+        "127.0.0.1",
+        "--max-model-len",
+        "2048",
+        "--dtype",
+        "float32",
+    ]
+    flags += [
+        "--mm-processor-kwargs",
+        '{"do_image_splitting": false}',
+        "--limit-mm-per-prompt.image",
+        "2",
+    ]
+    with Server(VISION_MODEL, *flags, engine="vllm") as server:
+        yield server.wait_until_ready()
+
+
+def test_nothing_is_fetched_by_default(echo, host):
+    host.asked.clear()
+    assert "--allowed-media-domains" in refusal(echo, **showing(f"{host.url}/text"))["message"]
+    assert host.asked == []
+
+
+def test_the_bytes_arrive_however_they_are_given(fetcher, host):
+    wrapped = " DATA:image/png;base64,cGl4\r\nZWxz\n"
+    for url in (f"{host.url}/text", f"{host.url}/moved", data_url(b"pixels"), wrapped):
+        assert ask_whole(fetcher, **showing(url), max_tokens=6).only.text == "pixels"
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("{host}/away", "--allowed-media-domains"),
+        ("http://127.0.0.1@localhost:{port}/text", "--allowed-media-domains"),
+        ("file:///no/such/picture.png", "data URL"),
+        ("{host}/round", "redirected"),
+        ("{host}/missing", "404"),
+        ("{host}/huge", "larger"),
+        ("{host}/drip", "10 s"),
+        ("data:image/png,plain", "base64"),
+        ("data:image/png;base64,A", "base64"),
+    ],
+)
+def test_limits_on_fetching(fetcher, host, url, cause):
+    response = fetcher.http.post(
+        CHAT, json=showing(url.format(host=host.url, port=host.server_port))
+    )
+    assert response.status_code == 400
+    assert cause in response.json()["error"]["message"]
+    assert "localhost" not in dict(host.asked)
+
+
+def test_the_number_of_images_is_limited(fetcher):
+    error = refusal(fetcher, **showing(*[data_url(b"a")] * (MAX_IMAGES + 1)))
+    assert str(MAX_IMAGES) in error["message"]
+
+
+def test_the_model_sees_the_image(vision, host):
+    red = ask(vision, **showing(data_url(png("red"))), max_tokens=12)
+    assert "red" in red.only.text.lower()
+    # Further choices wait in the queue, and are started from the plan alone.
+    blue = ask_whole(vision, **showing(f"{host.url}/blue"), max_tokens=12, n=2)
+    assert all("blue" in choice.text.lower() for choice in blue.choices)
+    count = vision.http.post("/tokenize", json=showing(data_url(png("red")))).json()["count"]
+    assert count == red.usage["prompt_tokens"] > 64
+    assert ask_whole(vision, max_tokens=2).usage["prompt_tokens"] < 20
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (showing(data_url(b"not a picture")), "PNG"),
+        (showing(data_url(png("red", (600, 600))[:200])), "damaged"),
+        (showing(data_url(png(0, (7000, 7000), "1"))), "pixels"),
+        (showing(data_url(png(0, (20_000, 20_000), "1"))), "pixels"),
+        (showing(*[data_url(png("red"))] * 3), "At most 2"),
+        ({**showing(data_url(png("red"))), "truncate_prompt_tokens": 10}, "truncated"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_image_harms_nothing(vision, options, cause):
+    assert cause in refusal(vision, **options, max_tokens=1)["message"]
+    assert vision.http.get("/health").status_code == 200

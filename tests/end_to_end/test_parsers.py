@@ -1,0 +1,122 @@
+"""Reasoning and the calls that a model makes by itself, on both engines."""
+
+import json
+
+import openai
+import pytest
+
+from tests.support.asking import HELLO, ask, refused_field
+from tests.support.scripted_model import write_scripted_model
+from tests.support.server import Server
+from tests.support.smollm import force
+
+SCRIPT = [
+    *("<think>", "Snow, ", "perhaps?", "</think>", "Let me look."),
+    *("<tool_call>", '\n{"name": "get_wea', 'ther", "arguments": {"city": "To', 'kyo }"}}\n'),
+    *("</tool_call>", '\n<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool', "_call>"),
+]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": "get_weather", "parameters": CITY}},
+    {"type": "function", "function": {"name": "get_time"}},
+]
+CALLS = [("get_weather", {"city": "Tokyo }"}), ("get_time", {})]
+
+
+@pytest.fixture(scope="module")
+def scripted(engine, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scripted")
+    vocab_size = write_scripted_model(folder, SCRIPT)
+    flags = [
+        "--enable-auto-tool-choice",
+        "--tool-call-parser",
+        "hermes",
+        "--reasoning-parser",
+        "qwen3",
+    ]
+    with Server(str(folder), *(flags if engine == "vllm" else []), engine=engine) as server:
+        server.last_id = vocab_size - 1
+        yield server.wait_until_ready()
+
+
+def calls_of(choice):
+    return [(name, json.loads(arguments)) for name, arguments in choice.calls]
+
+
+def test_reasoning_content_and_parallel_calls(scripted):
+    choice = ask(scripted, tools=TOOLS).only
+    assert (choice.reasoning, choice.text.strip()) == ("Snow, perhaps?", "Let me look.")
+    assert (calls_of(choice), choice.finish_reason) == (CALLS, "tool_calls")
+
+
+def test_the_sdk_accumulates_the_calls(scripted):
+    with openai.OpenAI(base_url=f"{scripted.url}/v1", api_key="unused") as client:
+        model = client.models.list().data[0].id
+        with client.chat.completions.stream(model=model, messages=HELLO, tools=TOOLS) as stream:
+            calls = stream.get_final_completion().choices[0].message.tool_calls
+    assert [(call.function.name, json.loads(call.function.arguments)) for call in calls] == CALLS
+    assert len({call.id for call in calls}) == 2
+
+
+def test_one_call_at_most_and_no_reasoning(scripted):
+    choice = ask(scripted, tools=TOOLS, parallel_tool_calls=False, include_reasoning=False).only
+    assert (calls_of(choice), choice.reasoning) == (CALLS[:1], "")
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_without_tools_in_play_no_call_is_made(scripted, options):
+    choice = ask(scripted, **options).only
+    assert (choice.reasoning, choice.calls, choice.finish_reason) == ("Snow, perhaps?", [], "stop")
+    assert choice.text.startswith("Let me look.")
+
+
+def test_a_cut_answer_says_so(scripted):
+    thinking = ask(scripted, tools=TOOLS, max_tokens=2).only
+    assert (thinking.reasoning, thinking.text, thinking.finish_reason) == ("Snow, ", "", "length")
+    calling = ask(scripted, tools=TOOLS, max_tokens=8).only
+    assert (calling.calls, calling.finish_reason) == ([["get_weather", '{"city": "To']], "length")
+
+
+def test_a_completion_is_not_parsed(scripted):
+    assert ask(scripted, prompt="A").only.text == "".join(SCRIPT)
+
+
+def test_a_grammar_waits_for_reasoning_that_the_prompt_began(scripted):
+    opened = {
+        "messages": [*HELLO, {"role": "assistant", "content": "<think>"}],
+        "continue_final_message": True,
+    }
+    choice = ask(scripted, **opened, structured_outputs={"choice": ["yes"]}, max_tokens=50).only
+    assert (choice.reasoning, choice.text) == ("Snow, perhaps?", "yes")
+    forced = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    choice = ask(scripted, **opened, **forced, max_tokens=200).only
+    assert (choice.reasoning, calls_of(choice)) == (
+        "Snow, perhaps?",
+        [("get_weather", {"city": "Oslo"})],
+    )
+
+
+def test_a_strict_tool_on_vllm_is_held_to_its_schema(scripted, engine):
+    strict = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
+    choice = ask(scripted, tools=strict, max_tokens=60).only
+    city = "Oslo" if engine == "vllm" else "Tokyo }"
+    assert calls_of(choice)[0] == ("get_weather", {"city": city})
+
+
+@pytest.mark.parametrize(
+    "schema", [{"type": "string", "pattern": "(ab["}, {"$ref": "#/$defs/none"}]
+)
+def test_a_bad_schema_is_refused_beside_a_parser_too(scripted, schema):
+    assert refused_field(scripted, structured_outputs={"json": schema}) == "structured_outputs"
+
+
+def test_an_id_that_the_tokenizer_lacks_has_no_text(scripted):
+    answer = ask(
+        scripted,
+        prompt=[scripted.last_id],
+        echo=True,
+        logprobs=1,
+        max_tokens=2,
+        **force(scripted.last_id),
+    )
+    assert (answer.only.text, answer.only.logprobs["tokens"]) == ("", [""] * 3)
