@@ -1,4 +1,4 @@
-"""vLLM's engine core, in this process. This file and `cpu_seeds.py` hold all use of private API.
+"""vLLM's engine core, in this process. Only this file and `cpu_seeds.py` reach into it.
 
 `LLMEngine.step()` builds output objects for every token in series with the model, and would
 make Headrace slower than `vllm serve`. So requests go straight to the core under it.
