@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from shared.prompts import ChatPrompt, Image, Message, PastCall
 
 
@@ -40,8 +42,8 @@ def template_variables(chat: ChatPrompt) -> dict[str, Any]:
 def _plain_call(call: PastCall) -> dict[str, Any]:
     # Arguments that were cut off must not end a conversation, and templates need an object.
     try:
-        arguments = json.loads(call.arguments)
-    except (ValueError, RecursionError):
+        arguments = msgspec.json.decode(call.arguments)
+    except (msgspec.DecodeError, RecursionError):
         arguments = None
     function = {"name": call.name, "arguments": arguments if isinstance(arguments, dict) else {}}
     return {"id": call.id, "type": "function", "function": function}

@@ -21,9 +21,12 @@ class GrammarCompiler:
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
         matcher = LLMatcher(self._tokenizer, _serialized(grammar), log_level=0)
-        matcher.compute_bitmask()  # some faults show only when the first token is chosen
-        if matcher.is_error():
-            raise _cannot_compile(grammar, matcher.get_error())
+        # Some faults show only when a token is chosen, so go as far as the first real choice.
+        trial = matcher.deep_copy()
+        trial.consume_tokens(trial.compute_ff_tokens())
+        trial.compute_bitmask()
+        if trial.is_error():
+            raise _cannot_compile(grammar, trial.get_error())
         return matcher
 
 

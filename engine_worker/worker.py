@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from queue import SimpleQueue
 
 import zmq
@@ -28,12 +29,17 @@ from shared.wire import PROTOCOL_VERSION, Hello, Report, StartFailed, Step
 
 log = logging.getLogger("headrace.worker")
 
+# Grammar compilers recurse once for each link in a chain of references, and a stack overflow
+# would end the process. This is address space, which costs nothing until it is used.
+THREAD_STACK_BYTES = 256 * 2**20
+
 
 def run_worker(settings: WorkerSettings) -> int:
     logging.basicConfig(format=LOG_FORMAT, datefmt=LOG_TIME_FORMAT)
     logging.getLogger("headrace").setLevel(settings.log_level)
     # Prompts are tokenized one at a time, so a thread pool would only compete with the model.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    threading.stack_size(THREAD_STACK_BYTES)
 
     reports: Sender[Report] = Sender(report_address(settings.socket_dir))
     try:

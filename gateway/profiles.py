@@ -51,7 +51,7 @@ def load_template(source: str) -> str:
 
 def _loaded(profile: Profile) -> Profile:
     source = profile.chat_template
-    if source is None:
+    if not source:
         return profile
     stop = SHIPPED_STOPS.get(source.lower()) if profile.stop is None else profile.stop
     return Profile(profile.match, load_template(source), stop)

@@ -46,6 +46,12 @@ class Transcript:
             self.finish = Finish("length")
         if self.finish:
             text += self._detokenizer.flush()
+            if (
+                not hidden
+                and self._sampling.skip_special_tokens
+                and isinstance(self.finish.stop_reason, str)
+            ):
+                text += self.finish.stop_reason
         self.last_length = len(text)
         if self._stops is None:
             return text

@@ -14,10 +14,13 @@ from shared.errors import ErrorCode, RequestError, invalid
 log = logging.getLogger("headrace")
 
 MAX_BODY_BYTES = 32 * 2**20
+# Decoding happens on the event loop, and its time goes by the number of values.
+MAX_BODY_VALUES = 2_500_000
 MAX_LOGGED_FIELDS = 256
 # For schemas, tools and template variables, which other libraries walk by recursion.
 MAX_DOCUMENT_BYTES = 2**20
 MAX_DOCUMENT_DEPTH = 64
+MAX_DOCUMENT_MEMBERS = 20_000
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 
@@ -27,6 +30,9 @@ _logged_fields: set[str] = set()
 async def read_fields(request: Request) -> dict[str, Any]:
     """The body's top-level fields. One that is null counts as absent."""
     raw = await _read(request)
+    if len(raw) > MAX_BODY_VALUES and sum(map(raw.count, b",[{")) > MAX_BODY_VALUES:
+        message = f"The body has more than {MAX_BODY_VALUES} commas and opening brackets."
+        raise RequestError(ErrorCode.BODY_TOO_LARGE, message)
     try:
         fields = msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -56,8 +62,10 @@ def take(fields: dict[str, Any], part_type: type[Body]) -> Body:
 
 def document(field: str, value: Any) -> str:
     """A free-form part of the body as JSON text, if it is within the limits."""
-    level = [value]
+    level, members = [value], 0
     for _ in range(MAX_DOCUMENT_DEPTH):
+        if (members := members + sum(map(len, level))) > MAX_DOCUMENT_MEMBERS:
+            raise invalid(field, f"`{field}` has more than {MAX_DOCUMENT_MEMBERS} members.")
         level = [
             child
             for node in level

@@ -43,8 +43,10 @@ def _refuse_contradictions(sampling: Sampling, engine: Capabilities) -> None:
             raise invalid(field, f"`{field}` cannot be used with `{other}`.")
         if sampling.min_tokens and allowed <= {*engine.eos_token_ids, *sampling.stop_token_ids}:
             raise invalid(field, f"`{field}` has only stop tokens, which `min_tokens` forbids.")
-    if sampling.grammar and sampling.bad_words:
-        raise invalid("bad_words", f"`bad_words` cannot be used with `{sampling.grammar.field}`.")
+    # And `ignore_eos` would run an answer on past the end of its grammar.
+    for field in ("bad_words", "ignore_eos"):
+        if sampling.grammar and getattr(sampling, field):
+            raise invalid(field, f"`{field}` cannot be used with `{sampling.grammar.field}`.")
 
 
 def field_of(option: str, value: Any) -> str:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from gateway.api.body import convert, read_fields
 from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.request import Int32
+from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.service import Service
 from shared.errors import RequestError
 from shared.prompts import Prompt, TextPrompt
@@ -40,6 +41,7 @@ class DetokenizeRequest(msgspec.Struct):
 
 async def tokenize(service: Service, request: Request) -> Response:
     fields = await read_fields(request)
+    refuse_ruled_out(fields, disabled=frozenset())
     body: TokenizeText | TokenizeChat
     prompt: Prompt
     if "messages" in fields:

@@ -46,7 +46,9 @@ class Dispatcher:
     def require_room(self, job_count: int) -> None:
         self.require_engine()
         windows = sum(replica.window for replica in self._replicas.values())
-        if len(self._jobs) + job_count > windows + self._max_queued_jobs:
+        # A cancelled job's prompt still waits in its worker until it has been prepared.
+        held = max(len(self._jobs), len(self._preparing))
+        if held + job_count > windows + self._max_queued_jobs:
             raise RequestError(
                 ErrorCode.QUEUE_FULL,
                 f"The queue is full: it holds {self._max_queued_jobs} sequences. Try again later.",

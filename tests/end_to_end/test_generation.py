@@ -3,15 +3,18 @@
 import json
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
 
+from bench.one_layer import write_one_layer_model
 from tests.support.asking import CHAT, HELLO, Choice, ask, ask_whole
 from tests.support.smollm import BYTE_F0, CONTEXT, END, KIWI, MODEL, SLOTS, force
 
+HEALTH = b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 STORY = "Once upon a time, there was a"
 
 
@@ -19,6 +22,15 @@ STORY = "Once upon a time, there was a"
 def sdk(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
+
+
+@pytest.fixture(scope="module", autouse=True)
+def idle_connection(server):
+    """Opened first and used last, so that its wait overlaps the other tests."""
+    with server.connect() as connection:
+        connection.sendall(HEALTH)
+        connection.recv(1000)
+        yield connection, time.monotonic()
 
 
 def test_the_sdk_streams_a_chat(sdk):
@@ -156,8 +168,6 @@ def test_usage_is_streamed_only_on_request(server):
 
 
 def test_defaults_come_from_the_generation_config(launch, engine, tmp_path):
-    from bench.one_layer import write_one_layer_model
-
     write_one_layer_model(tmp_path)
     defaults = {"do_sample": True, "top_k": 1, "max_new_tokens": 5, "eos_token_id": [END, KIWI]}
     (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
@@ -168,3 +178,10 @@ def test_defaults_come_from_the_generation_config(launch, engine, tmp_path):
     assert ask_whole(own, temperature=None, top_k=-1) != greedy
     assert ask_whole(own, **force(KIWI)).only == Choice("", "stop")
     assert own.http.get("/v1/models").json()["data"][0]["max_model_len"] == 1024
+
+
+def test_a_connection_is_still_open_after_90_idle_seconds(idle_connection):
+    connection, since = idle_connection
+    time.sleep(max(0, since + 90 - time.monotonic()))
+    connection.sendall(HEALTH)
+    assert connection.recv(1000).startswith(b"HTTP/1.1 200")

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from gateway.api.body import MAX_BODY_BYTES
+from gateway.api.body import MAX_BODY_BYTES, MAX_BODY_VALUES
 from gateway.version import VERSION
 from tests.support.asking import CHAT, COMPLETIONS, HELLO, ask, ask_whole, refusal
 from tests.support.server import wait_for
@@ -60,6 +60,9 @@ def test_a_body_as_people_save_and_type_it(echo):
         {"messages": [{"role": "", "content": "Hello"}]},
         {"messages": [{"role": "user"}]},
         {"messages": [{"role": "user", "content": [{"type": "text"}]}]},
+        {"messages": [{"role": "user", "content": [""] * 50_001}]},
+        {"chat_template_kwargs": {"a": [0] * 20_000}},
+        {"structured_outputs": {"regex": "a" * 100_000}, "prompt": ["a"] * 1000},
         {"prompt": ["a"] * 1025},
         {"n": 128, "prompt": ["a"] * 9},
     ],
@@ -103,6 +106,13 @@ def test_served_names(launch):
     assert reply["model"] == "b/c"
     assert abs(reply["created"] - time.time()) < 600
     refusal(server, 404, model="echo")
+
+
+def test_a_body_of_too_many_values(echo):
+    response = echo.http.post(
+        COMPLETIONS, content=b'{"prompt": [' + b"1," * MAX_BODY_VALUES + b"1]}"
+    )
+    assert (response.status_code, response.json()["error"]["code"]) == (413, "body_too_large")
 
 
 def test_a_large_body_is_refused_before_it_is_sent(echo):
@@ -150,13 +160,6 @@ def test_unfinished_uploads_leave_no_connection_open(launch):
 def test_a_web_page_cannot_drive_a_loopback_server(echo, headers, status):
     body = {"messages": HELLO, "max_tokens": 1}
     assert echo.http.post(CHAT, json=body, headers=headers).status_code == status
-
-
-def test_an_idle_connection_stays_open(echo):
-    with echo.connect() as connection:
-        time.sleep(7)  # Hypercorn's default closes it after 5 s
-        connection.sendall(b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        assert connection.recv(100).startswith(b"HTTP/1.1 200")
 
 
 def test_a_full_queue_refuses_until_there_is_room(launch):

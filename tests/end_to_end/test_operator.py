@@ -92,6 +92,17 @@ def test_a_template_that_fails_is_the_requests_fault(house, template):
     assert refusal(house, chat_template=template)["param"] == "messages"
 
 
+def test_past_arguments_reach_a_template_as_an_object(house, tokenizer):
+    def shown(arguments):
+        call = {"id": "1", "function": {"name": "f", "arguments": arguments}}
+        messages = [{"role": "assistant", "tool_calls": [call]}]
+        template = "={{ messages[0].tool_calls[0].function.arguments | tojson }}"
+        return prompt_of(house, tokenizer, messages=messages, chat_template=template)
+
+    assert shown('{"a":"é"}') == '={"a": "é"}'
+    assert shown('{"a":"\\ud83d"}') == shown('{"a":') == "={}"
+
+
 def test_the_middle_of_a_long_prompt_is_cut(house):
     ids = list(range(100, 20_100))
     [choice] = ask_whole(house, prompt=ids, max_tokens=1, return_token_ids=True).payloads[0][

@@ -126,6 +126,11 @@ def test_best_of_keeps_the_likeliest(server):
             Choice("<|im_start|>" * 2, "length"),
             2,
         ),
+        (
+            {**force(START), "stop": "<|im_start|>", "include_stop_str_in_output": True},
+            Choice("<|im_start|>", "stop", "<|im_start|>"),
+            1,
+        ),
         ({**force(START), "stop": "<|im_start|>"}, Choice("", "stop", "<|im_start|>"), 1),
         (
             {"logit_bias": None, "allowed_token_ids": [KIWI], "max_tokens": 1},

@@ -86,6 +86,7 @@ def test_no_delta_holds_part_of_a_character(server):
 @pytest.mark.parametrize(
     ("constraint", "allowed"),
     [
+        ({"choice": ["<think>a"]}, {"<think>a"}),
         ({"regex": "[ab]-[01]"}, {"a-0", "a-1", "b-0", "b-1"}),
         ({"choice": ["né (1)", 'say "no"']}, {"né (1)", 'say "no"'}),
         ({"grammar": 'root ::= "go " side\nside ::= "left" | "right"'}, {"go left", "go right"}),
@@ -112,6 +113,9 @@ def test_other_constraints_hold_against_a_bias(server, constraint, allowed):
         {"structured_outputs": {"grammar": "root ::= missing"}},
         {"structured_outputs": {"grammar": "start: " + "(" * 5000}},
         {"structured_outputs": {"choice": []}},
+        {"structured_outputs": {"grammar": 'start: "a" x\nx: x "b"'}},
+        {"ignore_eos": True, "structured_outputs": {"choice": ["a"]}},
+        {"structured_outputs": {"regex": "a"}, "tools": [CLOCK], "tool_choice": "required"},
         {"structured_outputs": {"json": "{"}},
         {"structured_outputs": {"regex": "a", "choice": ["a"]}},
         {
@@ -139,7 +143,6 @@ def test_what_cannot_hold_is_refused(server, options):
     "options",
     [
         schema_format({"$ref": "#"}),
-        {"structured_outputs": {"choice": ["a"]}, "ignore_eos": True},
         {"structured_outputs": {"choice": ["a"]}, "min_tokens": 5},
         {"structured_outputs": {"choice": ["a"]}, "allowed_token_ids": [KIWI], "temperature": 1},
         {"allowed_token_ids": [2], "min_tokens": 5, "temperature": 1},
@@ -154,10 +157,52 @@ def test_contradictions_do_not_harm_the_engine(server, options):
     assert ask_whole(server, max_tokens=1, **force(KIWI)).only.text == " kiwi"
 
 
-def test_a_grammar_that_grows_too_complex_ends_alone(server):
-    body = {"prompt": "A", "structured_outputs": {"regex": "(a{1000}){1000}b"}, "max_tokens": 8}
-    server.http.post("/v1/completions", json=body)
+def chain(length):
+    links = {str(link): {"$ref": f"#/$defs/{link + 1}"} for link in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": {**links, str(length): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": "(a{1000}){1000}b"},
+        {"json": chain(9_900)},
+        {"json": {"type": "object", "properties": dict.fromkeys(map(str, range(19_900)), True)}},
+        {
+            "grammar": "start: r0\n"
+            + "".join(f"r{n}:r{n + 1}\n" for n in range(10_000))
+            + 'r10000:"a"'
+        },
+        {"grammar": "start: x\nx: x x | /./"},
+    ],
+    ids=["repeats", "references", "properties", "rules", "ambiguity"],
+)
+def test_the_worst_grammars_within_the_limits_end_alone(server, constraint):
+    body = {"prompt": "A", "structured_outputs": constraint, "max_tokens": 8}
+    assert server.http.post("/v1/completions", json=body).status_code in (200, 400, 500)
     assert ask_whole(server, max_tokens=1, **force(KIWI)).only.text == " kiwi"
+
+
+def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(server):
+    schema = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
+    options = schema_format(schema)
+    assert refused_field(server, **options) == "response_format"
+    options["response_format"]["json_schema"]["strict"] = False
+    assert json.loads(ask_whole(server, **options).only.text) in ([], [1])
+
+
+def test_parameters_with_an_id_and_properties_from_elsewhere(server):
+    parameters = {
+        "$id": "urn:example:tool",
+        "properties": {"a": {"$ref": "#/$defs/One"}},
+        "allOf": [{"properties": {"b": {"const": 2}}, "required": ["a", "b"]}],
+        "$defs": {"One": {"const": 1}},
+    }
+    tools = [{"type": None, "function": {"name": "f", "parameters": parameters}}]
+    closing = 109  # "}"
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 60}
+    [[_, arguments]] = ask_whole(server, tools=tools, **options, **force(closing)).only.calls
+    assert json.loads(arguments) == {"a": 1, "b": 2}
 
 
 def test_a_named_tool(server):

@@ -15,7 +15,7 @@ from engine_worker.engines.portable.scheduler import Scheduler
 from engine_worker.engines.protocol import Sampled
 from engine_worker.generation_config import eos_token_ids, sampling_defaults
 from engine_worker.grammars import GrammarCompiler
-from engine_worker.parsing.hermes import HermesCalls
+from engine_worker.parsing import hermes
 from engine_worker.parsing.think import ThinkParser, opens_think_block
 from engine_worker.planning import Planner
 from engine_worker.text.codec import codec_for
@@ -67,15 +67,18 @@ class PortableEngine:
     def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
         plan = self._planner.plan(prompt, sampling)
         self._constraint(plan)
-        if plan.optional_tools:  # in some models the tags round a call are special tokens
+        if plan.optional_tools and hermes.OPEN in self.codec.special_tokens:
             return replace(plan, sampling=replace(sampling, skip_special_tokens=False))
         return plan
 
     def parser(self, plan: Plan) -> ThinkParser | None:
         if plan.parsing is None:
             return None
-        calls = HermesCalls() if plan.optional_tools else None
-        return ThinkParser(opens_think_block(plan.prompt_ids, self.codec), calls)
+        is_open = opens_think_block(plan.prompt_ids, self.codec)
+        calls = hermes.HermesCalls() if plan.optional_tools else None
+        if plan.sampling.grammar and not is_open and not calls:
+            return None  # the grammar holds from the first token, so all of it is content
+        return ThinkParser(is_open, calls)
 
     def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Row:
         eos_ids = self.capabilities.eos_token_ids
@@ -106,7 +109,7 @@ class PortableEngine:
         if not (plan.sampling.grammar and self._grammars):
             return None
         matcher = self._grammars.matcher(plan.sampling.grammar)
-        return Constraint(matcher, self.codec, plan.prompt_ids, self.capabilities.eos_token_ids)
+        return Constraint(matcher, self.codec, plan.prompt_ids)
 
 
 def _context_length(wanted: int | None, trained: int, cache_tokens: int) -> int:

@@ -8,7 +8,7 @@ from gateway.api.body import convert, read_fields, take
 from gateway.api.openai import logprobs
 from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.encoder import ChoiceEncoder, Json, new_id
-from gateway.api.openai.jobs import generation_for
+from gateway.api.openai.jobs import check_copies, generation_for
 from gateway.api.openai.request import Count, GenerationRequest
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.openai.tools import forcing_grammar
@@ -35,6 +35,9 @@ async def create_chat_completion(service: Service, request: Request) -> Reply:
     body = convert(fields, ChatRequest)
     model = service.resolve(body.model, for_chat=True)
     prompt = await chat_prompt(conversation, service, model)
+    check_copies(
+        "messages", sum(len(image.data) for image in prompt.images), body.best_of or body.n
+    )
     request_id = new_id("chatcmpl", body)
     options = _options(body, prompt, service, model)
     generation = generation_for(service, request_id, body, [prompt], options)
@@ -45,6 +48,7 @@ async def create_chat_completion(service: Service, request: Request) -> Reply:
     )
     if body.echo and last.role == encoder.role:
         encoder.echo = "\n".join(part for part in last.content if isinstance(part, str))
+        check_copies("echo", len(encoder.echo), body.n)
     return Reply(generation, encoder, streamed=body.stream)
 
 
@@ -65,6 +69,9 @@ def _options(body: ChatRequest, prompt: ChatPrompt, service: Service, model: str
             raise unsupported("tools", "`tools` cannot be used with `use_beam_search`.")
         # A forced call has no content, so a format for the content has nothing to hold.
         if grammar := forcing_grammar(prompt.tools):
+            if "grammar" in options and options["grammar"].field == "structured_outputs":
+                message = "`structured_outputs` cannot be used with a forced tool call."
+                raise invalid("structured_outputs", message)
             options["grammar"] = grammar
     return options
 

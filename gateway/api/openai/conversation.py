@@ -14,11 +14,13 @@ from shared.errors import invalid, unsupported
 from shared.prompts import ChatPrompt, Image, Message, PastCall
 
 MAX_MESSAGES = 20_000
+MAX_PARTS = 50_000
 
 # As variables, these would steer the code that runs the template, or replace the template.
 _RESERVED_VARIABLES = frozenset(
     {"chat_template", "conversation", "conversations", "messages", "tools", "tokenize", "tokenizer"}
     | {"return_dict", "return_tensors", "return_assistant_tokens_mask", "model_config", "self"}
+    | {"add_generation_prompt", "continue_final_message"}  # these are fields of the request
 )
 
 
@@ -89,6 +91,8 @@ async def chat_prompt(body: Conversation, service: Service, model: str) -> ChatP
     tools = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls)
     if tools and tools.mode == "none" and settings.exclude_tools_when_tool_choice_none:
         tools = None
+    if sum(len(_parts(message)) for message in body.messages) > MAX_PARTS:
+        raise invalid("messages", f"`messages` may have at most {MAX_PARTS} parts in all.")
     urls = [_url(part) for message in body.messages for part in _parts(message) if _is_image(part)]
     if urls and "images" not in engine.options:
         message = f"This model on the {engine.engine} engine takes no `image_url` in `messages`."

@@ -15,6 +15,8 @@ from shared.prompts import Prompt
 from shared.sampling import NEUTRAL
 
 MAX_SEQUENCES = 1024
+# For what each sequence carries a copy of.
+MAX_COPIED_BYTES = 64 * 2**20
 
 
 def generation_for(
@@ -34,6 +36,8 @@ def generation_for(
         raise invalid(
             field, f"`{field}` times the number of prompts may be at most {MAX_SEQUENCES}."
         )
+    if grammar := options.get("grammar"):
+        check_copies(grammar.field, len(grammar.source), len(prompts) * width)
     check_logprob_count("prompt_logprobs", body.prompt_logprobs, engine)
     if body.model in settings.adapters:
         options["adapter"] = body.model
@@ -51,6 +55,12 @@ def generation_for(
     if width > body.n:
         return BestOf(dispatcher, prompts, sampling, body.n, width)
     return Generation(dispatcher, prompts, sampling, jobs_per_prompt=body.n, streamed=body.stream)
+
+
+def check_copies(field: str, size: int, sequences: int) -> None:
+    if size * sequences > MAX_COPIED_BYTES:
+        limit = f"{MAX_COPIED_BYTES} bytes in all"
+        raise invalid(field, f"`{field}` is too large for {sequences} sequences: {limit}.")
 
 
 def _check_beams(

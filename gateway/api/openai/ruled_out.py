@@ -21,7 +21,7 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("return_prompt_text", "return_token_offsets", "return_mm_kwargs"), (False,)),
     **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs"), ({},)),
     **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "repetition_detection"), ()),
-    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), ()),
+    **dict.fromkeys(("mm_payload", "kv_transfer_params", "ec_transfer_params"), ()),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
 }
 _INSTEAD = {

@@ -15,6 +15,7 @@ _Source = Annotated[str, Meta(min_length=1, max_length=MAX_DOCUMENT_BYTES // 8)]
 
 class JsonSchema(Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -53,7 +54,7 @@ def _of_format(form: ResponseFormat) -> Grammar | None:
         return _schema(field, _ANY_OBJECT)
     if form.json_schema is None or form.json_schema.schema is None:
         raise invalid(field, f"`{field}` of type json_schema needs `json_schema.schema`.")
-    return _schema(field, form.json_schema.schema)
+    return _schema(field, form.json_schema.schema, lenient=form.json_schema.strict is False)
 
 
 def _of_outputs(outputs: StructuredOutputs) -> Grammar | None:
@@ -83,5 +84,5 @@ def _of_outputs(outputs: StructuredOutputs) -> Grammar | None:
     return None if schema is None else _schema(field, schema)
 
 
-def _schema(field: str, schema: dict[str, Any]) -> Grammar:
-    return Grammar("json", document(field, schema), field)
+def _schema(field: str, schema: dict[str, Any], lenient: bool = False) -> Grammar:
+    return Grammar("json", document(field, schema), field, lenient)

@@ -23,8 +23,11 @@ class Function(Struct, omit_defaults=True):
 
 
 class Tool(Struct, kw_only=True):
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
     function: Function
+
+    def __post_init__(self) -> None:
+        self.type = "function"
 
 
 class AllowedTools(Struct):
@@ -33,7 +36,7 @@ class AllowedTools(Struct):
 
 
 class ToolChoice(Struct):
-    type: Literal["function", "allowed_tools"] = "function"
+    type: Literal["function", "allowed_tools"] | None = None
     function: Function | None = None
     allowed_tools: AllowedTools | None = None
 
@@ -87,9 +90,21 @@ def _arguments(function: Function) -> dict[str, Any]:
         raise invalid(
             "tools", f"In `tools`, the parameters of {function.name!r} are not an object."
         )
+    # Without its `$id`, the schema's references stay within the document that it is put in.
+    schema = {"type": "object"} | {key: parameters[key] for key in parameters if key != "$id"}
     # A model that may invent further arguments often does not stop.
-    closed = {"additionalProperties": False} if "properties" in parameters else {}
-    return {"type": "object", **closed, **parameters}
+    return {"additionalProperties": False, **schema} if _lists_all(schema) else schema
+
+
+def _lists_all(schema: dict[str, Any]) -> bool:
+    """Whether `properties` names every property that the schema speaks of."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    return (
+        isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(str(name) in listed for name in required)
+        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "minProperties"}
+    )
 
 
 def _calls(functions: list[Function], parallel: bool) -> dict[str, Any]:
