@@ -55,4 +55,5 @@ def _serialized(grammar: Grammar) -> str:
 
 
 def _cannot_compile(grammar: Grammar, reason: str) -> Exception:
+    reason = reason.partition("<state>")[0].strip()  # what follows is llguidance's own debugging
     return invalid(grammar.field, f"`{grammar.field}` cannot be compiled: {reason[:500]}")

@@ -10,13 +10,14 @@ from typing import TypeGuard
 from engine_worker.engines.protocol import Engine
 from engine_worker.loop import Order, stage
 from engine_worker.slow_work import is_slow
+from engine_worker.stalls import LONGEST_ALLOWANCE_SECONDS, Activity
 from shared.channels import Receiver, Sender
 from shared.errors import ErrorCode, Failure, RequestError
 from shared.settings import WorkerSettings, report_address
 from shared.wire import (
-    FIRST_ATTEMPT,
     Abort,
     Answer,
+    Ask,
     Command,
     Detokenize,
     Prepare,
@@ -33,13 +34,18 @@ log = logging.getLogger("headrace.worker")
 # a single very slow request does not hold up the other slow ones either.
 SLOW_THREADS = 3
 
-_Work = Prepare | Run | Question
+_Work = Prepare | Run | Ask
 
 
-def start_intake(settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order]) -> None:
+def start_intake(
+    settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order]
+) -> list[Activity]:
     intake = _Intake(settings, engine, orders)
+    activities = []
     for work in (intake.take_commands, *[intake.do_slow_work] * SLOW_THREADS):
-        threading.Thread(target=_exit_on_error, args=[work], daemon=True).start()
+        activities.append(activity := Activity(lambda: LONGEST_ALLOWANCE_SECONDS))
+        threading.Thread(target=_exit_on_error, args=[work, activity], daemon=True).start()
+    return activities
 
 
 class _Intake:
@@ -55,16 +61,17 @@ class _Intake:
         self._wanted: dict[int, Prepare | Run] = {}
         self._lock = threading.Lock()
 
-    def take_commands(self) -> None:
+    def take_commands(self, activity: Activity) -> None:
         commands: Receiver[list[Command]] = Receiver(self._settings.command_address, list[Command])
         reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
-            self._do([work for work in commands.receive() if self._sort(work)], reports)
+            received = activity.wait_for(commands.receive)
+            self._do([work for work in received if self._sort(work)], reports)
 
-    def do_slow_work(self) -> None:
+    def do_slow_work(self, activity: Activity) -> None:
         reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
-            self._do([self._slow_work.get()], reports)
+            self._do([activity.wait_for(self._slow_work.get)], reports)
 
     def _sort(self, command: Command) -> TypeGuard[_Work]:
         """Deal with an abort or pass slow work on. True if the command is left to do."""
@@ -85,12 +92,12 @@ class _Intake:
         for work in works:
             if isinstance(work, Prepare):
                 verdicts.append(verdict := self._prepare(work))
-                plan = verdict.plan if work.run else None
-                self._start(work, Run(work.job, FIRST_ATTEMPT, plan) if plan else None)
+                plan, attempt = verdict.plan, work.attempt
+                self._start(work, Run(work.job, attempt, plan) if plan and attempt else None)
             elif isinstance(work, Run):
                 self._start(work, work)
             else:
-                reports.send(self._answer(work))
+                verdicts.append(self._ask(work))
         if verdicts:
             reports.send(Prepared(self._settings.worker, verdicts))
 
@@ -109,17 +116,18 @@ class _Intake:
         except Exception as error:
             return Verdict(command.job, refusal=_refusal(error))
 
-    def _answer(self, question: Question) -> Answer:
-        answer, codec = Answer(self._settings.worker, question.question), self._engine.codec
+    def _ask(self, command: Ask) -> Verdict:
         try:
-            if isinstance(question, Detokenize):
-                answer.text = codec.spell(question.ids)
-            else:
-                answer.ids = self._engine.tokenize(question.prompt)
-                answer.names = codec.names(answer.ids) if question.with_names else None
+            return Verdict(command.job, answer=self._answer(command.question))
         except Exception as error:
-            answer.refusal = _refusal(error)
-        return answer
+            return Verdict(command.job, refusal=_refusal(error))
+
+    def _answer(self, question: Question) -> Answer:
+        codec = self._engine.codec
+        if isinstance(question, Detokenize):
+            return Answer(text=codec.spell(question.ids))
+        ids = self._engine.tokenize(question.prompt)
+        return Answer(ids, codec.names(ids) if question.with_names else None)
 
 
 def _refusal(error: Exception) -> Failure:
@@ -129,10 +137,10 @@ def _refusal(error: Exception) -> Failure:
     return Failure(ErrorCode.ENGINE_ERROR, "The engine could not prepare the request.")
 
 
-def _exit_on_error(work: Callable[[], None]) -> None:
+def _exit_on_error(work: Callable[[Activity], None], activity: Activity) -> None:
     """A worker without its intake would hang every client, where a dead one is noticed."""
     try:
-        work()
+        work(activity)
     except Exception:
         log.exception("The worker's intake failed")
         os._exit(1)

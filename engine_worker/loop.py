@@ -41,10 +41,26 @@ class EngineLoop:
         self._sequences: dict[int, Sequence] = {}
         self._key_of_job: dict[int, int] = {}
         self._failed_starts: list[Output] = []
+        self._aborts = 0
+        self._blank_steps = 0
 
     @property
     def idle(self) -> bool:
-        return not self._sequences and not self._failed_starts
+        return not (self._sequences or self._failed_starts or self._aborts)
+
+    @property
+    def is_advancing(self) -> bool:
+        """A step without a token may have read part of a prompt, but prompts come to an end."""
+        blanks = self._blank_steps
+        return not blanks or blanks <= sum(s.length for s in self._sequences.values())
+
+    def allowance(self) -> float:
+        """Another thread calls this, hence the copy."""
+        return sum(sequence.allowance for sequence in list(self._sequences.values()))
+
+    def take_abort_count(self) -> int:
+        count, self._aborts = self._aborts, 0
+        return count
 
     def obey(self, order: Order) -> None:
         job = order.sequence.job if isinstance(order, Start) else order.job
@@ -54,6 +70,8 @@ class EngineLoop:
             self._start(order)
         elif isinstance(order, Output):
             self._failed_starts.append(order)
+        else:
+            self._aborts += 1
 
     def step(self) -> list[Output]:
         outputs, self._failed_starts = self._failed_starts, []
@@ -71,6 +89,7 @@ class EngineLoop:
                 ended.append(self._forget(output.job))
         if ended:
             self._engine.abort(ended)
+        self._blank_steps = 0 if outputs or not self._sequences else self._blank_steps + 1
         return outputs
 
     def _start(self, start: Start) -> None:

@@ -3,6 +3,7 @@
 from engine_worker.engines.protocol import Engine, Sampled
 from engine_worker.logprobs import position, prompt_positions
 from engine_worker.parsing.answer import answer_parser
+from engine_worker.stalls import GRAMMAR_SECONDS, PROMPT_SECONDS_PER_TOKEN
 from engine_worker.text.transcript import Transcript
 from shared.errors import ErrorCode, Failure
 from shared.outputs import Finish, Output
@@ -18,11 +19,25 @@ class Sequence:
         self._transcript = Transcript(run.plan, engine.codec, engine.capabilities.eos_token_ids)
         self._parser = answer_parser(run.plan, engine.parser(run.plan))
         self._is_first = not run.delivered_ids
+        self._is_reading = True
         # Text depends on the tokens alone, so this repeats exactly what the client was sent.
         for token in run.delivered_ids:
             self._read(token, Output(self.job, self.attempt, [], ""))
 
+    @property
+    def length(self) -> int:
+        return len(self._plan.prompt_ids) + self._transcript.count
+
+    @property
+    def allowance(self) -> float:
+        """The seconds of computing that its next token may take, beyond the usual."""
+        if not self._is_reading:
+            return 0
+        compiling = GRAMMAR_SECONDS if self._plan.sampling.grammar else 0
+        return self.length * PROMPT_SECONDS_PER_TOKEN + compiling
+
     def advance(self, sampled: Sampled) -> Output:
+        self._is_reading = False
         output = Output(self.job, self.attempt, [], "")
         if self._is_first:
             self._open(sampled, output)

@@ -1,22 +1,22 @@
 """Tells which commands may take longer than a few milliseconds."""
 
 from shared.prompts import ChatPrompt, Prompt, TextPrompt
-from shared.wire import Detokenize, Prepare, Question, Run
+from shared.wire import Ask, Detokenize, Prepare, Run
 
 LONG_PROMPT_CHARS = 32_000
 LONG_PROMPT_TOKENS = 8_000
 
 
-def is_slow(command: Prepare | Run | Question) -> bool:
+def is_slow(command: Prepare | Run | Ask) -> bool:
     if isinstance(command, Run):
         plan = command.plan
         long_replay = len(command.delivered_ids) > LONG_PROMPT_TOKENS // 10
         return bool(plan.media or plan.sampling.grammar or long_replay)
-    if isinstance(command, Detokenize):
-        return len(command.ids) > LONG_PROMPT_TOKENS
-    if isinstance(command, Prepare) and command.sampling.grammar:
-        return True
-    return _is_large(command.prompt)
+    if isinstance(command, Prepare):
+        return bool(command.sampling.grammar) or _is_large(command.prompt)
+    if isinstance(command.question, Detokenize):
+        return len(command.question.ids) > LONG_PROMPT_TOKENS
+    return _is_large(command.question.prompt)
 
 
 def _is_large(prompt: Prompt) -> bool:

@@ -1,6 +1,6 @@
 """The worker's life: load an engine, say hello, then serve until told to stop."""
 
-import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -8,16 +8,20 @@ import signal
 import sys
 import threading
 from queue import SimpleQueue
+from typing import NoReturn
 
 import zmq
 
 from engine_worker.engines.choose import load_engine
 from engine_worker.engines.protocol import Engine
 from engine_worker.intake import start_intake
-from engine_worker.loop import EngineLoop, Order
+from engine_worker.loop import EngineLoop, Order, stage
+from engine_worker.stalls import Activity
+from engine_worker.watchdog import start_watchdog
 from shared.channels import Sender
 from shared.errors import RequestError, StartError
-from shared.prompts import ChatPrompt, Message
+from shared.prompts import ChatPrompt, Message, TokenPrompt
+from shared.sampling import Sampling
 from shared.settings import (
     GC_THRESHOLD,
     LOG_FORMAT,
@@ -25,7 +29,7 @@ from shared.settings import (
     WorkerSettings,
     report_address,
 )
-from shared.wire import PROTOCOL_VERSION, Hello, Report, StartFailed, Step
+from shared.wire import PROTOCOL_VERSION, Hello, Report, Run, StartFailed, Step
 
 log = logging.getLogger("headrace.worker")
 
@@ -40,11 +44,13 @@ def run_worker(settings: WorkerSettings) -> int:
     # Prompts are tokenized one at a time, so a thread pool would only compete with the model.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(THREAD_STACK_BYTES)
+    faulthandler.enable()
 
     reports: Sender[Report] = Sender(report_address(settings.socket_dir))
     try:
         engine = load_engine(settings.engine)
         _try_templates(engine, settings.engine.chat_templates)
+        _try_a_token(engine)
     except Exception as error:
         reports.send(StartFailed(settings.worker, _explain(error, settings.engine.model)))
         reports.close(linger_ms=2000)
@@ -52,17 +58,38 @@ def run_worker(settings: WorkerSettings) -> int:
         return 1
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with contextlib.closing(engine):
-        orders: SimpleQueue[Order] = SimpleQueue()
-        start_intake(settings, engine, orders)
-        gc.freeze()  # or every full collection walks the model's libraries in mid-stream
-        gc.set_threshold(GC_THRESHOLD)
-        reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
-        loop = EngineLoop(engine)
-        while True:
-            while loop.idle or not orders.empty():
-                loop.obey(orders.get())
-            reports.send(Step(settings.worker, loop.step(), engine.load()))
+    try:
+        _serve(settings, engine, reports)
+    finally:
+        engine.close()
+
+
+def _serve(settings: WorkerSettings, engine: Engine, reports: Sender[Report]) -> NoReturn:
+    orders: SimpleQueue[Order] = SimpleQueue()
+    loop = EngineLoop(engine)
+    activity = Activity(loop.allowance)
+    gc.freeze()  # or every full collection walks the model's libraries in mid-stream
+    gc.set_threshold(GC_THRESHOLD)
+    start_watchdog(settings, [activity, *start_intake(settings, engine, orders)])
+    reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
+    while True:
+        while loop.idle:
+            loop.obey(activity.wait_for(orders.get))
+        while not orders.empty():
+            loop.obey(orders.get())
+        reports.send(Step(settings.worker, loop.step(), engine.load(), loop.take_abort_count()))
+        activity.progress += loop.is_advancing
+
+
+def _try_a_token(engine: Engine) -> None:
+    """An engine that fails on everything must fail here, or requests would get the blame."""
+    loop = EngineLoop(engine)
+    plan = engine.prepare(TokenPrompt([0]), Sampling(max_tokens=1))
+    loop.obey(stage(engine, Run(job=0, attempt=1, plan=plan)))
+    while not loop.idle:
+        for output in loop.step():
+            if output.failure:
+                raise StartError(f"the engine cannot make a token: {output.failure.message}")
 
 
 def _try_templates(engine: Engine, templates: list[str]) -> None:

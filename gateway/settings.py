@@ -1,6 +1,7 @@
 """What `headrace serve` was asked to do."""
 
 from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network
 from typing import Any
 
 from gateway.profiles import Profiles
@@ -28,6 +29,9 @@ class ApiSettings:
     tokens_as_ids: bool
     log_requests: bool
     max_log_len: int | None
+    admin_networks: list[IPv4Network | IPv6Network]
+    idempotency_timeout: float
+    max_idempotency_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,21 @@ class CorsSettings:
 
 
 @dataclass(frozen=True)
-class ServeSettings:
+class PoolSettings:
     engine: EngineSettings
+    replicas: int
+    stall_timeout: float
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    pool: PoolSettings
     api: ApiSettings
     cors: CorsSettings
     host: str
     port: int
     max_num_queued_reqs: int
+    resume_timeout: float
+    send_timeout: float
+    shutdown_timeout: float
     log_level: str

@@ -10,6 +10,8 @@ from shared.errors import invalid
 class Capabilities(Struct, frozen=True, kw_only=True):
     engine: str
     model: str
+    revision: str = ""  # the hub's commit, for a model that came from there
+    on_accelerator: bool = False  # if so, a second worker may not fit beside this one
     tasks: frozenset[str] = frozenset({"completion", "chat"})
     options: frozenset[str]  # "images", and the fields of `Sampling` that the engine honours
     max_model_len: int

@@ -1,6 +1,7 @@
 """Why a request or a start can fail. `gateway.api.errors` maps each code to HTTP."""
 
 from enum import StrEnum
+from typing import Self
 
 from msgspec import Struct
 
@@ -14,11 +15,17 @@ class ErrorCode(StrEnum):
     MODEL_NOT_FOUND = "model_not_found"
     ROUTE_NOT_FOUND = "route_not_found"
     METHOD_NOT_ALLOWED = "method_not_allowed"
+    IDEMPOTENCY_CONFLICT = "idempotency_conflict"
+    STREAM_GONE = "stream_gone"
     BODY_TOO_LARGE = "body_too_large"
+    POISON_REQUEST = "poison_request"
     QUEUE_FULL = "queue_full"
     CLIENT_LEFT = "client_left"
     INTERNAL_ERROR = "internal_error"
     ENGINE_ERROR = "engine_error"
+    RESTART_FAILED = "restart_failed"
+    WEIGHTS_CHANGED = "weights_changed"
+    ENGINE_STALLED = "engine_stalled"
     ENGINE_LOST = "engine_lost"
     MODEL_LOADING = "model_loading"
     SHUTTING_DOWN = "shutting_down"
@@ -36,6 +43,10 @@ class RequestError(Exception):
     def __init__(self, code: ErrorCode, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.failure = Failure(code, message, param)
+
+    @classmethod
+    def of(cls, failure: Failure) -> Self:
+        return cls(failure.code, failure.message, failure.param)
 
 
 def invalid(param: str | None, message: str) -> RequestError:

@@ -10,6 +10,8 @@ LOG_TIME_FORMAT = "%H:%M:%S"
 # At Python's default the collector keeps walking the objects of requests still in flight.
 GC_THRESHOLD = 20_000
 
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
 
 class PromptPolicy(Struct, frozen=True):
     max_tokens: int | None = None  # a longer prompt is refused
@@ -39,6 +41,11 @@ class WorkerSettings(Struct, frozen=True):
     engine: EngineSettings
     socket_dir: str
     log_level: str
+    stall_timeout: float
+
+    @property
+    def pulse_seconds(self) -> float:
+        return min(1, self.stall_timeout / 10)
 
     @property
     def command_address(self) -> str:
@@ -47,3 +54,12 @@ class WorkerSettings(Struct, frozen=True):
 
 def report_address(socket_dir: str) -> str:
     return f"ipc://{socket_dir}/reports"
+
+
+def read_size(text: str) -> int:
+    """A number above 0, as vLLM's flags take it: 1k is 1,000 and 1K is 1,024."""
+    multiple = _MULTIPLES.get(text[-1:])
+    value = float(text[:-1]) * multiple if multiple else int(text)
+    if not 1 <= value < 2**63:
+        raise ValueError(text)
+    return int(value)

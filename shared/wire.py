@@ -47,12 +47,12 @@ class Plan(Struct, array_like=True, frozen=True, omit_defaults=True):
 
 
 class Prepare(Struct, array_like=True, tag=True):
-    """Render and check a prompt. With `run`, also start it, as the job's first attempt."""
+    """Render and check a prompt. With an `attempt`, also start it."""
 
     job: int
     prompt: Prompt
     sampling: Sampling
-    run: bool
+    attempt: int | None
 
 
 class Run(Struct, array_like=True, tag=True):
@@ -69,20 +69,23 @@ class Abort(Struct, array_like=True, tag=True):
 
 
 class Tokenize(Struct, array_like=True, tag=True):
-    question: int
     prompt: Prompt
     with_names: bool
 
 
 class Detokenize(Struct, array_like=True, tag=True):
-    question: int
     ids: list[int]
 
 
 Question = Tokenize | Detokenize
-Command = Prepare | Run | Abort | Question
 
-FIRST_ATTEMPT = 1
+
+class Ask(Struct, array_like=True, tag=True):
+    job: int
+    question: Question
+
+
+Command = Prepare | Run | Abort | Ask
 
 
 # From a worker to the front.
@@ -92,7 +95,6 @@ class Hello(Struct, array_like=True, tag=True):
     worker: int
     protocol: int
     capabilities: Capabilities
-    weights_epoch: int = 0  # a job never continues under other weights than it began with
 
 
 class StartFailed(Struct, array_like=True, tag=True):
@@ -100,24 +102,24 @@ class StartFailed(Struct, array_like=True, tag=True):
     reason: str
 
 
+class Answer(Struct, array_like=True):
+    ids: list[int] = []
+    names: list[str] | None = None
+    text: str = ""
+
+
 class Verdict(Struct, array_like=True):
+    """The reply to a `Prepare` or an `Ask`."""
+
     job: int
     plan: Plan | None = None
     refusal: Failure | None = None
+    answer: Answer | None = None
 
 
 class Prepared(Struct, array_like=True, tag=True):
     worker: int
     verdicts: list[Verdict]
-
-
-class Answer(Struct, array_like=True, tag=True):
-    worker: int
-    question: int
-    ids: list[int] = []
-    names: list[str] | None = None
-    text: str = ""
-    refusal: Failure | None = None
 
 
 class Load(Struct, array_like=True, frozen=True):
@@ -131,6 +133,14 @@ class Step(Struct, array_like=True, tag=True):
     worker: int
     outputs: list[Output]
     load: Load
+    aborts: int = 0  # how many the loop has obeyed since the last step
 
 
-Report = Hello | StartFailed | Prepared | Answer | Step
+class Pulse(Struct, array_like=True, tag=True):
+    """Comes at a steady rate from a worker that is not frozen."""
+
+    worker: int
+    stuck_seconds: float  # for how long one of its threads has had work and made no progress
+
+
+Report = Hello | StartFailed | Prepared | Step | Pulse

@@ -13,7 +13,7 @@ class Transcript:
         self.last_length = 0  # of the last token's text, before any was held back or cut
         self._sampling = sampling = plan.sampling
         self._budget = plan.max_tokens
-        self._count = 0
+        self.count = 0
         self._special_ids = codec.special_ids
         self._after_special = False
         decode = codec.decode if sampling.skip_special_tokens else codec.spell
@@ -35,14 +35,14 @@ class Transcript:
 
     def push(self, token: int) -> str:
         """The text that may be sent now."""
-        self._count += 1
-        may_stop = self._count > self._sampling.min_tokens
+        self.count += 1
+        may_stop = self.count > self._sampling.min_tokens
         self.finish = self._stop_tokens.get(token)
         if self.finish and not may_stop and isinstance(self.finish.stop_reason, str):
             self.finish = None
         hidden = self.finish and not self._sampling.include_stop_str_in_output
         text = "" if hidden else self._text_of(token)
-        if self._count == self._budget and not self.finish:
+        if self.count == self._budget and not self.finish:
             self.finish = Finish("length")
         if self.finish:
             text += self._detokenizer.flush()

@@ -14,19 +14,27 @@ _STATUS = {
     ErrorCode.MODEL_NOT_FOUND: 404,
     ErrorCode.ROUTE_NOT_FOUND: 404,
     ErrorCode.METHOD_NOT_ALLOWED: 405,
+    ErrorCode.IDEMPOTENCY_CONFLICT: 409,
+    ErrorCode.STREAM_GONE: 410,
     ErrorCode.BODY_TOO_LARGE: 413,
+    ErrorCode.POISON_REQUEST: 422,
     ErrorCode.QUEUE_FULL: 429,
     ErrorCode.CLIENT_LEFT: 499,
     ErrorCode.INTERNAL_ERROR: 500,
     ErrorCode.ENGINE_ERROR: 500,
+    ErrorCode.RESTART_FAILED: 500,
+    ErrorCode.WEIGHTS_CHANGED: 503,
+    ErrorCode.ENGINE_STALLED: 503,
     ErrorCode.ENGINE_LOST: 503,
     ErrorCode.MODEL_LOADING: 503,
     ErrorCode.SHUTTING_DOWN: 503,
 }
 _RETRY_AFTER_SECONDS = {429: "1", 503: "5"}
 
+INTERNAL_FAULT = Failure(ErrorCode.INTERNAL_ERROR, "The server met a fault.")
 
-def error_body(failure: Failure) -> bytes:
+
+def error_body(failure: Failure, **beside: object) -> bytes:
     status = _STATUS[failure.code]
     kind = "server_error" if status >= 500 else "invalid_request_error"
     error = {
@@ -35,12 +43,12 @@ def error_body(failure: Failure) -> bytes:
         "param": failure.param,
         "code": failure.code,
     }
-    return msgspec.json.encode({"error": error})
+    return msgspec.json.encode({"error": error, **beside})
 
 
-def error_response(failure: Failure) -> Response:
+def error_response(failure: Failure, **beside: object) -> Response:
     status = _STATUS[failure.code]
-    response = Response(error_body(failure), status, media_type="application/json")
+    response = Response(error_body(failure, **beside), status, media_type="application/json")
     if status in _RETRY_AFTER_SECONDS:
         response.headers["retry-after"] = _RETRY_AFTER_SECONDS[status]
     return response

@@ -1,8 +1,9 @@
 """GET /live, /health and /version."""
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 
+from gateway.api.errors import error_response
 from gateway.api.service import Service
 from gateway.version import VERSION
 
@@ -11,9 +12,11 @@ async def live(service: Service, request: Request) -> JSONResponse:
     return JSONResponse({"status": "ok"})
 
 
-async def health(service: Service, request: Request) -> JSONResponse:
-    service.dispatcher.require_engine()
-    return JSONResponse({"status": "ok"})
+async def health(service: Service, request: Request) -> Response:
+    replicas = [{"state": s.state, "restarts": s.restarts} for s in service.pool.supervisors]
+    if trouble := service.dispatcher.trouble:
+        return error_response(trouble, replicas=replicas)
+    return JSONResponse({"status": "ok", "replicas": replicas})
 
 
 async def version(service: Service, request: Request) -> JSONResponse:

@@ -40,16 +40,23 @@ class Reply(Response):
     def __init__(self, generation: Generation, encoder: Encoder, *, streamed: bool) -> None:
         self._generation = generation
         self._encoder = encoder
-        self._streamed = streamed
+        self.streamed = streamed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._abandon_on_disconnect(receive))
+        try:
+            await self.send_to(send)
+        finally:
+            watcher.cancel()
+
+    async def send_to(self, send: Send) -> bool:
+        """False if a stream ended with an error event. An earlier failure is raised."""
         with self._generation:
-            watcher = asyncio.create_task(self._abandon_on_disconnect(receive))
-            try:
-                await self._generation.accepted()
-                await (self._stream(send) if self._streamed else self._send_whole(send))
-            finally:
-                watcher.cancel()
+            await self._generation.accepted()
+            if self.streamed:
+                return await self._stream(send)
+            await self._send_whole(send)
+            return True
 
     async def _abandon_on_disconnect(self, receive: Receive) -> None:
         # A send to a dead peer raises nothing. The body is read, so only this message can come.
@@ -62,7 +69,7 @@ class Reply(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send) -> bool:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         generation, encoder = self._generation, self._encoder
         body = encoder.opening()
@@ -72,10 +79,11 @@ class Reply(Response):
             while not generation.done:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
                 body = await _encode(encoder.chunks, await generation.read())
-            body += encoder.closing()
         except RequestError as error:
-            body = encoder.failure(error.failure)
-        await send({"type": "http.response.body", "body": body})
+            await send({"type": "http.response.body", "body": encoder.failure(error.failure)})
+            return False
+        await send({"type": "http.response.body", "body": body + encoder.closing()})
+        return True
 
 
 async def _encode(encode: Callable[[list[Delta]], bytes], deltas: list[Delta]) -> bytes:

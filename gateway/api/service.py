@@ -1,16 +1,18 @@
-"""What the routes serve: a model's names, the operator's rules and the queue."""
+"""What the routes serve: a model's names, the operator's rules, the queue and the workers."""
 
 import time
 
+from gateway.pool.pool import Pool
 from gateway.queue.dispatcher import Dispatcher
 from gateway.settings import ApiSettings
 from shared.errors import ErrorCode, RequestError
 
 
 class Service:
-    def __init__(self, settings: ApiSettings, dispatcher: Dispatcher) -> None:
+    def __init__(self, settings: ApiSettings, dispatcher: Dispatcher, pool: Pool) -> None:
         self.settings = settings
         self.dispatcher = dispatcher
+        self.pool = pool
         self.created = int(time.time())
         self.names = settings.names
         self.all_names = [*settings.names, *settings.adapters]

@@ -1,7 +1,6 @@
 """POST /tokenize, POST /detokenize and GET /tokenizer_info. They never wait for the engine."""
 
 import asyncio
-import itertools
 from typing import Annotated, Any
 
 import msgspec
@@ -13,13 +12,13 @@ from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.request import Int32
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.service import Service
+from gateway.queue.events import Answered, Event, Failed
+from gateway.queue.job import Job, Source
 from shared.errors import RequestError
 from shared.prompts import Prompt, TextPrompt
 from shared.wire import Answer, Detokenize, Question, Tokenize
 
 MAX_TOKENS = 2_000_000
-
-_question_ids = itertools.count()
 
 
 class TokenizeText(msgspec.Struct):
@@ -52,7 +51,7 @@ async def tokenize(service: Service, request: Request) -> Response:
         service.resolve(body.model)
         prompt = TextPrompt(body.prompt, body.add_special_tokens)
     context = service.dispatcher.require_engine().max_model_len
-    answer = await _ask(service, Tokenize(next(_question_ids), prompt, body.return_token_strs))
+    answer = await _ask(service, Tokenize(prompt, body.return_token_strs))
     ids = answer.ids
     return _json(count=len(ids), max_model_len=context, tokens=ids, token_strs=answer.names)
 
@@ -63,7 +62,7 @@ async def detokenize(service: Service, request: Request) -> Response:
     engine = service.dispatcher.require_engine()
     for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
         engine.check_token_id("tokens", token)
-    return _json(prompt=(await _ask(service, Detokenize(next(_question_ids), body.tokens))).text)
+    return _json(prompt=(await _ask(service, Detokenize(body.tokens))).text)
 
 
 async def tokenizer_info(service: Service, request: Request) -> Response:
@@ -73,12 +72,14 @@ async def tokenizer_info(service: Service, request: Request) -> Response:
 
 
 async def _ask(service: Service, question: Question) -> Answer:
-    answers: asyncio.Queue[Answer] = asyncio.Queue()
-    service.dispatcher.ask(question, answers.put_nowait)
-    answer = await answers.get()
-    if refusal := answer.refusal:
-        raise RequestError(refusal.code, refusal.message, refusal.param)
-    return answer
+    events: asyncio.Queue[Event] = asyncio.Queue()
+    service.dispatcher.require_room(1)
+    service.dispatcher.submit([Job(Source(question, prepare_only=True), events.put_nowait)])
+    event = await events.get()
+    if isinstance(event, Failed):
+        raise RequestError.of(event.failure)
+    assert isinstance(event, Answered)
+    return event.answer
 
 
 def _json(**fields: Any) -> Response:

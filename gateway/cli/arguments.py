@@ -10,7 +10,7 @@ from gateway.cli.config_file import Config, read_config
 from gateway.cli.flags import COMMON_ENGINE_FLAGS, DEFAULT_MODEL, build_parser
 from gateway.cli.vllm_flags import NO_KEYS
 from gateway.profiles import Profiles, load_template
-from gateway.settings import ApiSettings, ChatSettings, CorsSettings, ServeSettings
+from gateway.settings import ApiSettings, ChatSettings, CorsSettings, PoolSettings, ServeSettings
 from shared.errors import StartError
 from shared.settings import EngineSettings, ParserSettings, PromptPolicy
 
@@ -24,7 +24,7 @@ def parse_arguments(arguments: list[str]) -> ServeSettings:
             engine_flags += [flag, value]
     api = _api(args, Profiles(config.profiles))
     return ServeSettings(
-        engine=_engine(args, engine_flags, api.chat),
+        pool=PoolSettings(_engine(args, engine_flags, api.chat), args.replicas, args.stall_timeout),
         api=api,
         cors=CorsSettings(
             origins=[*chain(*args.allowed_origins)],
@@ -35,6 +35,9 @@ def parse_arguments(arguments: list[str]) -> ServeSettings:
         host=args.host,
         port=args.port,
         max_num_queued_reqs=args.max_num_queued_reqs,
+        resume_timeout=args.resume_timeout,
+        send_timeout=args.send_timeout,
+        shutdown_timeout=args.shutdown_timeout,
         log_level=args.log_level,
     )
 
@@ -82,6 +85,9 @@ def _api(args: Namespace, profiles: Profiles) -> ApiSettings:
         tokens_as_ids=args.return_tokens_as_token_ids,
         log_requests=args.enable_log_requests,
         max_log_len=args.max_log_len,
+        admin_networks=[*chain(*args.admin_networks)],
+        idempotency_timeout=args.idempotency_timeout,
+        max_idempotency_bytes=args.max_idempotency_bytes,
     )
 
 

@@ -46,6 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_server(serve.add_argument)
     _add_engine(serve.add_argument_group("model and engine").add_argument)
+    _add_reliability(serve.add_argument_group("faults (times are in seconds)").add_argument)
     _add_chat(serve.add_argument_group("chat").add_argument)
     _add_policy(serve.add_argument_group("requests").add_argument)
     _add_cors(serve.add_argument_group("browsers (each list is JSON or plain words)").add_argument)
@@ -94,6 +95,39 @@ def _add_engine(add: Any) -> None:
         default=[],
         metavar="NAME=PATH",
         help="adapters to serve beside the model, on vLLM",
+    )
+
+
+def _add_reliability(add: Any) -> None:
+    add(
+        "--replicas",
+        type=values.replicas,
+        default=1,
+        metavar="N",
+        help="workers, each with a copy of the model (default: %(default)s)",
+    )
+    for flag, read, default, meaning in (
+        ("--stall-timeout", values.ample_seconds, 30, "replace a worker that makes no progress"),
+        ("--resume-timeout", values.seconds, 600, "how long requests wait for a worker's return"),
+        ("--shutdown-timeout", values.seconds, 30, "how long requests may go on after SIGTERM"),
+        ("--send-timeout", values.ample_seconds, 60, "cut off a client that reads nothing"),
+        ("--idempotency-timeout", values.seconds, 300, "how long an answer waits for a retry"),
+    ):
+        add(flag, type=read, default=default, metavar="S", help=f"{meaning} (default: {default})")
+    add(
+        "--max-idempotency-bytes",
+        type=values.size,
+        default="256M",
+        metavar="N",
+        help="memory for answers that are kept for retries (default: %(default)s)",
+    )
+    add(
+        "--admin-networks",
+        type=values.networks,
+        nargs="*",
+        default=[values.networks("127.0.0.0/8,::1")],
+        metavar="CIDR",
+        help="clients that may call /admin routes (default: loopback)",
     )
 
 

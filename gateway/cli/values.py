@@ -1,11 +1,16 @@
 """Readers for the values of flags."""
 
 import json
+import re
 from argparse import ArgumentTypeError
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from typing import Any
 from urllib.parse import urlsplit
 
 from gateway.api.openai.ruled_out import CAN_BE_DISABLED
+from shared.settings import read_size
+
+MAX_REPLICAS = 256
 
 
 def count(text: str) -> int:
@@ -24,6 +29,39 @@ def port(text: str) -> int:
     if count(text) > 65535:
         raise ArgumentTypeError(f"{text} is more than 65535")
     return int(text)
+
+
+def replicas(text: str) -> int:
+    if positive(text) > MAX_REPLICAS:
+        raise ArgumentTypeError(f"{text} is more than {MAX_REPLICAS}")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not (number := re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+) ?s?", text.strip())):
+        raise ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(number[1])
+
+
+def ample_seconds(text: str) -> float:
+    """For a time that a healthy system must not reach by chance."""
+    if seconds(text) < 1:
+        raise ArgumentTypeError("must be at least 1 second")
+    return seconds(text)
+
+
+def size(text: str) -> int:
+    try:
+        return read_size(text)
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a size, such as 65536, 64M or 1G") from None
+
+
+def networks(text: str) -> list[IPv4Network | IPv6Network]:
+    try:
+        return [ip_network(word, strict=False) for word in words(text)]
+    except ValueError as error:
+        raise ArgumentTypeError(str(error)) from None
 
 
 def engine(text: str) -> str:

@@ -29,7 +29,7 @@ _REFUSED = {
     "send images as data URLs, or use --allowed-media-domains": ("allowed-local-media-path",),
     "use vLLM's --mm-processor-kwargs for all requests": ("trust-request-mm-kwargs",),
     "set `strict` on each tool in the request": ("tool-strict-level",),
-    "one front drives one engine; start several servers": (
+    "there is one front; use --replicas for more engines": (
         *("api-server-count", "headless", "enable-scale-out", "data-parallel-supervisor-port"),
     ),
     "there is no equivalent, so leave it out": (

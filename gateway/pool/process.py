@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -9,51 +10,106 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
+import psutil
 
 from shared.settings import WorkerSettings
 
+log = logging.getLogger("headrace")
+
 STOP_GRACE_SECONDS = 3
+# A killed process can take a while to give its device back, and its successor needs that.
+RELEASE_SECONDS = 30
+
+_FROM_OUTSIDE = {0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
 
 
 class WorkerProcess:
-    def __init__(self, process: asyncio.subprocess.Process, lifeline: int) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, lifeline: int, settings: Path) -> None:
+        self.pid = process.pid
+        self.exit = asyncio.create_task(process.wait())
         self._process = process
         self._lifeline = lifeline
+        self._settings_file = settings
+        self._family: set[psutil.Process] = set()
 
     @classmethod
-    async def start(cls, settings: WorkerSettings) -> Self:
+    async def start(cls, settings: WorkerSettings, environment: dict[str, str]) -> Self:
         settings_file = Path(settings.socket_dir, f"worker-{settings.worker}.json")
         settings_file.write_bytes(msgspec.json.encode(settings))  # noqa: ASYNC240
         # The worker watches this pipe, which closes when the front dies in any way.
         worker_end, lifeline = os.pipe()
-        process = await asyncio.create_subprocess_exec(
-            sys.executable,
-            "-P",  # or a `shared` folder in the working directory would be taken for ours
-            "-m",
-            "engine_worker",
-            settings_file,
-            stdin=worker_end,
-            stdout=sys.stderr.fileno(),
-            start_new_session=True,  # its own process group, which Ctrl-C does not reach
-        )
-        os.close(worker_end)
-        return cls(process, lifeline)
+        try:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable,
+                "-P",  # or a `shared` folder in the working directory would be taken for ours
+                "-m",
+                "engine_worker",
+                settings_file,
+                stdin=worker_end,
+                stdout=sys.stderr.fileno(),
+                env=os.environ | environment,
+                start_new_session=True,  # its own process group, which Ctrl-C does not reach
+            )
+        except OSError:
+            os.close(lifeline)
+            raise
+        finally:
+            os.close(worker_end)
+        return cls(process, lifeline, settings_file)
 
     @property
-    def pid(self) -> int:
-        return self._process.pid
+    def ending(self) -> str:
+        status = self.exit.result()
+        return f"ended with exit status {status}" if status >= 0 else f"ended with signal {-status}"
 
-    async def wait(self) -> str:
-        """Wait for the worker to end, and say how it did."""
-        status = await self._process.wait()
-        return f"exit status {status}" if status >= 0 else f"signal {-status}"
+    @property
+    def has_crashed(self) -> bool:
+        return self.exit.result() not in _FROM_OUTSIDE
 
-    async def stop(self) -> None:
-        """Let the engine release shared memory, then kill whatever is left of its group."""
-        with contextlib.suppress(ProcessLookupError, TimeoutError):
-            self._process.terminate()
-            await asyncio.wait_for(self._process.wait(), STOP_GRACE_SECONDS)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        await self._process.wait()
+    @property
+    def is_frozen(self) -> bool:
+        return _status(self.pid) == psutil.STATUS_STOPPED
+
+    def memory(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).memory_info().rss
+        return 0
+
+    async def note_family(self) -> None:
+        """A child that left the process group cannot be found once its parent is dead."""
+        with contextlib.suppress(psutil.Error):
+            if not self.exit.done():
+                children = psutil.Process(self.pid).children
+                self._family.update(await asyncio.to_thread(children, recursive=True))
+
+    async def stop(self, gently: bool) -> None:
+        """With `gently`, the engine may first release its shared memory."""
+        await self.note_family()
+        if gently:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.terminate()
+            await asyncio.wait([self.exit], timeout=STOP_GRACE_SECONDS)
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, for zombies
+            os.killpg(self.pid, signal.SIGKILL)
+        for relative in self._family:
+            with contextlib.suppress(psutil.Error):
+                relative.kill()
+        try:
+            async with asyncio.timeout(RELEASE_SECONDS):
+                await asyncio.wait([self.exit])
+                while any(map(_is_alive, self._family)):  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+        except TimeoutError:
+            log.error("The worker process %d, or a child of it, does not die", self.pid)
         os.close(self._lifeline)
+        self._settings_file.unlink(missing_ok=True)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    return process.is_running() and _status(process.pid) not in (psutil.STATUS_ZOMBIE, None)
+
+
+def _status(pid: int) -> str | None:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status()
+    return None

@@ -10,7 +10,6 @@ from gateway.queue.job import Job
 from shared.outputs import Candidate, Output
 from shared.prompts import Prompt
 from shared.sampling import Sampling
-from shared.wire import Plan
 
 # The options that would change the model's own probabilities, by which beams are ranked.
 NOT_WITH_BEAMS = (
@@ -21,6 +20,7 @@ NOT_WITH_BEAMS = (
 
 class BeamSearch(Generation):
     arrives_at_once = True
+    _prepare_only = True
 
     def __init__(
         self,
@@ -49,18 +49,25 @@ class BeamSearch(Generation):
         self._length_penalty = length_penalty
         self._eos_token_ids = dispatcher.require_engine().eos_token_ids
 
-    def _submit(self, prompt: Prompt, jobs: list[Job]) -> None:
-        self._dispatcher.submit(prompt, self._sampling, jobs, prepare_only=True)
-
     async def read_to_end(self) -> list[Delta]:
-        plans = [plan for _, plan in sorted(self._plans.items())]
+        while (deltas := await self._search()) is None:
+            pass
+        return deltas
+
+    async def _search(self) -> list[Delta] | None:
+        """None if the weights changed on the way, as scores of two models cannot be compared."""
+        budgets = [plan.max_tokens for _, plan in sorted(self._plans.items())]
         searches = [
-            Beams(self._width, self._length_penalty, self._asked, p.max_tokens, self._eos_token_ids)
-            for p in plans
+            Beams(self._width, self._length_penalty, self._asked, budget, self._eos_token_ids)
+            for budget in budgets
         ]
         firsts: list[Output] = []
-        while steps := [(p, b) for p, s in zip(plans, searches, strict=True) for b in s.running]:
+        epochs: set[str | None] = set()
+        while steps := [(place, b) for place, s in enumerate(searches) for b in s.running]:
             outputs = await self._step(steps)
+            epochs.update(job.weights_epoch for job in self._jobs)
+            if len(epochs) > 1:
+                return None
             firsts = firsts or outputs
             results = iter(outputs)
             for search in searches:
@@ -77,16 +84,16 @@ class BeamSearch(Generation):
         ]
         return [Delta(index, output) for index, output in enumerate(best)]
 
-    async def _step(self, steps: list[tuple[Plan, Beam]]) -> list[Output]:
+    async def _step(self, steps: list[tuple[int, Beam]]) -> list[Output]:
         self._jobs = [
             Job(
-                index,
+                self._sources[place],
                 self._events.put_nowait,
-                streamed=False,
-                plan=replace(plan, max_tokens=len(beam.positions) + 1, parsing=None),
+                index,
+                plan=replace(self._plans[place], max_tokens=len(beam.positions) + 1, parsing=None),
                 delivered_ids=beam.token_ids,
             )
-            for index, (plan, beam) in enumerate(steps)
+            for index, (place, beam) in enumerate(steps)
         ]
         self._unfinished = len(self._jobs)
         self._dispatcher.enqueue(self._jobs)

@@ -1,149 +1,176 @@
-"""Moves jobs from preparing to waiting to running, and hands them their output."""
-
-from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+"""Keeps every job from its arrival to its end, whatever becomes of the workers."""
 
 from msgspec.structs import replace
 
+from gateway.queue.blame import Blame, Death
+from gateway.queue.events import Answered
 from gateway.queue.job import Job
 from gateway.queue.replica import Replica
+from gateway.queue.router import Router
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError
 from shared.outputs import Output
-from shared.prompts import Prompt
-from shared.sampling import Sampling
-from shared.wire import Abort, Answer, Command, Hello, Plan, Prepare, Prepared, Question, Run, Step
+from shared.wire import Plan, Prepared, Step, Verdict
 
 _LOADING = Failure(ErrorCode.MODEL_LOADING, "The model is still loading.")
-_LOST = Failure(ErrorCode.ENGINE_LOST, "The engine stopped unexpectedly.")
-
-
-@dataclass(slots=True)
-class _Preparation:
-    replica: Replica
-    jobs: list[Job]  # they share one prompt, which is prepared under the first one's id
-    prepare_only: bool
-    # Verdicts and steps come from different threads, so output can arrive first.
-    early_outputs: list[Output] = field(default_factory=list)
+_RESTARTING = Failure(ErrorCode.ENGINE_LOST, "The engine is restarting.")
+_STALLED = Failure(ErrorCode.ENGINE_STALLED, "The engine is making no progress.")
 
 
 class Dispatcher:
-    def __init__(self, max_queued_jobs: int) -> None:
+    def __init__(self, max_queued_jobs: int, resume_timeout: float) -> None:
         self.capabilities: Capabilities | None = None
         self._max_queued_jobs = max_queued_jobs
-        self._outage = _LOADING
-        self._replicas: dict[int, Replica] = {}
+        self._resume_timeout = resume_timeout
+        self._expected_replicas = 1
         self._jobs: dict[int, Job] = {}
-        self._preparing: dict[int, _Preparation] = {}
-        self._waiting: OrderedDict[int, Job] = OrderedDict()
+        self._blame = Blame()
+        self._router = Router(self._blame, self._fail)
+        self._replicas = self._router.replicas
+        self._windows = 0  # as it was when a worker last came, so an outage refuses nobody
+        self._outage: Failure | None = _LOADING  # ends when a worker comes
+        self._closing: Failure | None = None  # does not
+        self._outage_seconds = self._suspects_seconds = 0.0
+
+    # For requests.
 
     def require_engine(self) -> Capabilities:
-        if not self._replicas or self.capabilities is None:
-            raise RequestError(self._outage.code, self._outage.message)
+        """Passes while a worker restarts, as a request can wait for that."""
+        if failure := self._closing or self._outage:
+            raise RequestError.of(failure)
+        assert self.capabilities
         return self.capabilities
+
+    @property
+    def is_closing(self) -> bool:
+        return self._closing is not None
+
+    @property
+    def trouble(self) -> Failure | None:
+        """Why a new request would not be served now."""
+        if failure := self._closing or self._outage:
+            return failure
+        staying = [replica for replica in self._replicas.values() if not replica.is_retiring]
+        if any(replica.is_responsive for replica in staying):
+            return None
+        return _STALLED if staying else _RESTARTING
 
     def require_room(self, job_count: int) -> None:
         self.require_engine()
-        windows = sum(replica.window for replica in self._replicas.values())
         # A cancelled job's prompt still waits in its worker until it has been prepared.
-        held = max(len(self._jobs), len(self._preparing))
-        if held + job_count > windows + self._max_queued_jobs:
+        held = max(len(self._jobs), sum(len(r.preparing) for r in self._replicas.values()))
+        if held + job_count > self._windows + self._max_queued_jobs:
             raise RequestError(
                 ErrorCode.QUEUE_FULL,
                 f"The queue is full: it holds {self._max_queued_jobs} sequences. Try again later.",
             )
 
-    def submit(
-        self, prompt: Prompt, sampling: Sampling, jobs: list[Job], prepare_only: bool = False
-    ) -> None:
-        """Start jobs that each continue `prompt`. Call `require_room` first."""
-        replica = self._roomiest()
-        first = jobs[0]
-        run = replica.room > 0 and not self._waiting and not prepare_only
-        if run:
-            replica.take(first)
+    def submit(self, jobs: list[Job]) -> None:
+        """Start jobs of one source, which is prepared once. Call `require_room` first."""
         for job in jobs:
             self._jobs[job.id] = job
-        self._preparing[first.id] = _Preparation(replica, jobs, prepare_only)
-        replica.send(Prepare(first.id, prompt, sampling, run))
+        jobs[0].followers = jobs[1:]
+        self._router.add(jobs[0])
+        self._router.route()
 
     def enqueue(self, jobs: list[Job]) -> None:
-        """Queue jobs that have plans. They carry on an accepted request, so none is refused."""
-        self.require_engine()
+        """Queue jobs that have plans. They carry on an accepted request, so they need no room."""
+        if self._outage:
+            raise RequestError.of(self._outage)
         for job in jobs:
-            self._jobs[job.id] = self._waiting[job.id] = job
-        self._fill_windows()
-
-    def ask(self, question: Question, on_answer: Callable[[Answer], None]) -> None:
-        self.require_engine()
-        replica = min(self._replicas.values(), key=lambda replica: len(replica.questions))
-        replica.ask(question, on_answer)
+            self._jobs[job.id] = job
+            self._router.add(job)
+        self._router.route()
 
     def cancel(self, jobs: list[Job]) -> None:
+        """Jobs that were submitted together are cancelled together."""
         for job in jobs:
-            if self._jobs.pop(job.id, None):
-                self._waiting.pop(job.id, None)
-                for replica in self._replicas.values():
-                    if replica.running.pop(job.id, None):
-                        replica.send(Abort(job.id))
-        self._fill_windows()
+            self._drop(job)
+        self._router.route()
 
-    def on_hello(self, hello: Hello, send: Callable[[Command], None]) -> None:
-        self.capabilities = hello.capabilities
-        self._replicas[hello.worker] = Replica(hello, send)
-        self._fill_windows()
+    # For the pool.
+
+    def expect_replicas(self, count: int) -> None:
+        self._expected_replicas = count
+        self.tick(0)
+
+    def on_hello(self, worker: int, replica: Replica, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
+        self._replicas[worker] = replica
+        self._windows = sum(replica.window for replica in self._replicas.values())
+        self._outage = None
+        self._router.route()
 
     def on_prepared(self, prepared: Prepared) -> None:
-        if prepared.worker not in self._replicas:
-            return
-        for verdict in prepared.verdicts:
-            preparation = self._preparing.pop(verdict.job)
-            if verdict.plan:
-                self._accept(preparation, verdict.plan)
-            elif verdict.refusal:
-                self._fail(preparation.jobs, verdict.refusal)
-        self._fill_windows()
-
-    def on_answer(self, answer: Answer) -> None:
-        if replica := self._replicas.get(answer.worker):
-            replica.questions.pop(answer.question)(answer)
+        if replica := self._replicas.get(prepared.worker):
+            for verdict in prepared.verdicts:
+                self._settle(replica, verdict)
+            self._router.route()
 
     def on_step(self, step: Step) -> None:
         if replica := self._replicas.get(step.worker):
             replica.load = step.load
+            for _ in range(step.aborts):
+                self._forget_if_gone(replica.aborting.popleft())
             self._deliver(replica, step.outputs)
-            self._fill_windows()
+            self._router.route()
 
-    def on_worker_lost(self, worker: int) -> None:
-        if list(self._replicas) == [worker]:
-            self.close(_LOST)
+    def on_worker_gone(self, worker: int, death: Death | None) -> None:
+        """Take its jobs back. There is no death if the worker was told to go."""
         if (replica := self._replicas.pop(worker, None)) is None:
             return
-        replica.fail_questions(_LOST)
-        lost = list(replica.running.values())
-        for job_id, preparation in list(self._preparing.items()):
-            if preparation.replica is replica:
-                lost += self._preparing.pop(job_id).jobs
-        self._fail(lost, _LOST)
+        jobs = replica.jobs
+        if death:
+            self._blame.on_death(jobs, death)
+        for job in jobs:
+            self._forget_if_gone(job)
+        held = replica.running | replica.preparing
+        self._router.add_first([job for job in jobs if job.id in held and job.id in self._jobs])
+        self._router.route()
 
-    def close(self, failure: Failure) -> None:
-        """End every job with `failure`, and refuse new ones with it."""
+    def tick(self, seconds: float) -> None:
+        self._blame.tick(seconds)
+        self._outage_seconds = 0 if self._replicas else self._outage_seconds + seconds
+        self._suspects_seconds = self._suspects_seconds + seconds if self._router.suspects else 0
+        self._router.awaits_spare = (
+            self._expected_replicas > 1 and self._suspects_seconds < self._resume_timeout
+        )
+        if self._outage_seconds > self._resume_timeout and not self._outage:
+            message = f"The engine stopped, and did not return within {self._resume_timeout:g} s."
+            self.end_all(Failure(ErrorCode.ENGINE_LOST, message))
+        self._router.route()
+
+    def refuse_new(self, failure: Failure) -> None:
+        self._closing = failure
+
+    def end_all(self, failure: Failure) -> None:
         self._outage = failure
-        while self._replicas:
-            self._replicas.popitem()[1].fail_questions(failure)
-        self._preparing.clear()
-        self._fail(list(self._jobs.values()), failure)
+        for job in list(self._jobs.values()):
+            self._fail(job, failure)
 
-    def _accept(self, preparation: _Preparation, plan: Plan) -> None:
-        for offset, job in enumerate(preparation.jobs):
-            if job.id in self._jobs:
-                job.accept(_reseeded(plan, offset))
-                if preparation.prepare_only:
-                    del self._jobs[job.id]
-                elif not job.attempt:
-                    self._waiting[job.id] = job
-        self._deliver(preparation.replica, preparation.early_outputs)
+    def _settle(self, replica: Replica, verdict: Verdict) -> None:
+        job = replica.preparing.pop(verdict.job)
+        if job.id not in self._jobs:
+            self._forget_if_gone(job)
+        elif verdict.refusal:
+            self._blame.on_progress(job, finished=True)
+            self._fail(job, verdict.refusal)
+        elif verdict.answer:
+            self._finish(job)
+            job.emit(Answered(verdict.answer))
+        elif verdict.plan:
+            self._accept(replica, job, verdict.plan)
+
+    def _accept(self, replica: Replica, first: Job, plan: Plan) -> None:
+        jobs, first.followers = [first, *first.followers], []
+        for offset, job in enumerate(jobs):
+            job.accept(_reseeded(plan, offset))
+            if job.source.prepare_only:
+                self._finish(job)
+            elif job.id not in replica.running:
+                self._router.add(job)
+        self._deliver(replica, first.early_outputs)
+        first.early_outputs.clear()
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
         for output in outputs:
@@ -151,27 +178,36 @@ class Dispatcher:
             if job is None or job.attempt != output.attempt:
                 continue
             if job.plan is None:
-                self._preparing[job.id].early_outputs.append(output)
+                job.early_outputs.append(output)
                 continue
-            if output.finish or output.failure:
-                del replica.running[job.id], self._jobs[job.id]
             job.record(output)
+            if output.finish or output.failure:
+                del replica.running[job.id]
+                self._finish(job)
+            elif self._blame.records:
+                self._blame.on_progress(job, finished=False)
 
-    def _fail(self, jobs: list[Job], failure: Failure) -> None:
-        live = [job for job in dict.fromkeys(jobs) if job.id in self._jobs]
-        self.cancel(live)
-        for job in live:
-            job.fail(failure)
+    def _finish(self, job: Job) -> None:
+        del self._jobs[job.id]
+        if self._blame.records:
+            self._blame.on_progress(job, finished=True)
+            self._blame.on_gone(job)
 
-    def _fill_windows(self) -> None:
-        while self._waiting and (replica := self._roomiest()).room > 0:
-            _, job = self._waiting.popitem(last=False)
-            assert job.plan is not None
-            replica.take(job)
-            replica.send(Run(job.id, job.attempt, job.plan, job.delivered_ids))
+    def _fail(self, first: Job, failure: Failure) -> None:
+        for job in (first, *first.followers):
+            if self._drop(job):
+                job.fail(failure)
 
-    def _roomiest(self) -> Replica:
-        return max(self._replicas.values(), key=lambda r: (r.room, -r.load.kv_usage))
+    def _drop(self, job: Job) -> bool:
+        if self._jobs.pop(job.id, None) is None:
+            return False
+        self._router.remove(job)
+        self._blame.on_gone(job)
+        return True
+
+    def _forget_if_gone(self, job: Job) -> None:
+        if job.id not in self._jobs:
+            self._blame.on_gone(job)
 
 
 def _reseeded(plan: Plan, offset: int) -> Plan:

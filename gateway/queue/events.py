@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from shared.errors import Failure
 from shared.outputs import CallDelta, Output
-from shared.wire import Plan
+from shared.wire import Answer, Plan
 
 
 class Accepted(Struct, gc=False):
@@ -19,11 +19,17 @@ class Delta(Struct, gc=False):
     output: Output
 
 
+class Answered(Struct, gc=False):
+    """All that a question to the tokenizer hears, unless it fails."""
+
+    answer: Answer
+
+
 class Failed(Struct, gc=False):
     failure: Failure
 
 
-Event = Accepted | Delta | Failed
+Event = Accepted | Delta | Answered | Failed
 
 
 def merge(outputs: list[Output]) -> Output:

@@ -6,7 +6,7 @@ from typing import Self
 
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Accepted, Delta, Event, Failed, merge
-from gateway.queue.job import Job
+from gateway.queue.job import Job, Source
 from shared.errors import Failure, RequestError, invalid
 from shared.outputs import Output
 from shared.prompts import Prompt
@@ -24,6 +24,7 @@ class Generation:
     """
 
     arrives_at_once = False
+    _prepare_only = False
 
     def __init__(
         self,
@@ -35,12 +36,15 @@ class Generation:
         streamed: bool,
     ) -> None:
         self._dispatcher = dispatcher
-        self._prompts = prompts
+        self._sources = [Source(prompt, sampling, self._prepare_only) for prompt in prompts]
         self._sampling = sampling
         self._per_prompt = self.choices_per_prompt = jobs_per_prompt
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         count = len(prompts) * jobs_per_prompt
-        self._jobs = [Job(index, self._events.put_nowait, streamed) for index in range(count)]
+        self._jobs = [
+            Job(self._sources[index // jobs_per_prompt], self._events.put_nowait, index, streamed)
+            for index in range(count)
+        ]
         self._unaccepted = self._unfinished = count
         self._plans: dict[int, Plan] = {}
         self._unread: dict[int, list[Output]] = {}
@@ -48,9 +52,8 @@ class Generation:
 
     def __enter__(self) -> Self:
         self._dispatcher.require_room(len(self._jobs))
-        for place, prompt in enumerate(self._prompts):
-            jobs = self._jobs[place * self._per_prompt : (place + 1) * self._per_prompt]
-            self._submit(prompt, jobs)
+        for start in range(0, len(self._jobs), self._per_prompt):
+            self._dispatcher.submit(self._jobs[start : start + self._per_prompt])
         return self
 
     def __exit__(
@@ -66,7 +69,7 @@ class Generation:
 
     @property
     def choice_count(self) -> int:
-        return len(self._prompts) * self.choices_per_prompt
+        return len(self._sources) * self.choices_per_prompt
 
     @property
     def prompt_tokens(self) -> int:
@@ -104,9 +107,6 @@ class Generation:
             deltas += await self.read()
         return sorted(deltas, key=lambda delta: delta.index)
 
-    def _submit(self, prompt: Prompt, jobs: list[Job]) -> None:
-        self._dispatcher.submit(prompt, self._sampling, jobs)
-
     def _most_logprobs(self) -> int:
         count = 0
         for plan in self._plans.values():
@@ -117,8 +117,8 @@ class Generation:
         return count * self._per_prompt
 
     async def _take_events(self) -> None:
-        if failure := self._failure:
-            raise RequestError(failure.code, failure.message, failure.param)
+        if self._failure:
+            raise RequestError.of(self._failure)
         self._note(await self._events.get())
         while not self._events.empty() and not self._failure:
             self._note(self._events.get_nowait())
@@ -131,5 +131,5 @@ class Generation:
         elif isinstance(event, Accepted):
             self._unaccepted -= 1
             self._plans.setdefault(event.index // self._per_prompt, event.plan)
-        else:
+        elif isinstance(event, Failed):
             self._failure = event.failure

@@ -1,28 +1,78 @@
 """One sequence to generate, with all that its client has been given so far."""
 
+import hashlib
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+
+import msgspec
 
 from gateway.queue.events import Accepted, Delta, Event, Failed, merge
 from shared.errors import Failure
 from shared.outputs import Output
-from shared.wire import Plan
+from shared.prompts import Prompt
+from shared.sampling import NEUTRAL, Sampling
+from shared.wire import Ask, Command, Plan, Prepare, Question, Run
 
 _ids = itertools.count()
 
 
+@dataclass(eq=False)
+class Source:
+    """What a client asked for. A question to the tokenizer is a job too, which never runs."""
+
+    content: Prompt | Question
+    sampling: Sampling = NEUTRAL
+    prepare_only: bool = False
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """The same for a retry, which may well have drawn a new seed."""
+        seed = None if self.sampling.seed is None else 0
+        asked = (self.content, msgspec.structs.replace(self.sampling, seed=seed))
+        return hashlib.sha256(msgspec.msgpack.encode(asked)).digest()
+
+
 @dataclass(slots=True, eq=False)
 class Job:
-    index: int
+    source: Source
     emit: Callable[[Event], None]
-    streamed: bool  # if not, all output comes as one delta at the end
+    index: int = 0
+    streamed: bool = False  # if not, all output comes as one delta at the end
     id: int = field(default_factory=_ids.__next__)
     plan: Plan | None = None
-    attempt: int = 0
-    weights_epoch: int | None = None
     delivered_ids: list[int] = field(default_factory=list)
+    attempt: int = 0
+    new_tokens: int = 0  # in this attempt
+    weights_epoch: str | None = None
+    # Until the verdict comes: the jobs that wait to share this one's plan, and output that came
+    # first, as it can from another thread.
+    followers: list["Job"] = field(default_factory=list)
+    early_outputs: list[Output] = field(default_factory=list)
     _unsent: list[Output] = field(default_factory=list)
+
+    @property
+    def is_bound_to_weights(self) -> bool:
+        """A client that has seen part of an answer must get the rest from the same model."""
+        return self.streamed and bool(self.delivered_ids)
+
+    def begin_attempt(self, weights_epoch: str) -> None:
+        if self._unsent and weights_epoch != self.weights_epoch:
+            del self.delivered_ids[-sum(len(output.token_ids) for output in self._unsent) :]
+            self._unsent = []
+        self.weights_epoch = weights_epoch
+        self.attempt += 1
+        self.new_tokens = 0
+        self.early_outputs.clear()
+
+    def command(self, run: bool) -> Command:
+        if self.plan:
+            return Run(self.id, self.attempt, self.plan, self.delivered_ids)
+        content = self.source.content
+        if isinstance(content, Question):
+            return Ask(self.id, content)
+        return Prepare(self.id, content, self.source.sampling, self.attempt if run else None)
 
     def accept(self, plan: Plan) -> None:
         self.plan = plan
@@ -30,6 +80,7 @@ class Job:
 
     def record(self, output: Output) -> None:
         self.delivered_ids += output.token_ids
+        self.new_tokens += len(output.token_ids)
         if self.streamed:
             self.emit(Delta(self.index, output))
         else:

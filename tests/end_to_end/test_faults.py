@@ -1,6 +1,5 @@
-"""Engines and processes that fail."""
+"""Faults that need no restart, and the death of the front."""
 
-import contextlib
 import signal
 import time
 from pathlib import Path
@@ -10,17 +9,10 @@ import pytest
 
 from engine_worker.slow_work import LONG_PROMPT_CHARS
 from tests.support.asking import COMPLETIONS, ask, refusal
-from tests.support.server import wait_for
+from tests.support.server import is_gone, wait_for
 from tests.support.smollm import MODEL
 
 ENDLESS = {"prompt": "abc", "max_tokens": 900_000}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -62,28 +54,6 @@ def test_an_abort_that_overtakes_slow_work_still_holds(launch):
     time.sleep(1.5)  # the job would now hold the only slot for minutes
     response = server.http.post(COMPLETIONS, json={"prompt": "a"}, timeout=30)
     assert response.status_code == 200
-
-
-@pytest.mark.parametrize(
-    ("cause", "code", "status"),
-    [("kill", "engine_lost", 1), ("crash", "engine_lost", 1), ("sigterm", "shutting_down", 0)],
-)
-def test_every_waiting_client_hears_of_the_end(launch, cause, code, status):
-    server = launch("echo", "--max-num-seqs", "3", "--child").wait_until_ready()
-    family = psutil.Process(server.process.pid).children(recursive=True)
-    with contextlib.ExitStack() as stack:
-        whole = stack.enter_context(server.send_raw(COMPLETIONS, ENDLESS))
-        streams = [stack.enter_context(server.stream(COMPLETIONS, ENDLESS))]
-        next(streams[0])
-        if cause == "crash":
-            stack.enter_context(server.send_raw(COMPLETIONS, {"prompt": "fault in step"}))
-        else:  # these run, wait in the engine and wait in the queue
-            streams += [stack.enter_context(server.stream(COMPLETIONS, ENDLESS)) for _ in range(8)]
-            server.worker.kill() if cause == "kill" else server.process.terminate()
-        assert [list(events)[-1]["error"]["code"] for events in streams] == [code] * len(streams)
-        assert whole.recv(100).startswith(b"HTTP/1.1 503")
-    assert server.process.wait(20) == status
-    wait_for(lambda: all(map(is_gone, family)), 5)
 
 
 @pytest.mark.parametrize("state", ["loading", "stuck", "frozen"])

@@ -14,7 +14,9 @@ from tests.support.server import wait_for
 
 
 def test_probes(echo):
-    assert echo.http.get("/live").json() == echo.http.get("/health").json() == {"status": "ok"}
+    assert echo.http.get("/live").json() == {"status": "ok"}
+    replicas = [{"state": "ready", "restarts": 0}]
+    assert echo.http.get("/health").json() == {"status": "ok", "replicas": replicas}
     assert echo.http.get("/version").json() == {"version": VERSION}
     assert echo.http.head("/health").status_code == 200
 

@@ -12,6 +12,7 @@ import pytest
 
 from gateway.api.images import MAX_IMAGE_BYTES, MAX_IMAGES
 from tests.support.asking import CHAT, ask, ask_whole, refusal
+from tests.support.interrupting import ask_through
 from tests.support.server import Server
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -155,3 +156,12 @@ def test_the_model_sees_the_image(vision, host):
 def test_a_bad_image_harms_nothing(vision, options, cause):
     assert cause in refusal(vision, **options, max_tokens=1)["message"]
     assert vision.http.get("/health").status_code == 200
+
+
+def test_an_answer_about_an_image_is_resumed_without_fetching_it_again(vision, host):
+    story = {**showing(f"{host.url}/blue", question="Describe it."), "min_tokens": 30}
+    questions = [{**story, "max_tokens": 30, "frequency_penalty": penalty} for penalty in (0, 1)]
+    undisturbed = ask_through(None, vision, questions)
+    host.asked.clear()
+    assert ask_through(vision.worker.kill, vision, questions) == undisturbed
+    assert (len(host.asked), vision.replicas) == (2, [("ready", 1)])

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.asking import HELLO, ask, refused_field
 from tests.support.scripted_model import write_scripted_model
+from tests.support.seamed_engines import SEAMED
 from tests.support.server import Server
 from tests.support.smollm import force
 
@@ -34,7 +35,8 @@ def scripted(engine, tmp_path_factory):
         "--reasoning-parser",
         "qwen3",
     ]
-    with Server(str(folder), *(flags if engine == "vllm" else []), engine=engine) as server:
+    seamed = f"tests.support.seamed_engines:{engine}_engine"
+    with Server(str(folder), *(flags if engine == "vllm" else []), engine=seamed) as server:
         server.last_id = vocab_size - 1
         yield server.wait_until_ready()
 
@@ -81,10 +83,12 @@ def test_a_completion_is_not_parsed(scripted):
     assert ask(scripted, prompt="A").only.text == "".join(SCRIPT)
 
 
-def test_a_grammar_waits_for_reasoning_that_the_prompt_began(scripted):
+@pytest.mark.parametrize("seams", [{}, SEAMED], ids=["whole", "resumed"])
+def test_a_grammar_waits_for_reasoning_that_the_prompt_began(scripted, seams):
     opened = {
         "messages": [*HELLO, {"role": "assistant", "content": "<think>"}],
         "continue_final_message": True,
+        **seams,
     }
     choice = ask(scripted, **opened, structured_outputs={"choice": ["yes"]}, max_tokens=50).only
     assert (choice.reasoning, choice.text) == ("Snow, perhaps?", "yes")
@@ -96,11 +100,21 @@ def test_a_grammar_waits_for_reasoning_that_the_prompt_began(scripted):
     )
 
 
-def test_a_strict_tool_on_vllm_is_held_to_its_schema(scripted, engine):
+@pytest.mark.parametrize("seams", [{}, SEAMED], ids=["whole", "resumed"])
+def test_a_strict_tool_on_vllm_is_held_to_its_schema(scripted, engine, seams):
     strict = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
-    choice = ask(scripted, tools=strict, max_tokens=60).only
+    choice = ask(scripted, tools=strict, max_tokens=60, **seams).only
     city = "Oslo" if engine == "vllm" else "Tokyo }"
     assert calls_of(choice)[0] == ("get_weather", {"city": city})
+
+
+def test_a_bad_word_is_seen_across_a_seam(scripted, engine):
+    options = {"prompt": "A", "max_tokens": 3, "bad_words": ["Snow, perhaps?"], **SEAMED}
+    if engine == "vllm":
+        text = ask(scripted, **options).only.text
+        assert (text.startswith("<think>Snow, "), "perhaps?" in text) == (True, False)
+    else:
+        assert refused_field(scripted, **options) == "bad_words"
 
 
 @pytest.mark.parametrize(

@@ -77,5 +77,12 @@ def test_aborts_reach_the_engine_and_may_be_repeated():
     loop.obey(stage(engine, Run(1, 1, plan("abc", 99))))
     for job in (1, 1, 2):
         loop.obey(Abort(job))
-    assert loop.idle
+    assert (loop.take_abort_count(), loop.idle) == (3, True)
     assert engine.load().free_slots == engine.capabilities.max_num_seqs
+
+
+def test_steps_without_tokens_are_progress_only_while_a_prompt_could_be_read():
+    loop = EngineLoop(engine := echo_engine())
+    loop.obey(stage(engine, Run(0, 1, plan("never scheduled", 9))))
+    advancing = [(loop.step(), loop.is_advancing)[1] for _ in range(17)]
+    assert advancing == [True] * len("never scheduled") + [False] * 2

@@ -53,15 +53,25 @@ def serve(*words):
     ],
 )
 def test_the_model_and_the_engines_flags(line, model, flags):
-    engine = serve(*line.split()).engine
+    engine = serve(*line.split()).pool.engine
     assert (engine.model, engine.flags) == (model, flags.split())
+
+
+def test_times_sizes_and_networks_as_people_type_them():
+    settings = serve(
+        *("--stall-timeout", "2.5s", "--max-idempotency-bytes", "1.5G"),
+        *("--admin-networks", "10.1.2.3/8, ::1", "192.168.0.7"),
+    )
+    assert (settings.pool.stall_timeout, settings.api.max_idempotency_bytes) == (2.5, 3 * 2**29)
+    networks = list(map(str, settings.api.admin_networks))
+    assert networks == ["10.0.0.0/8", "::1/128", "192.168.0.7/32"]
 
 
 def test_the_state_folder_is_per_user(monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
-    assert serve().engine.state_dir == str(Path.home() / ".local/state/headrace")
+    assert serve().pool.engine.state_dir == str(Path.home() / ".local/state/headrace")
     monkeypatch.setenv("XDG_STATE_HOME", "/state")
-    assert serve().engine.state_dir == "/state/headrace"
+    assert serve().pool.engine.state_dir == "/state/headrace"
 
 
 @pytest.mark.parametrize(
@@ -78,6 +88,13 @@ def test_the_state_folder_is_per_user(monkeypatch):
         ("--allowed-media-domains *.example.com", "exact host"),
         ("--chat-template missing.jinja", "missing.jinja"),
         ("--config missing.toml", "missing.toml"),
+        ("--replicas 0", "--replicas.*at least 1"),
+        ("--stall-timeout 0", "--stall-timeout.*at least 1"),
+        ("--shutdown-timeout 2m", "--shutdown-timeout.*seconds"),
+        ("--resume-timeout nan", "--resume-timeout.*seconds"),
+        ("--max-idempotency-bytes lots", "--max-idempotency-bytes.*size"),
+        ("--max-idempotency-bytes infM", "--max-idempotency-bytes.*size"),
+        ("--admin-networks localhost", "--admin-networks.*localhost"),
     ],
 )
 def test_a_mistake_names_its_cause(line, cause):
@@ -98,16 +115,20 @@ def test_vllms_key_in_the_environment_is_not_silently_dropped(monkeypatch):
 def test_a_config_file_holds_flags_and_the_command_line_wins(tmp_path, name, text, as_saved):
     (path := tmp_path / name).write_bytes(as_saved(text).encode())
     settings = serve("--config", path)
-    assert (settings.engine.model, settings.port, settings.api.names) == ("base", 9000, ["a", "b"])
+    assert (settings.pool.engine.model, settings.port, settings.api.names) == (
+        "base",
+        9000,
+        ["a", "b"],
+    )
     assert settings.cors.origins == ["https://chat.example"]
-    assert settings.engine.flags == [
+    assert settings.pool.engine.flags == [
         *("--enforce-eager", "--no-enable-prefix-caching", '--hf-overrides={"rope_theta": 5}'),
         *("--max-model-len", "4096"),
     ]
     settings = serve("other", "--port", 1, "--config", path, "--no-enforce-eager")
-    assert (settings.engine.model, settings.port) == ("other", 1)
+    assert (settings.pool.engine.model, settings.port) == ("other", 1)
     assert settings.cors.origins == ["https://chat.example"]
-    assert settings.engine.flags.index("--no-enforce-eager") > 0
+    assert settings.pool.engine.flags.index("--no-enforce-eager") > 0
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 import pytest
 
+from gateway.queue.blame import Death
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Accepted, Delta, Failed
-from gateway.queue.job import Job
-from shared.capabilities import Capabilities
+from gateway.queue.job import Job, Source
+from gateway.queue.replica import Replica
 from shared.errors import ErrorCode, Failure, RequestError
 from shared.outputs import Finish, Output
 from shared.prompts import TextPrompt
-from shared.sampling import OPTIONS, Sampling
-from shared.wire import Abort, Hello, Load, Plan, Prepared, Run, Step, Verdict
+from shared.sampling import Sampling
+from shared.wire import Abort, Load, Plan, Prepared, Run, Step, Verdict
+from tests.support.model_worker import ENGINE
 
 PLAN = Plan([1, 2, 3], Sampling(), 9)
 DONE = Finish("length")
@@ -18,27 +20,22 @@ class Bench:
     """A dispatcher whose workers have one slot, and so a window of two."""
 
     def __init__(self, workers=1, max_queued=10):
-        self.dispatcher = Dispatcher(max_queued)
-        self.sent = [[] for _ in range(workers)]
+        self.dispatcher = Dispatcher(max_queued, resume_timeout=60)
+        self.sent = []
         self.heard = {}
-        engine = Capabilities(
-            engine="test",
-            model="m",
-            options=OPTIONS,
-            max_model_len=99,
-            max_num_seqs=1,
-            vocab_size=9,
-            eos_token_ids=frozenset(),
-        )
-        for worker, sent in enumerate(self.sent):
-            self.dispatcher.on_hello(Hello(worker, 1, engine), sent.append)
+        for _ in range(workers):
+            self.add_worker()
+
+    def add_worker(self, epoch=""):
+        self.sent.append(sent := [])
+        self.dispatcher.on_hello(len(self.sent) - 1, Replica(1, epoch, sent.append), ENGINE)
 
     def submit(self, streamed=True):
         events = []
-        job = Job(0, events.append, streamed)
+        job = Job(Source(TextPrompt("x")), events.append, 0, streamed)
         self.heard[job] = events
         self.dispatcher.require_room(1)
-        self.dispatcher.submit(TextPrompt("x"), Sampling(), [job])
+        self.dispatcher.submit([job])
         return job
 
     def accept(self, *jobs, worker=0):
@@ -52,7 +49,7 @@ class Bench:
 def test_jobs_past_the_window_are_prepared_at_once_and_run_in_order():
     bench = Bench()
     jobs = [bench.submit() for _ in range(4)]
-    assert [command.run for command in bench.sent[0]] == [True, True, False, False]
+    assert [command.attempt for command in bench.sent[0]] == [1, 1, None, None]
     bench.accept(*jobs)
     assert bench.heard[jobs[3]] == [Accepted(0, PLAN)]
     bench.step(jobs[1], "", DONE)
@@ -113,16 +110,41 @@ def test_a_refusal_frees_its_place():
     bench.dispatcher.on_prepared(Prepared(0, [Verdict(job.id, refusal=refusal)]))
     assert bench.heard[job] == [Failed(refusal)]
     bench.submit()
-    assert bench.sent[0][-1].run
+    assert bench.sent[0][-1].attempt
 
 
-def test_a_lost_worker_fails_its_own_jobs_and_the_last_one_fails_all():
+def test_jobs_go_to_the_least_loaded_and_move_at_once_when_it_dies():
     bench = Bench(workers=2)
     first, second = bench.submit(), bench.submit()
-    bench.dispatcher.on_worker_lost(0)
-    assert [event.failure.code for event in bench.heard[first]] == [ErrorCode.ENGINE_LOST]
-    assert bench.heard[second] == []
-    bench.dispatcher.on_worker_lost(1)
-    assert bench.heard[second] == bench.heard[first]
-    with pytest.raises(RequestError, match="stopped"):
+    assert [[command.job for command in sent] for sent in bench.sent] == [[first.id], [second.id]]
+    bench.accept(first)
+    bench.step(first, "a")
+    bench.dispatcher.on_worker_gone(0, Death.KILLED)
+    assert bench.sent[1][1:] == [Run(first.id, 2, PLAN, [5])]
+
+
+def test_jobs_wait_for_a_worker_but_only_so_long():
+    bench = Bench()
+    old = bench.submit()
+    bench.dispatcher.on_worker_gone(0, Death.KILLED)
+    new = bench.submit()
+    bench.dispatcher.tick(60)
+    assert bench.heard == {old: [], new: []}
+    bench.dispatcher.tick(1)
+    assert [bench.heard[job][0].failure.code for job in (old, new)] == [ErrorCode.ENGINE_LOST] * 2
+    with pytest.raises(RequestError, match="within 60 s"):
         bench.submit()
+    bench.add_worker()
+    assert bench.submit().id == bench.sent[1][0].job
+
+
+def test_under_new_weights_an_unseen_answer_starts_again_and_a_seen_one_fails():
+    bench = Bench()
+    seen, unseen = bench.submit(), bench.submit(streamed=False)
+    bench.accept(seen, unseen)
+    bench.step(seen, "a")
+    bench.step(unseen, "a")
+    bench.dispatcher.on_worker_gone(0, Death.KILLED)
+    bench.add_worker(epoch="new")
+    assert bench.heard[seen][-1].failure.code == ErrorCode.WEIGHTS_CHANGED
+    assert bench.sent[1] == [Run(unseen.id, 2, PLAN, [])]

@@ -73,7 +73,7 @@ def route_and_body(options):
 def ask(server, **options):
     whole, streamed = ask_whole(server, **options), ask_streamed(server, **options)
     assert streamed == whole
-    logprobs = [_leaves([choice.logprobs for choice in a.choices]) for a in (whole, streamed)]
+    logprobs = [leaves([choice.logprobs for choice in a.choices]) for a in (whole, streamed)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
     return streamed
 
@@ -140,9 +140,7 @@ def _validate(model, payload):
     model.model_validate(payload)
 
 
-def _leaves(value):
+def leaves(value):
     if isinstance(value, dict):
         value = [[name, item] for name, item in value.items()]
-    return (
-        [leaf for item in value for leaf in _leaves(item)] if isinstance(value, list) else [value]
-    )
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, list) else [value]

@@ -5,10 +5,14 @@ It answers by repeating its prompt for ever. Some prompts make it misbehave.
 
 import argparse
 import itertools
+import os
+import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
+from bench.simulated import ByteCodec
 from engine_worker.engines.flags import parse_flags
 from engine_worker.engines.protocol import Sampled
 from engine_worker.parsing.hermes import HermesCalls
@@ -19,24 +23,35 @@ from shared.sampling import OPTIONS
 from shared.wire import Load
 
 
-class ByteCodec:
-    longest_token = 1
-    special_ids = frozenset({0})
-    special_tokens = {"\0": 0}
-
-    def encode(self, text, add_special_tokens):
-        return list(text.encode())
-
-    def decode(self, ids):
-        return self.spell(filter(None, ids))
-
-    def spell(self, ids):
-        return bytes(ids).decode(errors="replace")
-
-
 def _last_message(chat):
     parts = chat.messages[-1].content
     return "".join(part if isinstance(part, str) else part.data.decode() for part in parts)
+
+
+def _die():
+    time.sleep(0.2)  # for the last step's report to leave
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _spin(seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        pass
+
+
+def _compile():
+    spin = "import time; end = time.time() + 3\nwhile time.time() < end: pass"
+    subprocess.run([sys.executable, "-c", spin], check=True)
+
+
+LONG_TO_READ = "long to read" + "." * 100
+_IN_STEP = {
+    b"fault in step": lambda: 1 / 0,
+    b"stuck in step": lambda: time.sleep(600),
+    b"spin": lambda: _spin(600),
+    b"compile": _compile,
+    LONG_TO_READ.encode(): lambda: _spin(3),
+}
 
 
 class EchoEngine:
@@ -47,15 +62,26 @@ class EchoEngine:
         parser.add_argument("--max-num-seqs", type=int, default=64)
         parser.add_argument("--step-seconds", type=float, default=0.001)
         parser.add_argument("--gate", type=Path, help="loading waits until this file exists")
-        parser.add_argument("--child", action="store_true", help="start a process, as vLLM may")
+        parser.add_argument("--child", action="count", help="twice: also one outside the group")
+        parser.add_argument("--fail-if", type=Path, help="loading fails if this file exists")
+        parser.add_argument("--fail-on-gpu", help="loading fails on this device")
+        parser.add_argument("--on-accelerator", action="store_true")
+        parser.add_argument("--cannot-step", action="store_true")
         self._flags = parse_flags("echo", parser, settings.flags)
         if self._flags.child:
-            self._child = subprocess.Popen(["sleep", "600"])
+            self._children = [
+                subprocess.Popen(["sleep", "600"], start_new_session=leaves_group)
+                for leaves_group in (False, True)[: self._flags.child]
+            ]
+        is_on_bad_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "") == self._flags.fail_on_gpu
+        if is_on_bad_gpu or (self._flags.fail_if and self._flags.fail_if.exists()):
+            raise OSError("the weights are gone")
         while self._flags.gate and not self._flags.gate.exists():
             time.sleep(0.02)
         self.capabilities = Capabilities(
             engine="echo",
             model=settings.model,
+            on_accelerator=self._flags.on_accelerator,
             options=OPTIONS - {"min_p", "logprobs", "prompt_logprobs"} | {"images"},
             max_model_len=1_000_000,
             max_num_seqs=self._flags.max_num_seqs,
@@ -66,6 +92,7 @@ class EchoEngine:
         self._planner = Planner(self.capabilities, self.codec, settings.prompts, _last_message)
         self._answers = {}
         self._late = []
+        self._has_stepped = False
 
     def tokenize(self, prompt):
         return self._planner.tokenize(prompt)
@@ -78,6 +105,8 @@ class EchoEngine:
         text = bytes(plan.prompt_ids)
         if text == b"fault in prepare":
             raise RuntimeError("on purpose")
+        if text == b"crash in prepare":
+            os.abort()
         if text.startswith(b"slow to prepare"):
             time.sleep(600)
         return plan
@@ -88,7 +117,12 @@ class EchoEngine:
             raise RuntimeError("on purpose")
         if prompt.startswith(b"slow to stage"):
             time.sleep(1)
-        return key, prompt, itertools.islice(itertools.cycle(prompt), len(delivered_ids), None)
+        tokens = itertools.islice(itertools.cycle(prompt), len(delivered_ids), None)
+        # With `cache_salt: "die at 3"`, the worker is killed when it has sent three tokens.
+        seam = int((plan.sampling.cache_salt or "").removeprefix("die at ") or 0)
+        if len(delivered_ids) < seam:
+            tokens = itertools.chain(itertools.islice(tokens, seam), iter(_die, None))
+        return key, prompt, tokens
 
     def add(self, staged):
         key, prompt, tokens = staged
@@ -101,14 +135,16 @@ class EchoEngine:
         self._late += [Sampled(key, [33]) for key in keys if self._answers.pop(key, None)]
 
     def step(self):
-        time.sleep(self._flags.step_seconds)
+        if self._flags.cannot_step:
+            raise RuntimeError("on purpose")
+        time.sleep(self._flags.step_seconds if self._has_stepped else 0)
+        self._has_stepped = True
         sampled, self._late = self._late, []
         for key, (prompt, tokens) in list(self._answers.items())[: self._flags.max_num_seqs]:
-            if prompt == b"fault in step":
-                raise RuntimeError("on purpose")
-            if prompt == b"stuck in step":
-                time.sleep(600)
-            sampled.append(Sampled(key, [next(tokens)], "error" if prompt == b"give up" else None))
+            _IN_STEP.get(prompt, bool)()
+            if prompt != b"never scheduled":
+                ended = "error" if prompt == b"give up" else None
+                sampled.append(Sampled(key, [next(tokens)], ended))
         return sampled
 
     def load(self):

@@ -30,6 +30,13 @@ def wait_for(condition, seconds=60):
     return result
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 class Server:
     def __init__(self, *arguments, engine=ECHO, port=0, cwd=None, env=None):
         bin_dir = Path(sys.executable).parent
@@ -37,13 +44,14 @@ class Server:
         environment.pop(
             "PYTHONDONTWRITEBYTECODE", None
         )  # without it, each start takes twice as long
-        if engine == "vllm":
+        if "vllm" in engine.lower():
             bin_dir = CPU_VLLM / "bin"
             environment |= CPU_ENVIRONMENT | STAY_LOCAL
             arguments += ("--enforce-eager",)
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        state = ["--state-dir", str(Path(self._folder.name, "state"))]
+        # Tests leave endless requests behind, which must not hold up the end.
+        defaults = ["--shutdown-timeout", "0", "--state-dir", str(Path(self._folder.name, "state"))]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [
@@ -53,7 +61,7 @@ class Server:
                     engine,
                     "--port",
                     str(port),
-                    *state,
+                    *defaults,
                     *arguments,
                 ],
                 stdout=log,
@@ -61,7 +69,7 @@ class Server:
                 env=environment,
                 cwd=cwd,
             )
-        self.http = httpx.Client(timeout=300, trust_env=False)
+        self.http = httpx.Client(timeout=300, trust_env=False, limits=httpx.Limits())
 
     def __enter__(self):
         return self
@@ -80,9 +88,18 @@ class Server:
         return self._log.read_text(errors="replace")
 
     @property
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    @property
     def worker(self):
-        [worker] = psutil.Process(self.process.pid).children()
+        [worker] = self.workers
         return worker
+
+    @property
+    def replicas(self):
+        """The state and the count of restarts of each."""
+        return [tuple(entry.values()) for entry in self.http.get("/health").json()["replicas"]]
 
     def wait_until_listening(self):
         self.url = self._wait_for_log(r"Listening on (\S+)")[1]
@@ -101,11 +118,12 @@ class Server:
     def connect(self):
         return socket.create_connection((self.http.base_url.host, self.http.base_url.port), 60)
 
-    def send_raw(self, path, body):
+    def send_raw(self, path, body, headers=""):
         """Send a request and read nothing, so that the test decides when the client leaves."""
         payload = json.dumps(body).encode()
         connection = self.connect()
-        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(payload)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\n{headers}"
+        head += f"Content-Length: {len(payload)}\r\n\r\n"
         connection.sendall(head.encode() + payload)
         return connection
 

@@ -15,6 +15,7 @@ from engine_worker.engines.portable.scheduler import Scheduler
 from engine_worker.engines.protocol import Sampled
 from engine_worker.generation_config import eos_token_ids, sampling_defaults
 from engine_worker.grammars import GrammarCompiler
+from engine_worker.hub import hub_commit
 from engine_worker.parsing import hermes
 from engine_worker.parsing.think import ThinkParser, opens_think_block
 from engine_worker.planning import Planner
@@ -46,6 +47,8 @@ class PortableEngine:
         self.capabilities = Capabilities(
             engine="portable",
             model=settings.model,
+            revision=hub_commit(settings.model, options.revision),
+            on_accelerator=options.device != "cpu",
             tasks=frozenset({"completion", "chat"} if tokenizer.chat_template else {"completion"}),
             options=OPTIONS - {"adapter", "bad_words", None if self._grammars else "grammar"},
             max_model_len=_context_length(

@@ -4,7 +4,7 @@ import argparse
 
 from engine_worker.engines.flags import parse_flags
 from shared.errors import StartError
-from shared.settings import EngineSettings
+from shared.settings import EngineSettings, read_size
 
 DTYPES = {
     "float32": "float32",
@@ -13,7 +13,6 @@ DTYPES = {
     "half": "float16",
     "bfloat16": "bfloat16",
 }
-_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def parse_options(settings: EngineSettings) -> argparse.Namespace:
@@ -42,11 +41,10 @@ def _refuse_what_needs_vllm(settings: EngineSettings) -> None:
 
 
 def positive(text: str) -> int:
-    multiple = _MULTIPLES.get(text[-1:])
-    value = int(float(text[:-1]) * multiple) if multiple else int(text)
-    if value < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return value
+    try:
+        return read_size(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be a number of at least 1, not {text}") from None
 
 
 def length(text: str) -> int | None:

@@ -1,4 +1,4 @@
-"""vLLM's engine core, in this process. Only this file and `cpu_seeds.py` reach into it.
+"""vLLM's engine core, in this process. Only this, `resume.py` and `cpu_seeds.py` reach into it.
 
 `LLMEngine.step()` builds output objects for every token in series with the model, and would
 make Headrace slower than `vllm serve`. So requests go straight to the core under it.
@@ -17,6 +17,7 @@ from vllm.v1.engine.llm_engine import LLMEngine
 from engine_worker.engines.flags import parse_flags
 from engine_worker.engines.protocol import Sampled, Scores
 from engine_worker.engines.vllm.cpu_seeds import protect_seeded_prefills
+from engine_worker.engines.vllm.resume import Resumer, teach_runner_to_resume
 from shared.errors import StartError
 from shared.settings import EngineSettings
 from shared.wire import Load
@@ -36,7 +37,10 @@ class Core:
         self.tasks = self._llm.get_supported_tasks()
         self._client = self._llm.engine_core
         self._scheduler = self._client.engine_core.scheduler
-        if self.config.device_config.device_type == "cpu":
+        self._resumer = Resumer(self._client.engine_core)
+        self._llm.collective_rpc(teach_runner_to_resume)
+        self.is_on_cpu = self.config.device_config.device_type == "cpu"
+        if self.is_on_cpu:
             self._llm.collective_rpc(protect_seeded_prefills)
 
     def load_adapter(self, adapter: Any) -> None:
@@ -50,17 +54,23 @@ class Core:
         request.external_req_id = request.request_id
         return request
 
-    def add(self, request: Any) -> None:
-        self._client.add_request(request)
+    def add(self, request: Any, answered: list[int]) -> None:
+        if answered:
+            self._resumer.add(request, answered)
+        else:
+            self._client.add_request(request)
 
     def abort(self, keys: list[int]) -> None:
-        self._client.abort_requests([str(key) for key in keys])
+        request_ids = [str(key) for key in keys]
+        self._resumer.abort(request_ids)
+        self._client.abort_requests(request_ids)
 
     def step(self) -> list[Sampled]:
+        refused = self._resumer.schedule()
         outputs = self._client.get_output().outputs
         if not outputs and not self._scheduler.get_request_counts()[0]:
             time.sleep(0.001)  # all are waiting for their grammars, whose threads need the GIL
-        return [_sampled(output) for output in outputs]
+        return [*refused, *map(_sampled, outputs)]
 
     def load(self) -> Load:
         taken = sum(self._scheduler.get_request_counts())
@@ -93,7 +103,7 @@ def _engine_args(settings: EngineSettings) -> EngineArgs:
     parser.set_defaults(model=settings.model)
     args = EngineArgs.from_cli_args(parse_flags("vllm", parser, settings.flags))
     if args.data_parallel_size > 1:
-        raise StartError("--data-parallel-size is not supported: a worker drives one engine")
+        raise StartError("--data-parallel-size is not supported: use --replicas")
     if args.skip_tokenizer_init:
         raise StartError("--skip-tokenizer-init is not supported: answers are sent as text")
     if settings.adapters:

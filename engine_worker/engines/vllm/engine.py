@@ -16,6 +16,7 @@ from engine_worker.engines.vllm.params import ParamsMaker
 from engine_worker.engines.vllm.parsers import Parsers
 from engine_worker.engines.vllm.renderer import Renderer
 from engine_worker.generation_config import eos_token_ids
+from engine_worker.hub import hub_commit
 from engine_worker.parsing.parser import Parser
 from engine_worker.planning import Planner
 from engine_worker.text.codec import codec_for
@@ -43,6 +44,8 @@ class VllmEngine:
         self.capabilities = Capabilities(
             engine="vllm",
             model=settings.model,
+            revision=hub_commit(settings.model, model.revision),
+            on_accelerator=not core.is_on_cpu,
             tasks=frozenset(
                 {"completion", "chat"} if self._renderer.can_chat() else {"completion"}
             ),
@@ -84,19 +87,22 @@ class VllmEngine:
     def parser(self, plan: Plan) -> Parser | None:
         return self._parsers.parser(plan)
 
-    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Any:
+    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> tuple[Any, list[int]]:
+        # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
+        answered = delivered_ids if _has_state(plan.sampling) else []
+        in_prompt = [] if answered else delivered_ids
         request = self._core.make_request(
             key,
-            self._renderer.engine_input(plan, delivered_ids),
-            self._params.make(plan, len(delivered_ids)),
+            self._renderer.engine_input(plan, in_prompt),
+            self._params.make(plan, len(in_prompt), answered),
             self._adapters[plan.sampling.adapter] if plan.sampling.adapter else None,
         )
         if plan.sampling.grammar:
             self._parsers.say_where_grammar_starts(plan, request)
-        return request
+        return request, answered
 
-    def add(self, staged: Any) -> None:
-        self._core.add(staged)
+    def add(self, staged: tuple[Any, list[int]]) -> None:
+        self._core.add(*staged)
 
     def abort(self, keys: list[int]) -> None:
         self._core.abort(keys)
@@ -114,6 +120,11 @@ class VllmEngine:
         if isinstance(prompt, ChatPrompt) and (images := prompt.images):
             return Media(images, self._planner.tokenize(prompt))
         return None
+
+
+def _has_state(sampling: Sampling) -> bool:
+    counts = sampling.presence_penalty or sampling.frequency_penalty or sampling.bad_words
+    return bool(sampling.grammar or counts or sampling.seed is not None)
 
 
 @contextlib.contextmanager

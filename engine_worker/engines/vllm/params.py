@@ -6,6 +6,7 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 
+from engine_worker.engines.vllm.resume import ANSWERED
 from engine_worker.grammars import GrammarCompiler, source_for_guidance
 from engine_worker.text.codec import Codec
 from shared.sampling import Grammar
@@ -22,14 +23,12 @@ class ParamsMaker:
         if grammar and self._guidance:
             self._guidance.matcher(grammar)
 
-    def make(self, plan: Plan, delivered: int) -> SamplingParams:
+    def make(self, plan: Plan, in_prompt: int, answered: list[int]) -> SamplingParams:
+        """Delivered tokens are either `in_prompt`, or `answered` and so counted by vLLM."""
         sampling = plan.sampling
-        counts = sampling.presence_penalty or sampling.frequency_penalty or sampling.bad_words
-        if delivered and (sampling.grammar or counts or sampling.seed is not None):
-            raise ValueError("vLLM would restart this job's grammar, seed or counts")
         return SamplingParams(
-            max_tokens=max(1, plan.max_tokens - delivered),
-            min_tokens=max(0, sampling.min_tokens - delivered),
+            max_tokens=max(1, plan.max_tokens - in_prompt),
+            min_tokens=max(0, sampling.min_tokens - in_prompt),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
@@ -45,7 +44,8 @@ class ParamsMaker:
             stop_token_ids=sampling.stop_token_ids,
             ignore_eos=sampling.ignore_eos,
             logprobs=sampling.logprobs,
-            prompt_logprobs=None if delivered else sampling.prompt_logprobs,
+            prompt_logprobs=None if in_prompt or answered else sampling.prompt_logprobs,
+            extra_args={ANSWERED: answered} if answered else None,
             detokenize=False,
             skip_clone=True,  # nothing else holds these parameters
         )

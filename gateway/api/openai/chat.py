@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from starlette.requests import Request
-
-from gateway.api.body import convert, read_fields, take
+from gateway.api.body import convert, take
 from gateway.api.openai import logprobs
 from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.encoder import ChoiceEncoder, Json, new_id
@@ -28,8 +26,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
     echo: bool = False
 
 
-async def create_chat_completion(service: Service, request: Request) -> Reply:
-    fields = await read_fields(request)
+async def create_chat_completion(service: Service, fields: dict[str, Any]) -> Reply:
     refuse_ruled_out(fields, service.settings.disabled_options)
     conversation = take(fields, Conversation)
     body = convert(fields, ChatRequest)

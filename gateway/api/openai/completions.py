@@ -4,9 +4,8 @@ from functools import cached_property
 from typing import Annotated, Any
 
 from msgspec import Meta
-from starlette.requests import Request
 
-from gateway.api.body import convert, read_fields
+from gateway.api.body import convert
 from gateway.api.openai import logprobs
 from gateway.api.openai.encoder import ChoiceEncoder, Json, new_id
 from gateway.api.openai.jobs import MAX_SEQUENCES, generation_for
@@ -29,8 +28,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     logprobs: Count | None = None
 
 
-async def create_completion(service: Service, request: Request) -> Reply:
-    fields = await read_fields(request)
+async def create_completion(service: Service, fields: dict[str, Any]) -> Reply:
     refuse_ruled_out(fields, service.settings.disabled_options)
     body = convert(fields, CompletionRequest)
     model = service.resolve(body.model)

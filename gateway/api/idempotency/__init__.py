@@ -1,0 +1,1 @@
+"""With an `Idempotency-Key`, an answer outlives its connection."""

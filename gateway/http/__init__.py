@@ -1,0 +1,1 @@
+"""Connections: the listening socket, and Hypercorn with what it lacks."""

@@ -1,0 +1,19 @@
+"""Hypercorn's settings."""
+
+import logging
+import sys
+
+from hypercorn.config import Config
+
+
+class HttpConfig(Config):
+    # Longer than clients and proxies keep an idle connection, so that it is they who close it.
+    keep_alive_timeout = 650
+    # On reaching this, Hypercorn closes an HTTP/2 connection with streams still in flight.
+    keep_alive_max_requests = sys.maxsize
+    h2_max_concurrent_streams = 512
+    include_server_header = False
+    errorlog = logging.getLogger("hypercorn")
+
+    def __init__(self, send_timeout: float) -> None:
+        self.send_timeout = send_timeout

@@ -1,0 +1,97 @@
+"""Keeps one replica's place filled with a worker."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from gateway.pool.backoff import Backoff
+from gateway.pool.worker import Worker
+from shared.errors import StartError
+
+log = logging.getLogger("headrace")
+
+
+class Supervisor:
+    def __init__(
+        self,
+        number: int,
+        new_worker: Callable[[], Worker],
+        loading: asyncio.Lock,
+        on_change: Callable[[], None],
+    ) -> None:
+        """`loading` is shared with replicas on the same device, which must load in turn."""
+        self.number = number
+        self.failure: str | None = None  # once it has given up
+        self.restarts = 0
+        self._new_worker = new_worker
+        self._loading = loading
+        self._on_change = on_change
+        self._backoff = Backoff()
+        self._worker: Worker | None = None  # the last one that was ready
+        self._started = asyncio.Event()
+
+    @property
+    def state(self) -> str:
+        if self.failure:
+            return "failed"
+        if not self._worker:
+            return "loading"
+        if not (replica := self._worker.replica) or replica.is_retiring:
+            return "restarting"
+        return "ready" if replica.is_responsive else "stalled"
+
+    async def run(self) -> None:
+        while True:
+            if worker := self._worker:
+                await asyncio.wait([worker.life])
+                worker.life.result()
+                if worker is not self._worker:
+                    continue
+                delay = self._backoff.after_death(worker.served_seconds, worker.has_finished_a_job)
+                await asyncio.sleep(delay)
+            await self._start_with_retries(instead_of=worker)
+
+    async def replace(self) -> None:
+        """Raises `StartError` if the new worker fails. The old one then stays, if it could."""
+        old = self._worker
+        if old and old.replica and not old.leaves_room:
+            await old.retire(finish_jobs=old.has_stale_weights)
+        new = await self._start(instead_of=old)
+        if old:
+            await old.retire(finish_jobs=old.weights_epoch != new.weights_epoch)
+
+    async def _start_with_retries(self, instead_of: Worker | None) -> None:
+        while True:
+            try:
+                await self._start(instead_of)
+            except StartError as error:
+                if (delay := self._backoff.after_failed_start()) is None:
+                    return await self._give_up(str(error))
+                log.error("Replica %d will try again in %g s: %s", self.number, delay, error)
+                await asyncio.sleep(delay)
+            else:
+                return None
+
+    async def _give_up(self, reason: str) -> None:
+        """Until the operator asks for a restart."""
+        self.failure = reason
+        self._started.clear()
+        self._on_change()
+        await self._started.wait()
+
+    async def _start(self, instead_of: Worker | None) -> Worker:
+        async with self._loading:
+            if self._worker and self._worker is not instead_of:
+                return self._worker  # a death and a restart have both asked for one
+            worker = self._new_worker()
+            await asyncio.wait([worker.ready, worker.life], return_when=asyncio.FIRST_COMPLETED)
+            if not worker.ready.done():
+                raise StartError(worker.life.result())
+            if instead_of:
+                self.restarts += 1
+                log.info("Replica %d has a new worker", self.number)
+            self._worker, self.failure = worker, None
+            self._backoff.on_start()
+            self._started.set()
+            self._on_change()
+            return worker

@@ -1,0 +1,153 @@
+"""One worker, from the start of its process until the last of its children is gone."""
+
+import asyncio
+import logging
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gateway.pool.outbox import Outbox
+from gateway.pool.process import WorkerProcess
+from gateway.pool.weights import stamp_weights
+from gateway.queue.blame import Death
+from gateway.queue.dispatcher import Dispatcher
+from gateway.queue.replica import Replica
+from shared.settings import WorkerSettings
+from shared.wire import PROTOCOL_VERSION, Hello, Prepared, Pulse, Report, StartFailed, Step
+
+log = logging.getLogger("headrace")
+
+# A worker's reason for failing travels apart from the news of its exit, and may come later.
+LAST_WORDS_SECONDS = 0.2
+# Past this share of --stall-timeout, a worker gets no new jobs and does not count as healthy.
+UNRESPONSIVE_SHARE = 1 / 3
+
+
+class Worker:
+    def __init__(
+        self, settings: WorkerSettings, environment: dict[str, str], dispatcher: Dispatcher
+    ) -> None:
+        self.id = settings.worker
+        self.replica: Replica | None = None  # while it serves
+        self.weights_epoch = ""
+        self.has_finished_a_job = False
+        self.served_seconds = 0.0
+        self._settings = settings
+        self._dispatcher = dispatcher
+        self._stamp = stamp_weights(settings.engine)
+        self._on_accelerator = False
+        self._process: WorkerProcess | None = None
+        self._outbox: Outbox | None = None  # until it is too late to begin serving
+        self._silent_seconds = self._stuck_seconds = 0.0
+        self._start_failure: str | None = None
+        loop = asyncio.get_running_loop()
+        self._dismissed: asyncio.Future[None] = loop.create_future()
+        self.ready: asyncio.Future[Any] = loop.create_future()
+        self.life = asyncio.create_task(self._live(environment))  # its result says how it ended
+
+    @property
+    def has_stale_weights(self) -> bool:
+        return self._stamp != stamp_weights(self._settings.engine)
+
+    @property
+    def leaves_room(self) -> bool:
+        """Whether a second copy of the model can be loaded while this one serves."""
+        memory = self._process.memory() if self._process else 0
+        return not self._on_accelerator and memory < psutil.virtual_memory().available
+
+    def dismiss(self) -> None:
+        if not self._dismissed.done():
+            self._dismissed.set_result(None)
+
+    async def retire(self, finish_jobs: bool) -> None:
+        """Without `finish_jobs`, its jobs are resumed elsewhere."""
+        while finish_jobs and self.replica and self.replica.jobs:
+            self.replica.is_retiring = True
+            await asyncio.sleep(self._settings.pulse_seconds)
+        self.dismiss()
+        await asyncio.wait([self.life])
+
+    def on_report(self, report: Report) -> None:
+        self._silent_seconds = 0
+        match report:
+            case Step():
+                if not self.has_finished_a_job:
+                    self.has_finished_a_job = any(output.finish for output in report.outputs)
+                self._dispatcher.on_step(report)
+            case Prepared():
+                self._dispatcher.on_prepared(report)
+            case Pulse():
+                self._stuck_seconds = report.stuck_seconds
+            case Hello():
+                self._on_hello(report)
+            case StartFailed():
+                self._start_failure = report.reason
+                self.dismiss()
+
+    def _on_hello(self, hello: Hello) -> None:
+        engine, known = hello.capabilities, self._dispatcher.capabilities or hello.capabilities
+        if hello.protocol != PROTOCOL_VERSION:
+            self._start_failure = (
+                f"the worker speaks protocol {hello.protocol}, and the front {PROTOCOL_VERSION}"
+            )
+        elif (engine.vocab_size, engine.eos_token_ids) != (known.vocab_size, known.eos_token_ids):
+            self._start_failure = "the model now has another vocabulary, and needs a new server"
+        if self._start_failure:
+            self.dismiss()
+        elif self._outbox:
+            self._on_accelerator = engine.on_accelerator
+            self.weights_epoch = f"{engine.revision} {self._stamp}"
+            self.replica = Replica(engine.max_num_seqs, self.weights_epoch, self._outbox.send)
+            self._dispatcher.on_hello(self.id, self.replica, engine)
+            self.ready.set_result(None)
+
+    async def _live(self, environment: dict[str, str]) -> str:
+        try:
+            self._process = process = await WorkerProcess.start(self._settings, environment)
+        except OSError as error:
+            return f"cannot start a worker process: {error}"
+        self._outbox = outbox = Outbox(self._settings.command_address)
+        death, ending = None, "was stopped"
+        try:
+            await self._watch(process, until=self.ready)
+            await process.note_family()
+            death, ending = await self._watch(process) or (death, ending)
+        finally:
+            if death and self.replica:
+                resumed = len(self.replica.running)
+                log.warning("Worker process %d %s, with %d jobs", process.pid, ending, resumed)
+            self.replica = self._outbox = None
+            self._dispatcher.on_worker_gone(self.id, death)
+            outbox.close()
+            await process.stop(gently=death is None)
+            Path(self._settings.command_address.removeprefix("ipc://")).unlink(missing_ok=True)  # noqa: ASYNC240
+        if death and not self.ready.done():
+            await asyncio.sleep(LAST_WORDS_SECONDS)
+        return self._start_failure or f"the worker process {process.pid} {ending}"
+
+    async def _watch(
+        self, process: WorkerProcess, until: asyncio.Future[None] | None = None
+    ) -> tuple[Death, str] | None:
+        tick, limit = self._settings.pulse_seconds, self._settings.stall_timeout
+        ends: list[asyncio.Future[Any]] = [
+            process.exit,
+            self._dismissed,
+            *([until] if until else []),
+        ]
+        while max(self._silent_seconds, self._stuck_seconds) < limit:
+            if (await asyncio.wait(ends, timeout=tick, return_when=asyncio.FIRST_COMPLETED))[0]:
+                if not process.exit.done():
+                    return None
+                return Death.CRASHED if process.has_crashed else Death.KILLED, process.ending
+            # Ticks are counted, as a clock would also count the time that the front was held up.
+            if self.replica:
+                self.served_seconds += tick
+                self._silent_seconds += tick
+                lag = max(self._silent_seconds, self._stuck_seconds)
+                self.replica.is_responsive = lag < UNRESPONSIVE_SHARE * limit
+            else:  # loading can be silent for hours
+                self._silent_seconds = self._silent_seconds + tick if process.is_frozen else 0
+        if self._stuck_seconds >= limit:
+            return Death.CRASHED, f"made no progress for {limit:g} s"
+        return Death.KILLED, f"did not answer for {limit:g} s"

@@ -1,0 +1,116 @@
+"""Clients that stop reading or leave, and HTTP/2."""
+
+import json
+import socket
+import time
+
+import psutil
+import pytest
+
+from tests.support.asking import COMPLETIONS, ask
+from tests.support.h2_client import H2Client
+from tests.support.server import Server, wait_for
+
+ENDLESS = {"prompt": "abc", "max_tokens": 900_000, "stream": True}
+# About 1 MB, at once.
+LARGE = {"prompt": "x" * 8000, "max_tokens": 0, "echo": True, "n": 128}
+CUT_OFF = "Cutting off a client"
+
+
+@pytest.fixture
+def strict():
+    flags = ["--send-timeout", "1", "--max-num-seqs", "128", "--shutdown-timeout", "1000"]
+    with Server("echo", *flags) as server:
+        yield server.wait_until_ready()
+        # The server stops only when no handler is left waiting.
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log
+
+
+def tcp_sockets(server):
+    return len(psutil.Process(server.process.pid).net_connections("tcp")) - 1
+
+
+def text_of(body):
+    events = [line[6:] for line in body.splitlines() if line]
+    assert events[-1] == b"[DONE]"
+    return "".join(json.loads(event)["choices"][0]["text"] for event in events[:-1])
+
+
+@pytest.mark.parametrize("headers", ["", "Idempotency-Key: k\r\n"], ids=["plain", "keyed"])
+@pytest.mark.parametrize("body", [{**ENDLESS, "n": 8}, LARGE], ids=["streamed", "whole"])
+def test_a_client_that_reads_nothing_is_cut_off_and_delays_no_other(strict, body, headers):
+    with strict.send_raw(COMPLETIONS, body, headers):
+        while CUT_OFF not in strict.log:
+            assert ask(strict, max_tokens=5).only.text == "Hello"
+        strict.http.close()
+        wait_for(lambda: tcp_sockets(strict) == 0)
+
+
+def test_a_slow_but_steady_reader_gets_everything(strict):
+    with strict.send_raw(COMPLETIONS, LARGE, "Connection: close\r\n") as connection:
+        reply = b""
+        while piece := connection.recv(2**16, socket.MSG_WAITALL):
+            reply += piece
+            time.sleep(0.15)
+    assert len(json.loads(reply.partition(b"\r\n\r\n")[2])["choices"]) == 128
+
+
+@pytest.mark.parametrize("body", [{"prompt": "a"}, ENDLESS], ids=["after", "during"])
+def test_the_socket_of_a_client_that_left_is_closed(strict, body):
+    with strict.send_raw(COMPLETIONS, body) as connection:
+        connection.recv(10_000)
+        time.sleep(0.2)
+    wait_for(lambda: tcp_sockets(strict) == 0, 20)
+
+
+def test_h2_a_reply_before_the_body_has_come_harms_no_other_stream(strict):
+    with H2Client(strict) as client:
+        bystander = client.post(COMPLETIONS, {**ENDLESS, "max_tokens": 3000})
+        early = client.begin("POST", "/nowhere")
+        assert client.answer(early)[0] == 404
+        for _ in range(20):
+            client.send(early, b"late" * 100)
+        assert text_of(client.answer(bystander)[1]) == "abc" * 1000
+
+
+def test_h2_a_stream_outlasts_more_than_a_thousand_others(strict):
+    with H2Client(strict) as client:
+        stream = client.post(COMPLETIONS, ENDLESS)
+        assert {client.answer(client.begin("GET", "/live"))[0] for _ in range(1100)} == {200}
+        size = len(client.bodies[stream])
+        client.read_until(lambda: len(client.bodies[stream]) > size + 1000)
+
+
+def test_h2_a_shut_window_holds_the_sender_back(launch):
+    with H2Client(launch("echo").wait_until_ready()) as client:
+        stream = client.post(COMPLETIONS, {**ENDLESS, "max_tokens": 3000})
+        client.starved.add(stream)
+        client.answer(client.post(COMPLETIONS, {"prompt": "a", "max_tokens": 3100}))
+        client.feed(stream)
+        body = client.answer(stream)[1]
+    assert text_of(body) == "abc" * 1000
+    # An event for each token would be 600 kB. Those that had to wait came as one.
+    assert len(body) < 150_000
+
+
+@pytest.mark.parametrize("body", [ENDLESS, {**LARGE, "n": 9}], ids=["mid-stream", "last send"])
+def test_h2_a_stream_that_takes_nothing_is_reset_alone(strict, body):
+    with H2Client(strict) as client:
+        client.starved.add(stream := client.post(COMPLETIONS, body))
+        client.read_until(lambda: stream in client.reset)
+        assert client.answer(client.post(COMPLETIONS, {"prompt": "a"}))[0] == 200
+        assert stream not in client.ended
+
+
+@pytest.mark.parametrize("how", ["reset", "close"])
+def test_h2_a_blocked_sender_is_released_when_its_client_leaves(launch, how):
+    flags = ["--send-timeout", "1000", "--shutdown-timeout", "1000"]
+    server = launch("echo", *flags).wait_until_ready()
+    with H2Client(server) as client:
+        client.starved.add(stream := client.post(COMPLETIONS, LARGE))
+        client.read_until(lambda: len(client.bodies[stream]) == 2**16 - 1)
+        client.cancel(stream) if how == "reset" else client.socket.close()
+        server.process.terminate()
+        assert server.process.wait(20) == 0

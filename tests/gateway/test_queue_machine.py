@@ -1,0 +1,189 @@
+"""The queue against model workers, under any order of requests, reports and faults."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from gateway.queue.blame import Death
+from gateway.queue.dispatcher import Dispatcher
+from gateway.queue.events import Accepted, Delta, Failed
+from gateway.queue.job import Job, Source
+from shared.errors import ErrorCode, RequestError
+from shared.prompts import TokenPrompt
+from shared.sampling import Sampling
+from tests.support.model_worker import CRASHES_IN_PREPARE, CRASHES_IN_STEP, ModelWorker, answer
+
+MAX_QUEUED = 12
+LENGTHS = st.sampled_from([1, 3, 20])
+
+
+@dataclass
+class Client:
+    prompt: list[int]
+    length: int
+    jobs: list[Job] = field(default_factory=list)
+    events: list = field(default_factory=list)
+    has_left: bool = False
+    kills_met: int = 0
+
+    @property
+    def is_poison(self):
+        return self.prompt[0] in (CRASHES_IN_PREPARE, CRASHES_IN_STEP)
+
+    def outputs(self, job):
+        return [e.output for e in self.events if isinstance(e, Delta) and e.index == job.index]
+
+    def tokens(self, job):
+        return [token for output in self.outputs(job) for token in output.token_ids]
+
+    @property
+    def failures(self):
+        return {event.failure.code for event in self.events if isinstance(event, Failed)}
+
+
+class QueueMachine(RuleBasedStateMachine):
+    @initialize(replicas=st.integers(1, 3))
+    def start(self, replicas):
+        self.dispatcher = Dispatcher(MAX_QUEUED, resume_timeout=1000)
+        self.dispatcher.expect_replicas(replicas)
+        self.replicas, self.workers, self.dead = replicas, [], deque(maxlen=2)
+        self.clients, self.epoch, self.started = [], 0, 0
+        self.start_worker()
+
+    @rule(
+        first=st.sampled_from([1, 2, 3, 4, 5, CRASHES_IN_PREPARE, CRASHES_IN_STEP]),
+        length=LENGTHS,
+        n=st.integers(1, 3),
+        streamed=st.booleans(),
+    )
+    def request(self, first, length, n, streamed):
+        client = Client([first, len(self.clients)], length)
+        source = Source(TokenPrompt(client.prompt), Sampling(max_tokens=length))
+        client.jobs = [Job(source, client.events.append, index, streamed) for index in range(n)]
+        try:
+            self.dispatcher.require_room(n)
+        except RequestError as error:
+            code = error.failure.code
+        else:
+            self.clients.append(client)
+            return self.dispatcher.submit(client.jobs)
+        assert code == ErrorCode.QUEUE_FULL
+        return None
+
+    @precondition(lambda self: self.clients)
+    @rule(pick=st.integers(0, 99))
+    def leave(self, pick):
+        client = self.clients[pick % len(self.clients)]
+        self.dispatcher.cancel(client.jobs)
+        client.has_left = True
+
+    @precondition(lambda self: self.workers)
+    @rule(
+        pick=st.integers(0, 5),
+        deeds=st.lists(st.sampled_from(["take", "step", "verdicts", "steps"]), max_size=12),
+    )
+    def work(self, pick, deeds):
+        """A worker's threads run, and their reports arrive, in any order."""
+        self.drive(self.workers[pick % len(self.workers)], deeds)
+
+    @precondition(lambda self: self.workers)
+    @rule(pick=st.integers(0, 5), death=st.sampled_from([Death.KILLED, None]))
+    def kill_or_retire(self, pick, death):
+        for client in self.clients:
+            client.kills_met += death is not None
+        self.bury(self.workers[pick % len(self.workers)], death)
+
+    @precondition(lambda self: self.dead)
+    @rule()
+    def hear_from_the_dead(self):
+        for worker in self.dead:
+            worker.verdicts()
+            worker.steps()
+
+    @precondition(lambda self: len(self.workers) < self.replicas)
+    @rule(new_weights=st.sampled_from([False, False, False, True]))
+    def start_worker(self, new_weights=False):
+        self.epoch += new_weights
+        self.started += 1
+        self.workers.append(ModelWorker(self.dispatcher, self.started, slots=2, epoch=self.epoch))
+
+    @precondition(lambda self: self.workers)
+    @rule(pick=st.integers(0, 5), is_responsive=st.booleans())
+    def lag(self, pick, is_responsive):
+        self.workers[pick % len(self.workers)].replica.is_responsive = is_responsive
+        self.dispatcher.tick(0.1)
+
+    @invariant()
+    def tokens_come_once_in_order_and_from_one_model(self):
+        for client in self.clients:
+            for job in client.jobs:
+                tokens = client.tokens(job)
+                rights = [answer(client.prompt, len(tokens), e) for e in range(self.epoch + 1)]
+                assert tokens in rights
+                assert not any(output.finish for output in client.outputs(job)[:-1])
+
+    @invariant()
+    def a_job_is_accepted_once_and_before_its_tokens(self):
+        for client in self.clients:
+            for job in client.jobs:
+                own = [type(e) for e in client.events if getattr(e, "index", None) == job.index]
+                assert own == [Accepted, *[Delta] * len(own)][: len(own)]
+
+    @invariant()
+    def only_the_guilty_fail(self):
+        for client in self.clients:
+            allowed = (
+                {ErrorCode.WEIGHTS_CHANGED} if self.epoch and client.jobs[0].streamed else set()
+            )
+            # Three kills from outside, each before a token, cannot be told from the job's doing.
+            if client.is_poison or client.kills_met >= 3:
+                allowed.add(ErrorCode.POISON_REQUEST)
+            assert client.failures <= allowed
+
+    @invariant()
+    def a_job_runs_in_one_place(self):
+        running = [job for worker in self.workers for job in worker.replica.running]
+        assert len(running) == len(set(running))
+
+    def teardown(self):
+        """Once the faults stop, everything ends, and nothing is left behind."""
+        if not hasattr(self, "dispatcher"):
+            return
+        for _ in range(2000):
+            while len(self.workers) < self.replicas:
+                self.start_worker()
+            for worker in list(self.workers):
+                worker.replica.is_responsive = True
+                self.drive(worker, ["take", "verdicts", "step", "steps"])
+            self.dispatcher.tick(0.1)
+            if not any(worker.replica.jobs for worker in self.workers) and self.is_whole():
+                break
+        for client in self.clients:
+            if not (client.has_left or client.failures):
+                assert all(len(client.tokens(job)) == client.length for job in client.jobs)
+        self.only_the_guilty_fail()
+        self.tokens_come_once_in_order_and_from_one_model()
+        assert not any(worker.sequences for worker in self.workers)
+        assert (self.dispatcher._jobs, self.dispatcher._blame.records) == ({}, {})
+
+    def is_whole(self):
+        return len(self.workers) == self.replicas
+
+    def drive(self, worker, deeds):
+        try:
+            for deed in deeds:
+                getattr(worker, deed)()
+        except ChildProcessError:
+            self.bury(worker, Death.CRASHED)
+
+    def bury(self, worker, death):
+        self.workers.remove(worker)
+        self.dead.append(worker)
+        self.dispatcher.on_worker_gone(worker.id, death)
+
+
+TestQueue = QueueMachine.TestCase
+TestQueue.settings = settings(max_examples=300, stateful_step_count=40)

@@ -1,0 +1,41 @@
+"""Strikes a fault while many answers are under way."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.asking import ask_streamed, ask_whole
+from tests.support.server import wait_for
+
+
+class _Watched:
+    """A server that counts a stream's events as they are read."""
+
+    def __init__(self, server):
+        self.http, self.events, self._server = server.http, 0, server
+
+    @contextlib.contextmanager
+    def stream(self, path, body):
+        with self._server.stream(path, body) as events:
+            yield map(self._count, events)
+
+    def _count(self, event):
+        self.events += 1
+        return event
+
+
+def ask_through(fault, server, streamed, whole=(), after=4):
+    """The answers, in order. `fault` comes when every stream has had some events, and none all."""
+    watched = [_Watched(server) for _ in streamed]
+    with ThreadPoolExecutor(len(streamed) + len(whole)) as threads:
+        answers = [threads.submit(ask_whole, server, **options) for options in whole]
+        streams = [
+            threads.submit(ask_streamed, one, return_token_ids=True, **options)
+            for one, options in zip(watched, streamed, strict=True)
+        ]
+        if fault:
+            wait_for(
+                lambda: any(s.done() for s in streams) or all(w.events >= after for w in watched)
+            )
+            assert not [answer.result() for answer in streams + answers if answer.done()]
+            fault()
+        return [answer.result() for answer in streams + answers]
