@@ -1,28 +1,31 @@
-"""`python -m bench load` drives a running server, and `python -m bench compare` starts its own."""
+"""`load` drives a running server. The other commands start their own, on loopback."""
 
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import uvloop
 
+from bench.chaos import FORGETFUL, run_chaos
 from bench.compare import Setup, compare
+from bench.failover import measure_failover
 from bench.load import run_load
-from bench.one_layer import write_one_layer_model
-from bench.servers import CPU_ENVIRONMENT, ServerError
+from bench.servers import CPU_ENVIRONMENT, ROOT, SIMULATED, ServerError
 from bench.workloads import WORKLOADS, Workload
 
-CPU_VLLM = Path(__file__).parent.parent / ".venv-vllm"
+CPU_VLLM = ROOT / ".venv-vllm"
 ENGINE_FLAGS = ["--max-num-seqs", "256", "--max-model-len", "2048"]
 
 
 def main() -> int:
     args = _parser().parse_args()
     try:
-        return _load(args) if args.command == "load" else _compare(args)
+        return int(args.run(args))
     except (ServerError, aiohttp.ClientError) as error:
         print(f"bench: error: {error}", file=sys.stderr)
         return 1
@@ -38,6 +41,8 @@ def _load(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
+    from bench.one_layer import write_one_layer_model  # torch takes seconds to import
+
     on_cpu = args.venv is None
     with tempfile.TemporaryDirectory() as folder:
         if args.model is None:
@@ -49,6 +54,25 @@ def _compare(args: argparse.Namespace) -> int:
             environment=CPU_ENVIRONMENT if on_cpu else {},
         )
         print(compare(setup, _workloads(args), args.rounds))
+    return 0
+
+
+def _chaos(args: argparse.Namespace) -> int:
+    engine = FORGETFUL if args.break_resume else SIMULATED
+    report = run_chaos(engine, args.requests, args.faults, args.seed)
+    print(report)
+    return int(bool(report.problems))
+
+
+def _failover(args: argparse.Namespace) -> int:
+    command = ["headrace", "serve", args.model, "--engine", args.engine, *args.engine_flags]
+    bin_dir, environment = Path(sys.executable).parent, dict[str, str]()
+    if args.venv:
+        bin_dir = args.venv / "bin"
+    elif args.engine == "vllm":
+        bin_dir, environment = CPU_VLLM / "bin", CPU_ENVIRONMENT
+        command.append("--enforce-eager")
+    print(measure_failover(command, bin_dir, environment, args.streams, args.rounds))
     return 0
 
 
@@ -65,19 +89,37 @@ def _parser() -> argparse.ArgumentParser:
         common.add_argument(flag, type=_positive, metavar="N", help="default: the workload's")
 
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    add = commands.add_parser("load", parents=[common], help="load a running server").add_argument
+    def command(run: Callable[[argparse.Namespace], int], summary: str, **options: Any) -> Any:
+        subparser = commands.add_parser(run.__name__.strip("_"), help=summary, **options)
+        subparser.set_defaults(run=run)
+        return subparser.add_argument
+
+    add = command(_load, "load a running server", parents=[common])
     add("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     add("--model", help="default: the first that the server lists")
     add("--seed", type=int, default=0)
 
-    summary = "run Headrace and `vllm serve` in turn, and print ratios"
-    add = commands.add_parser("compare", parents=[common], help=summary).add_argument
+    add = command(_compare, "run Headrace and `vllm serve` in turn, for ratios", parents=[common])
     add("--model", help="default: one random layer, so that the cost of serving shows")
     add("--venv", type=Path, help="an environment with both (default: the tests' CPU build)")
     add("--rounds", type=_positive, default=3, help="default: %(default)s")
     add("engine_flags", nargs="*", metavar="-- FLAG", help="further vLLM flags, for both servers")
+
+    add = command(_chaos, "check every token through kills, freezes, reloads and disconnects")
+    add("--requests", type=_positive, default=10_000, help="default: %(default)s")
+    add("--faults", type=_positive, default=100, help="default: %(default)s")
+    add("--seed", type=int, default=0)
+    add("--break-resume", action="store_true", help="resume wrongly, to see the check fail")
+
+    add = command(_failover, "measure the pause of streams when one of two replicas is killed")
+    add("--engine", default=SIMULATED, help="default: the simulated engine")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--venv", type=Path, help="default: this one, or for vllm the tests' CPU build")
+    add("--streams", type=_positive, default=4, help="default: %(default)s")
+    add("--rounds", type=_positive, default=5, help="default: %(default)s")
+    add("engine_flags", nargs="*", metavar="-- FLAG", help="further flags for the server")
     return parser
 
 

@@ -10,8 +10,14 @@ import psutil
 import uvloop
 
 from bench.load import run_load
-from bench.servers import COMMANDS, Server, ServerError, running
+from bench.servers import Server, ServerError, running
 from bench.workloads import Workload
+
+COMMANDS = {
+    "headrace": ["headrace", "serve", "--engine", "vllm"],
+    "vllm serve": ["vllm", "serve"],
+}
+QUIET = ["--disable-uvicorn-access-log", "--disable-log-stats"]  # Headrace keeps neither
 
 
 @dataclass(frozen=True)
@@ -37,9 +43,8 @@ def compare(setup: Setup, workloads: list[Workload], rounds: int) -> str:
         # The order alternates, so that a machine's drift favours neither.
         for name in list(COMMANDS)[:: -1 if round_number % 2 else 1]:
             print(f"Round {round_number + 1} of {rounds}: {name}", file=sys.stderr)
-            with running(
-                name, setup.bin_dir, setup.model, setup.flags, setup.environment
-            ) as server:
+            command = [*COMMANDS[name], setup.model, *QUIET, *setup.flags]
+            with running(command, setup.bin_dir, setup.environment) as server:
                 for workload in workloads:
                     runs[workload.name, name].append(_measure(server, workload, round_number))
     return _table(workloads, runs)

@@ -1,12 +1,14 @@
-"""Starts and stops the servers that `compare` measures."""
+"""Starts and stops the servers that the benchmarks measure."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
 import subprocess
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,13 +27,8 @@ CPU_ENVIRONMENT = {
 }
 STAY_LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 
-COMMANDS = {
-    "headrace": ["headrace", "serve", "{model}", "--engine", "vllm"],
-    "vllm serve": [
-        *("vllm", "serve", "{model}"),
-        *("--disable-uvicorn-access-log", "--disable-log-stats"),  # Headrace keeps neither
-    ],
-}
+SIMULATED = "bench.simulated:SimulatedEngine"
+ROOT = Path(__file__).parent.parent
 
 
 class ServerError(Exception):
@@ -43,28 +40,36 @@ class Server:
     url: str
     front: psutil.Process
 
+    def wait_until_whole(self, replicas: int) -> None:
+        """Until every replica is ready, and no other worker is starting or stopping."""
+        deadline = time.monotonic() + START_LIMIT_SECONDS
+        while _states(self.url) != ["ready"] * replicas or len(self.front.children()) != replicas:
+            if time.monotonic() > deadline or "failed" in _states(self.url):
+                raise ServerError(f"the replicas are {_states(self.url)}")
+            time.sleep(0.1)
+
 
 @contextlib.contextmanager
-def running(
-    name: str, bin_dir: Path, model: str, flags: list[str], environment: dict[str, str]
-) -> Iterator[Server]:
-    program, *arguments = (word.replace("{model}", model) for word in COMMANDS[name])
+def running(command: list[str], bin_dir: Path, environment: dict[str, str]) -> Iterator[Server]:
+    program, *arguments = command
     if not (bin_dir / program).exists():
         raise ServerError(f"{bin_dir} has no `{program}`; see docs/performance.md")
     port = _free_port()
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            [bin_dir / program, *arguments, "--host", "127.0.0.1", "--port", str(port), *flags],
+            [bin_dir / program, *arguments, "--host", "127.0.0.1", "--port", str(port)],
             stdout=log,
             stderr=log,
-            env={**STAY_LOCAL, **environment, **os.environ},
+            env={"PYTHONPATH": str(ROOT), **STAY_LOCAL, **environment, **os.environ},
             start_new_session=True,
         )
         try:
             url = f"http://127.0.0.1:{port}"
             if not _becomes_healthy(url, process):
                 log.seek(0)
-                raise ServerError(f"{name} did not start:\n{log.read().decode(errors='replace')}")
+                raise ServerError(
+                    f"{program} did not start:\n{log.read().decode(errors='replace')}"
+                )
             yield Server(url, psutil.Process(process.pid))
         finally:
             process.terminate()
@@ -87,3 +92,12 @@ def _becomes_healthy(url: str, process: subprocess.Popen[bytes]) -> bool:
             return True
         time.sleep(0.5)
     return False
+
+
+def _states(url: str) -> list[str]:
+    try:
+        response = urllib.request.urlopen(f"{url}/health", timeout=5)
+    except urllib.error.HTTPError as unhealthy:
+        response = unhealthy
+    with response:
+        return [replica["state"] for replica in json.load(response)["replicas"]]

@@ -1,0 +1,157 @@
+"""Sends requests through seeded faults, and checks that no client is the worse for them."""
+
+import asyncio
+import contextlib
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import aiohttp
+import psutil
+import uvloop
+
+from bench.checked_request import CheckedRequest
+from bench.servers import Server, running
+
+FORGETFUL = "bench.simulated:ForgetfulEngine"
+FAULTS = ("kill", "freeze", "reload", "disconnect")
+REPLICAS = 2
+CLIENTS = 64
+KEY_SECONDS = 3
+SERVER_FLAGS = [
+    *("--replicas", str(REPLICAS), "--max-num-seqs", "24", "--step-seconds", "0.004"),
+    *("--stall-timeout", "1", "--idempotency-timeout", str(KEY_SECONDS)),
+]
+# Python's allocator keeps some of what a burst has used.
+MEMORY_SLACK_MIB = 5
+
+
+class Footprint(NamedTuple):
+    mib: float
+    descriptors: int
+    processes: int
+
+    @classmethod
+    def at_rest(cls, server: Server) -> Self:
+        time.sleep(KEY_SECONDS + 1)
+        server.wait_until_whole(REPLICAS)
+        time.sleep(1)  # for the new workers' sockets to connect
+        front = server.front
+        family = front.children(recursive=True)
+        return cls(front.memory_info().rss / 2**20, front.num_fds(), len(family))
+
+    def __str__(self) -> str:
+        return f"{self.mib:.1f} MiB, {self.descriptors} descriptors, {self.processes} processes"
+
+
+@dataclass
+class Report:
+    requests: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    faults: Counter[str] = field(default_factory=Counter)
+    problems: Counter[str] = field(default_factory=Counter)
+    footprints: list[Footprint] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.requests:,} requests and {self.tokens:,} tokens checked in {self.seconds:.0f} s"
+            f"\nFaults: {_listed(self.faults)}"
+            f"\nThe front at rest, before: {self.footprints[0]}"
+            f"\nThe front at rest, after:  {self.footprints[1]}"
+            f"\nProblems: {_listed(self.problems) or 'none'}"
+        )
+
+
+def run_chaos(engine: str, requests: int, faults: int, seed: int) -> Report:
+    command = ["headrace", "serve", "simulated", "--engine", engine, *SERVER_FLAGS]
+    with running(command, Path(sys.executable).parent, {}) as server:
+        # Without faults, so that the memory that the load itself needs is in the baseline.
+        warm_up = uvloop.run(_Storm(server, ~seed).run(min(requests, 1000), faults=0))
+        before = Footprint.at_rest(server)
+        report = uvloop.run(_Storm(server, seed).run(requests, faults))
+        after = Footprint.at_rest(server)
+    report.footprints = [before, after]
+    report.problems += warm_up.problems
+    report.problems += Counter(
+        {
+            "MiB leaked": int(after.mib - before.mib) * (after.mib > before.mib + MEMORY_SLACK_MIB),
+            "descriptors leaked": after.descriptors - before.descriptors,
+            "processes leaked": after.processes - before.processes,
+        }
+    )
+    return report
+
+
+class _Storm:
+    def __init__(self, server: Server, seed: int) -> None:
+        self._server = server
+        self._seed = seed
+        self._chance = random.Random(seed)
+        self._open: dict[int, CheckedRequest] = {}
+        self._report = Report()
+
+    async def run(self, requests: int, faults: int) -> Report:
+        kinds = [FAULTS[number % len(FAULTS)] for number in range(faults)]
+        self._chance.shuffle(kinds)
+        # Each fault strikes as a certain request starts, so it always meets work in flight.
+        first = min(CLIENTS, requests // 2)
+        places = (first + (requests - first) * number // faults for number in range(faults))
+        due: dict[int, list[str]] = {}
+        for place, kind in zip(places, kinds, strict=True):
+            due.setdefault(place, []).append(kind)
+        numbers = iter(range(requests))
+
+        async def client(session: aiohttp.ClientSession) -> None:
+            for number in numbers:
+                for kind in due.get(number, ()):
+                    await self._strike(kind)
+                await self._request(session, number)
+
+        started = time.monotonic()
+        connector = aiohttp.TCPConnector(limit=0)
+        async with aiohttp.ClientSession(self._server.url, connector=connector) as session:
+            await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
+        self._report.seconds = time.monotonic() - started
+        return self._report
+
+    async def _request(self, session: aiohttp.ClientSession, number: int) -> None:
+        self._open[number] = request = CheckedRequest(number, self._seed)
+        if problem := await request.run(session):
+            self._report.problems[problem] += 1
+        del self._open[number]
+        self._report.requests += 1
+        self._report.tokens += request.tokens
+
+    async def _strike(self, kind: str) -> None:
+        if kind == "reload":
+            self._server.front.send_signal(signal.SIGHUP)
+        elif kind == "disconnect":
+            for request in list(self._open.values())[::2]:
+                request.disconnect()
+        else:
+            number, draw = (
+                signal.SIGKILL if kind == "kill" else signal.SIGSTOP,
+                self._chance.random(),
+            )
+            while not self._signal_a_worker(number, draw):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+        self._report.faults[kind] += 1
+
+    def _signal_a_worker(self, number: signal.Signals, draw: float) -> bool:
+        """Any that is alive, even one that is still loading."""
+        dead = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if workers := [w for w in self._server.front.children() if w.status() not in dead]:
+                workers[int(draw * len(workers))].send_signal(number)
+                return True
+        return False
+
+
+def _listed(counts: Counter[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items()))

@@ -1,0 +1,173 @@
+"""An engine with no model, for load and fault tests: `--engine bench.simulated:SimulatedEngine`.
+
+It has slots, a step time, chunked prefill and a prefix cache. Tokens are bytes, and each is a
+function of all the ids before it, so a job that is resumed wrongly gives a wrong answer.
+"""
+
+import argparse
+import itertools
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import cast
+
+from engine_worker.engines.flags import parse_flags
+from engine_worker.engines.protocol import Sampled
+from engine_worker.planning import Planner
+from engine_worker.text.codec import Codec
+from shared.capabilities import Capabilities
+from shared.prompts import ChatPrompt, Prompt
+from shared.sampling import OPTIONS, Sampling
+from shared.settings import EngineSettings
+from shared.wire import Load, Plan
+
+BLOCK_TOKENS = 16
+_LETTERS = b"abcdefghijklmnopqrstuvwxyz      "
+_NEEDS_A_MODEL = {"logprobs", "prompt_logprobs", "grammar", "adapter", "bad_words"}
+
+
+def answer_to(prompt: str, length: int) -> str:
+    """What an uninterrupted run says."""
+    state, answer = _states(list(prompt.encode()))[-1], bytearray()
+    for _ in range(length):
+        answer.append(_token(state))
+        state = _next_state(state, answer[-1])
+    return answer.decode()
+
+
+class ByteCodec:
+    longest_token = 1
+    special_ids = frozenset({0})
+    special_tokens = {"\0": 0}
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, ids: list[int]) -> str:
+        return self.spell([token for token in ids if token])
+
+    def spell(self, ids: list[int]) -> str:
+        return bytes(ids).decode(errors="replace")
+
+    def names(self, ids: list[int]) -> list[str]:
+        return [chr(token) for token in ids]
+
+
+@dataclass(slots=True)
+class _Row:
+    key: int
+    state: int
+    blocks: list[int]  # the state at the end of each whole block of the prompt
+    unread: int
+    cached: int | None = None  # known once it has a slot
+
+
+class SimulatedEngine:
+    codec = cast(Codec, ByteCodec())
+
+    def __init__(self, settings: EngineSettings) -> None:
+        self._flags = parse_flags("simulated", _parser(), settings.flags)
+        self.capabilities = Capabilities(
+            engine="simulated",
+            model=settings.model,
+            options=OPTIONS - _NEEDS_A_MODEL,
+            max_model_len=self._flags.max_model_len,
+            max_num_seqs=self._flags.max_num_seqs,
+            vocab_size=256,
+            eos_token_ids=frozenset({0}),
+        )
+        self._planner = Planner(self.capabilities, self.codec, settings.prompts, _render)
+        self._rows: dict[int, _Row] = {}
+        self._cache: OrderedDict[int, None] = OrderedDict()
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        return self._planner.tokenize(prompt)
+
+    def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
+        return self._planner.plan(prompt, sampling)
+
+    def parser(self, plan: Plan) -> None:
+        return None
+
+    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> _Row:
+        states = _states(plan.prompt_ids + delivered_ids)
+        salt = hash(plan.sampling.cache_salt)
+        # As in a real engine, the last token is always read, to get the next.
+        blocks = [state ^ salt for state in states[BLOCK_TOKENS:-1:BLOCK_TOKENS]]
+        return _Row(key, states[-1], blocks, unread=len(states) - 1)
+
+    def add(self, staged: _Row) -> None:
+        self._rows[staged.key] = staged
+
+    def abort(self, keys: list[int]) -> None:
+        for key in keys:
+            self._rows.pop(key, None)
+
+    def step(self) -> list[Sampled]:
+        budget = whole_budget = self._flags.max_num_batched_tokens
+        sampled = []
+        for row in itertools.islice(self._rows.values(), self._flags.max_num_seqs):
+            if row.unread and budget:
+                budget -= self._read(row, budget)
+            if not row.unread:
+                sampled.append(Sampled(row.key, [_token(row.state)], None, row.cached or 0))
+                row.state = _next_state(row.state, _token(row.state))
+        reading = (whole_budget - budget) / self._flags.prefill_tokens_per_second
+        time.sleep(self._flags.step_seconds + reading)
+        return sampled
+
+    def load(self) -> Load:
+        slots = self._flags.max_num_seqs
+        return Load(max(0, slots - len(self._rows)), min(1, len(self._rows) / slots))
+
+    def close(self) -> None:
+        """It holds nothing but memory."""
+
+    def _read(self, row: _Row, budget: int) -> int:
+        if row.cached is None:
+            hits = itertools.takewhile(self._cache.__contains__, row.blocks)
+            row.cached = BLOCK_TOKENS * len(list(hits))
+            row.unread -= row.cached
+        count = min(row.unread, budget)
+        row.unread -= count
+        if not row.unread:
+            for block in reversed(row.blocks):  # so that a prefix outlasts what follows it
+                self._cache[block] = None
+                self._cache.move_to_end(block)
+            while len(self._cache) * BLOCK_TOKENS > self._flags.cache_tokens:
+                self._cache.popitem(last=False)
+        return count
+
+
+class ForgetfulEngine(SimulatedEngine):
+    """Resumes one token too early, to show that a check can fail."""
+
+    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> _Row:
+        return super().stage(key, plan, delivered_ids[:-1])
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--max-num-seqs", type=int, default=64)
+    parser.add_argument("--max-model-len", type=int, default=32_768)
+    parser.add_argument("--max-num-batched-tokens", type=int, default=2048)
+    parser.add_argument("--step-seconds", type=float, default=0.01)
+    parser.add_argument("--prefill-tokens-per-second", type=float, default=20_000)
+    parser.add_argument("--cache-tokens", type=int, default=100_000)
+    return parser
+
+
+def _render(chat: ChatPrompt) -> str:
+    return "\n".join(p for message in chat.messages for p in message.content if isinstance(p, str))
+
+
+def _states(ids: list[int]) -> list[int]:
+    return list(itertools.accumulate(ids, _next_state, initial=0))
+
+
+def _next_state(state: int, token: int) -> int:
+    return (state + token + 1) * 6364136223846793005 % (2**61 - 1)
+
+
+def _token(state: int) -> int:
+    return _LETTERS[(state >> 24) % len(_LETTERS)]

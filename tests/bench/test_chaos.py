@@ -1,0 +1,23 @@
+from bench.chaos import FAULTS, FORGETFUL, run_chaos
+from bench.servers import SIMULATED
+from bench.simulated import answer_to
+from tests.support.asking import ask_whole
+
+
+def test_nothing_is_lost_in_a_short_storm():
+    report = run_chaos(SIMULATED, requests=1200, faults=12, seed=0)
+    assert (report.requests, report.faults) == (1200, dict.fromkeys(FAULTS, 3))
+    assert report.problems == {}
+
+
+def test_the_checker_fails_when_resume_is_broken():
+    assert run_chaos(FORGETFUL, requests=400, faults=8, seed=0).problems.keys() == {"wrong tokens"}
+
+
+def test_the_simulated_engine_heeds_every_id_and_caches_prefixes(launch):
+    server = launch("simulated", engine=SIMULATED).wait_until_ready()
+    prompts = ["a" + "." * 40, "a" + "." * 40, "b" + "." * 40]
+    answers = [ask_whole(server, prompt=prompt) for prompt in prompts]
+    assert [answer.only.text for answer in answers] == [answer_to(p, 16) for p in prompts]
+    assert answers[0].only.text != answers[2].only.text
+    assert [answer.cached_tokens for answer in answers] == [0, 32, 0]
