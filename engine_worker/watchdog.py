@@ -1,4 +1,4 @@
-"""The thread that tells the front that the worker is alive, and whether it is stuck."""
+"""The threads that tell the front that the worker is alive, and whether it is stuck."""
 
 import contextlib
 import faulthandler
@@ -6,7 +6,6 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable
 
 import psutil
 
@@ -19,30 +18,44 @@ log = logging.getLogger("headrace.worker")
 
 # Of one core. Polling and timers use less, and a model on a crowded machine gets more.
 BUSY_SHARE = 0.1
+# More time than this between two looks means that the whole machine was paused.
+MOST_PULSES_PER_LOOK = 5
 
 
-def start_watchdog(settings: WorkerSettings, activities: list[Activity]) -> None:
-    arguments = (settings, activities, _EffortMeter().read)
-    threading.Thread(target=_watch, args=arguments, name="watchdog", daemon=True).start()
+class Watchdog:
+    """Pulses have their own thread: beside one that holds the GIL, a look can take seconds."""
 
+    def __init__(self, settings: WorkerSettings, activities: list[Activity]) -> None:
+        self._settings = settings
+        self._activities = activities
+        self._read_effort = _EffortMeter().read
+        self._stuck_seconds = 0.0
 
-def _watch(
-    settings: WorkerSettings, activities: list[Activity], read_effort: Callable[[], Effort]
-) -> None:
-    reports: Sender[Pulse] = Sender(report_address(settings.socket_dir))
-    stuck = 0.0
-    while stuck < settings.stall_timeout:
-        reports.send(Pulse(settings.worker, stuck))
-        time.sleep(settings.pulse_seconds)
-        # Ticks are counted, as a clock would also count the time that the machine slept.
-        effort = functools.cache(read_effort)
-        for activity in activities:
-            activity.tick(settings.pulse_seconds, effort)
-        stuck = max(activity.stuck_seconds for activity in activities)
-    log.error("The worker is stuck. Its threads are here:")
-    faulthandler.dump_traceback()
-    reports.send(Pulse(settings.worker, stuck))
-    threading.Event().wait()  # the front ends this process
+    def start(self) -> None:
+        for work in (self._pulse, self._watch):
+            threading.Thread(target=work, name="watchdog", daemon=True).start()
+
+    def _pulse(self) -> None:
+        reports: Sender[Pulse] = Sender(report_address(self._settings.socket_dir))
+        while True:
+            reports.send(Pulse(self._settings.worker, self._stuck_seconds))
+            time.sleep(self._settings.pulse_seconds)
+
+    def _watch(self) -> None:
+        pulse, limit = self._settings.pulse_seconds, self._settings.stall_timeout
+        looked_at = time.monotonic()
+        while self._stuck_seconds < limit:  # the front then ends this process
+            time.sleep(pulse)
+            seconds = min(time.monotonic() - looked_at, MOST_PULSES_PER_LOOK * pulse)
+            looked_at = time.monotonic()
+            effort = functools.cache(self._read_effort)
+            for activity in self._activities:
+                activity.tick(seconds, effort)
+            stuck = max(activity.stuck_seconds for activity in self._activities)
+            if stuck >= limit:
+                log.error("The worker is stuck. Its threads are here:")
+                faulthandler.dump_traceback()
+            self._stuck_seconds = stuck
 
 
 class _EffortMeter:

@@ -17,7 +17,7 @@ from engine_worker.engines.protocol import Engine
 from engine_worker.intake import start_intake
 from engine_worker.loop import EngineLoop, Order, stage
 from engine_worker.stalls import Activity
-from engine_worker.watchdog import start_watchdog
+from engine_worker.watchdog import Watchdog
 from shared.channels import Sender
 from shared.errors import RequestError, StartError
 from shared.prompts import ChatPrompt, Message, TokenPrompt
@@ -70,7 +70,7 @@ def _serve(settings: WorkerSettings, engine: Engine, reports: Sender[Report]) ->
     activity = Activity(loop.allowance)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
     gc.set_threshold(GC_THRESHOLD)
-    start_watchdog(settings, [activity, *start_intake(settings, engine, orders)])
+    Watchdog(settings, [activity, *start_intake(settings, engine, orders)]).start()
     reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
     while True:
         while loop.idle:
