@@ -4,11 +4,9 @@ import asyncio
 import contextlib
 import random
 import signal
-import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple, Self
 
 import aiohttp
@@ -16,7 +14,7 @@ import psutil
 import uvloop
 
 from bench.checked_request import CheckedRequest
-from bench.servers import Server, running
+from bench.servers import Server, running_simulated
 
 FORGETFUL = "bench.simulated:ForgetfulEngine"
 FAULTS = ("kill", "freeze", "reload", "disconnect")
@@ -69,8 +67,7 @@ class Report:
 
 
 def run_chaos(engine: str, requests: int, faults: int, seed: int) -> Report:
-    command = ["headrace", "serve", "simulated", "--engine", engine, *SERVER_FLAGS]
-    with running(command, Path(sys.executable).parent, {}) as server:
+    with running_simulated(SERVER_FLAGS, engine) as server:
         # Without faults, so that the memory that the load itself needs is in the baseline.
         warm_up = uvloop.run(_Storm(server, ~seed).run(min(requests, 1000), faults=0))
         before = Footprint.at_rest(server)

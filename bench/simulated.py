@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from typing import cast
 
 from engine_worker.engines.flags import parse_flags
-from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.protocol import Memory, Ration, Sampled
+from engine_worker.engines.shares import share_step
 from engine_worker.planning import Planner
 from engine_worker.text.codec import Codec
 from shared.capabilities import Capabilities
 from shared.prompts import ChatPrompt, Prompt
+from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.wire import Load, Plan
+from shared.wire import Plan
 
 BLOCK_TOKENS = 16
 _LETTERS = b"abcdefghijklmnopqrstuvwxyz      "
@@ -59,7 +61,9 @@ class _Row:
     state: int
     blocks: list[int]  # the state at the end of each whole block of the prompt
     unread: int
-    cached: int | None = None  # known once it has a slot
+    cached: int = 0
+    has_started: bool = False
+    rank: Rank = Rank.INTERACTIVE
 
 
 class SimulatedEngine:
@@ -96,47 +100,49 @@ class SimulatedEngine:
         blocks = [state ^ salt for state in states[BLOCK_TOKENS:-1:BLOCK_TOKENS]]
         return _Row(key, states[-1], blocks, unread=len(states) - 1)
 
-    def add(self, staged: _Row) -> None:
+    def add(self, staged: _Row, rank: Rank) -> None:
+        staged.rank = rank
         self._rows[staged.key] = staged
 
     def abort(self, keys: list[int]) -> None:
         for key in keys:
             self._rows.pop(key, None)
 
-    def step(self) -> list[Sampled]:
-        budget = whole_budget = self._flags.max_num_batched_tokens
-        sampled = []
-        for row in itertools.islice(self._rows.values(), self._flags.max_num_seqs):
-            if row.unread and budget:
-                budget -= self._read(row, budget)
+    def step(self, ration: Ration | None) -> list[Sampled]:
+        rows = sorted(self._rows.values(), key=lambda row: row.rank)
+        for row in rows:
+            if not row.has_started:
+                self._look_up(row)
+        sampled, read = [], 0
+        for row, count in share_step(rows, self._flags.max_num_batched_tokens, ration):
+            row.has_started = True
+            read += count if row.unread > 1 else 0
+            row.unread -= count
             if not row.unread:
-                sampled.append(Sampled(row.key, [_token(row.state)], None, row.cached or 0))
-                row.state = _next_state(row.state, _token(row.state))
-        reading = (whole_budget - budget) / self._flags.prefill_tokens_per_second
-        time.sleep(self._flags.step_seconds + reading)
+                self._keep(row.blocks)
+                sampled.append(Sampled(row.key, [token := _token(row.state)], None, row.cached))
+                row.state, row.blocks, row.unread = _next_state(row.state, token), [], 1
+        time.sleep(self._flags.step_seconds + read / self._flags.prefill_tokens_per_second)
         return sampled
 
-    def load(self) -> Load:
-        slots = self._flags.max_num_seqs
-        return Load(max(0, slots - len(self._rows)), min(1, len(self._rows) / slots))
+    def memory(self) -> Memory:
+        return Memory(0.0)
 
     def close(self) -> None:
         """It holds nothing but memory."""
 
-    def _read(self, row: _Row, budget: int) -> int:
-        if row.cached is None:
-            hits = itertools.takewhile(self._cache.__contains__, row.blocks)
-            row.cached = BLOCK_TOKENS * len(list(hits))
-            row.unread -= row.cached
-        count = min(row.unread, budget)
-        row.unread -= count
-        if not row.unread:
-            for block in reversed(row.blocks):  # so that a prefix outlasts what follows it
-                self._cache[block] = None
-                self._cache.move_to_end(block)
-            while len(self._cache) * BLOCK_TOKENS > self._flags.cache_tokens:
-                self._cache.popitem(last=False)
-        return count
+    def _look_up(self, row: _Row) -> None:
+        hits = itertools.takewhile(self._cache.__contains__, row.blocks)
+        length = row.unread + row.cached
+        row.cached = BLOCK_TOKENS * len(list(hits))
+        row.unread = length - row.cached
+
+    def _keep(self, blocks: list[int]) -> None:
+        for block in reversed(blocks):  # so that a prefix outlasts what follows it
+            self._cache[block] = None
+            self._cache.move_to_end(block)
+        while len(self._cache) * BLOCK_TOKENS > self._flags.cache_tokens:
+            self._cache.popitem(last=False)
 
 
 class ForgetfulEngine(SimulatedEngine):

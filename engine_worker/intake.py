@@ -93,7 +93,8 @@ class _Intake:
             if isinstance(work, Prepare):
                 verdicts.append(verdict := self._prepare(work))
                 plan, attempt = verdict.plan, work.attempt
-                self._start(work, Run(work.job, attempt, plan) if plan and attempt else None)
+                run = Run(work.job, attempt, plan, [], work.rank) if plan and attempt else None
+                self._start(work, run)
             elif isinstance(work, Run):
                 self._start(work, work)
             else:

@@ -2,24 +2,21 @@
 
 import itertools
 import logging
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable
 
-from engine_worker.engines.protocol import Engine
+from engine_worker.engines.protocol import Engine, Memory, Sampled
+from engine_worker.pacer import Pacer
+from engine_worker.seating import Seating, Start
 from engine_worker.sequence import Sequence
 from shared.errors import ErrorCode, Failure
 from shared.outputs import Output
-from shared.wire import Abort, Run
+from shared.wire import Abort, Load, Run
 
 log = logging.getLogger("headrace.worker")
 
 # Each attempt gets a fresh key, so an engine's late token for an earlier one is unknown.
 _keys = itertools.count()
-
-
-class Start(NamedTuple):
-    key: int
-    sequence: Sequence
-    staged: Any
 
 
 # An output is the failure of a job that could not be staged.
@@ -36,17 +33,24 @@ def stage(engine: Engine, run: Run) -> Start | Output:
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, clock: Callable[[], float] = time.monotonic) -> None:
         self._engine = engine
-        self._sequences: dict[int, Sequence] = {}
-        self._key_of_job: dict[int, int] = {}
-        self._failed_starts: list[Output] = []
+        self._clock = clock
+        self._seating = Seating(engine.capabilities.max_num_seqs)
+        self._pacer = Pacer()
+        self._sequences: dict[int, Sequence] = {}  # those in the engine, by key
+        self._memory = Memory(0.0)
+        self._outputs: list[Output] = []
         self._aborts = 0
         self._blank_steps = 0
 
     @property
     def idle(self) -> bool:
-        return not (self._sequences or self._failed_starts or self._aborts)
+        return not (self._seating or self._outputs or self._aborts)
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._sequences), self._memory.kv_usage)
 
     @property
     def is_advancing(self) -> bool:
@@ -64,19 +68,56 @@ class EngineLoop:
 
     def obey(self, order: Order) -> None:
         job = order.sequence.job if isinstance(order, Start) else order.job
-        if job in self._key_of_job:
-            self._engine.abort([self._forget(job)])
+        if start := self._seating.leave(job):
+            self._remove([start])
         if isinstance(order, Start):
-            self._start(order)
+            self._seating.join(order)
         elif isinstance(order, Output):
-            self._failed_starts.append(order)
+            self._outputs.append(order)
         else:
             self._aborts += 1
 
     def step(self) -> list[Output]:
-        outputs, self._failed_starts = self._failed_starts, []
+        chats_are_about = self._pacer.chats_are_about(self._clock(), self._seating.has_chats)
+        self._give_out_slots(keeps_spare=chats_are_about)
+        samples = self._run_engine(self._seating.bulk if chats_are_about else [])
+        self._read(samples)
+        self._memory = self._engine.memory()
+        outputs, self._outputs = self._outputs, []
+        self._blank_steps = 0 if outputs or not self._sequences else self._blank_steps + 1
+        return outputs
+
+    def _give_out_slots(self, keeps_spare: bool) -> None:
+        for_memory = self._seating.give_up_memory() if self._memory.is_short else []
+        for_slots, seated = self._seating.rearrange(keeps_spare)
+        self._remove(preempted := for_memory + for_slots)
+        for _, sequence, _ in preempted:
+            self._outputs.append(Output(sequence.job, sequence.attempt, [], "", is_preempted=True))
+        for key, sequence, staged in seated:
+            try:
+                self._engine.add(staged, sequence.rank)
+            except Exception:
+                self._seating.leave(sequence.job)
+                self._outputs.append(_fault(sequence.job, sequence.attempt, "start the request"))
+            else:
+                self._sequences[key] = sequence
+
+    def _run_engine(self, rationed: list[Start]) -> list[Sampled]:
+        ration = self._pacer.ration(self._memory.kv_usage) if rationed else None
+        readers = [s.rank for s in self._sequences.values() if s.is_reading] if ration else []
+        started = self._clock()
+        samples = self._engine.step(ration)
+        seconds = self._clock() - started
+        if any(sampled.token_ids for sampled in samples):
+            self._pacer.note_step(seconds)
+        if ration and all(rank.is_bulk for rank in readers):
+            wanted_more = len(rationed) > ration.tokens or (bool(readers) and ration.may_start)
+            self._pacer.adjust(seconds, wanted_more)
+        return samples
+
+    def _read(self, samples: list[Sampled]) -> None:
         ended = []
-        for sampled in self._engine.step():
+        for sampled in samples:
             sequence = self._sequences.get(sampled.key)
             if sequence is None:
                 continue
@@ -84,28 +125,19 @@ class EngineLoop:
                 output = sequence.advance(sampled)
             except Exception:
                 output = _fault(sequence.job, sequence.attempt, "read the answer")
-            outputs.append(output)
+            self._outputs.append(output)
             if output.finish or output.failure:
-                ended.append(self._forget(output.job))
+                self._seating.leave(sequence.job)
+                del self._sequences[sampled.key]
+                ended.append(sampled.key)
         if ended:
             self._engine.abort(ended)
-        self._blank_steps = 0 if outputs or not self._sequences else self._blank_steps + 1
-        return outputs
 
-    def _start(self, start: Start) -> None:
-        sequence = start.sequence
-        try:
-            self._engine.add(start.staged)
-        except Exception:
-            self._failed_starts.append(_fault(sequence.job, sequence.attempt, "start the request"))
-        else:
-            self._sequences[start.key] = sequence
-            self._key_of_job[sequence.job] = start.key
-
-    def _forget(self, job: int) -> int:
-        key = self._key_of_job.pop(job)
-        del self._sequences[key]
-        return key
+    def _remove(self, starts: list[Start]) -> None:
+        for start in starts:
+            del self._sequences[start.key]
+        if starts:
+            self._engine.abort([start.key for start in starts])
 
 
 def _fault(job: int, attempt: int, deed: str) -> Output:

@@ -14,12 +14,13 @@ class Sequence:
     def __init__(self, run: Run, engine: Engine) -> None:
         self.job = run.job
         self.attempt = run.attempt
+        self.rank = run.rank
         self._plan = run.plan
         self._codec = engine.codec
         self._transcript = Transcript(run.plan, engine.codec, engine.capabilities.eos_token_ids)
         self._parser = answer_parser(run.plan, engine.parser(run.plan))
         self._is_first = not run.delivered_ids
-        self._is_reading = True
+        self.is_reading = True
         # Text depends on the tokens alone, so this repeats exactly what the client was sent.
         for token in run.delivered_ids:
             self._read(token, Output(self.job, self.attempt, [], ""))
@@ -31,13 +32,13 @@ class Sequence:
     @property
     def allowance(self) -> float:
         """The seconds of computing that its next token may take, beyond the usual."""
-        if not self._is_reading:
+        if not self.is_reading:
             return 0
         compiling = GRAMMAR_SECONDS if self._plan.sampling.grammar else 0
         return self.length * PROMPT_SECONDS_PER_TOKEN + compiling
 
     def advance(self, sampled: Sampled) -> Output:
-        self._is_reading = False
+        self.is_reading = False
         output = Output(self.job, self.attempt, [], "")
         if self._is_first:
             self._open(sampled, output)

@@ -21,6 +21,7 @@ from engine_worker.watchdog import Watchdog
 from shared.channels import Sender
 from shared.errors import RequestError, StartError
 from shared.prompts import ChatPrompt, Message, TokenPrompt
+from shared.rank import Rank
 from shared.sampling import Sampling
 from shared.settings import (
     GC_THRESHOLD,
@@ -36,6 +37,7 @@ log = logging.getLogger("headrace.worker")
 # Grammar compilers recurse once for each link in a chain of references, and a stack overflow
 # would end the process. This is address space, which costs nothing until it is used.
 THREAD_STACK_BYTES = 256 * 2**20
+WARM_UP_TOKENS = 4
 
 
 def run_worker(settings: WorkerSettings) -> int:
@@ -50,7 +52,8 @@ def run_worker(settings: WorkerSettings) -> int:
     try:
         engine = load_engine(settings.engine)
         _try_templates(engine, settings.engine.chat_templates)
-        _try_a_token(engine)
+        loop = EngineLoop(engine)
+        _warm_up(engine, loop)
     except Exception as error:
         reports.send(StartFailed(settings.worker, _explain(error, settings.engine.model)))
         reports.close(linger_ms=2000)
@@ -59,14 +62,15 @@ def run_worker(settings: WorkerSettings) -> int:
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        _serve(settings, engine, reports)
+        _serve(settings, engine, loop, reports)
     finally:
         engine.close()
 
 
-def _serve(settings: WorkerSettings, engine: Engine, reports: Sender[Report]) -> NoReturn:
+def _serve(
+    settings: WorkerSettings, engine: Engine, loop: EngineLoop, reports: Sender[Report]
+) -> NoReturn:
     orders: SimpleQueue[Order] = SimpleQueue()
-    loop = EngineLoop(engine)
     activity = Activity(loop.allowance)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
     gc.set_threshold(GC_THRESHOLD)
@@ -77,15 +81,18 @@ def _serve(settings: WorkerSettings, engine: Engine, reports: Sender[Report]) ->
             loop.obey(activity.wait_for(orders.get))
         while not orders.empty():
             loop.obey(orders.get())
-        reports.send(Step(settings.worker, loop.step(), engine.load(), loop.take_abort_count()))
+        reports.send(Step(settings.worker, loop.step(), loop.load, loop.take_abort_count()))
         activity.progress += loop.is_advancing
 
 
-def _try_a_token(engine: Engine) -> None:
-    """An engine that fails on everything must fail here, or requests would get the blame."""
-    loop = EngineLoop(engine)
-    plan = engine.prepare(TokenPrompt([0]), Sampling(max_tokens=1))
-    loop.obey(stage(engine, Run(job=0, attempt=1, plan=plan)))
+def _warm_up(engine: Engine, loop: EngineLoop) -> None:
+    """An engine that fails on everything must fail here, or requests would get the blame.
+
+    This also shows the loop how quick a step can be.
+    """
+    tokens = min(WARM_UP_TOKENS, engine.capabilities.max_model_len - 1)
+    plan = engine.prepare(TokenPrompt([0]), Sampling(max_tokens=tokens, ignore_eos=True))
+    loop.obey(stage(engine, Run(job=0, attempt=1, plan=plan, rank=Rank.BULK)))
     while not loop.idle:
         for output in loop.step():
             if output.failure:

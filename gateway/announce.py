@@ -1,4 +1,4 @@
-"""What the operator is told while the model loads, and once it is ready."""
+"""What the operator is told while the models load, and as each becomes ready."""
 
 import asyncio
 import json
@@ -6,6 +6,8 @@ import logging
 import shlex
 import time
 
+from gateway.api.options import warn_of_dropped_defaults
+from gateway.api.service import Service
 from shared.capabilities import Capabilities
 
 log = logging.getLogger("headrace")
@@ -13,39 +15,41 @@ log = logging.getLogger("headrace")
 PROGRESS_SECONDS = 15
 
 
-class Announcer:
-    def __init__(self, url: str, model: str, served_name: str) -> None:
-        self._url = url
-        self._served_name = served_name
-        self._started = time.monotonic()
-        log.info("Listening on %s while %s loads", url, model)
-        self._schedule_progress()
-
-    def ready(self, engine: Capabilities) -> None:
-        self._timer.cancel()
-        log.info(
-            "Loaded in %.0f s on the %s engine: %d tokens of context, %d sequences at a time",
-            time.monotonic() - self._started,
-            engine.engine,
-            engine.max_model_len,
-            engine.max_num_seqs,
+async def announce(url: str, services: list[Service], needs_key: bool) -> None:
+    started = time.monotonic()
+    loading = {service.pool.first_ready: service for service in services}
+    models = ", ".join(service.pool.settings.engine.model for service in services)
+    log.info("Listening on %s while loading %s", url, models)
+    while loading:
+        is_first = len(loading) == len(services)
+        done, _ = await asyncio.wait(
+            loading, timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED
         )
-        print(f"\nHeadrace is ready at {self._url}/v1\n\n  {self._curl(engine)}\n", flush=True)
+        seconds = time.monotonic() - started
+        if not done:
+            if names := [service.name for service in loading.values() if not service.pool.failure]:
+                log.info("Still loading %s (%.0f s)", ", ".join(names), seconds)
+            continue
+        service = loading.pop(ready := done.pop())
+        engine = ready.result()
+        warn_of_dropped_defaults(engine, service.settings.disabled_options)
+        log.info(
+            "Loaded %s in %.0f s on the %s engine: %d tokens of context, %d sequences at a time",
+            *(service.name, seconds, engine.engine, engine.max_model_len, engine.max_num_seqs),
+        )
+        if is_first:
+            key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
+            curl = _curl(url, service.name, engine) + key
+            print(f"\nHeadrace is ready at {url}/v1\n\n  {curl}\n", flush=True)
 
-    def _schedule_progress(self) -> None:
-        self._timer = asyncio.get_running_loop().call_later(PROGRESS_SECONDS, self._progress)
 
-    def _progress(self) -> None:
-        log.info("Still loading (%.0f s)", time.monotonic() - self._started)
-        self._schedule_progress()
-
-    def _curl(self, engine: Capabilities) -> str:
-        body: dict[str, object] = {"model": self._served_name}
-        if "chat" in engine.tasks:
-            path = "/v1/chat/completions"
-            body["messages"] = [{"role": "user", "content": "Hello"}]
-        else:
-            path = "/v1/completions"
-            body["prompt"] = "Hello"
-        words = ["curl", self._url + path, "-H", "Content-Type: application/json"]
-        return shlex.join([*words, "-d", json.dumps(body | {"max_tokens": 32})])
+def _curl(url: str, name: str, engine: Capabilities) -> str:
+    body: dict[str, object] = {"model": name}
+    if "chat" in engine.tasks:
+        path = "/v1/chat/completions"
+        body["messages"] = [{"role": "user", "content": "Hello"}]
+    else:
+        path = "/v1/completions"
+        body["prompt"] = "Hello"
+    words = ["curl", url + path, "-H", "Content-Type: application/json"]
+    return shlex.join([*words, "-d", json.dumps(body | {"max_tokens": 32})])

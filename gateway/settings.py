@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
 
 from gateway.profiles import Profiles
 from shared.settings import EngineSettings
@@ -29,9 +31,6 @@ class ApiSettings:
     tokens_as_ids: bool
     log_requests: bool
     max_log_len: int | None
-    admin_networks: list[IPv4Network | IPv6Network]
-    idempotency_timeout: float
-    max_idempotency_bytes: int
 
 
 @dataclass(frozen=True)
@@ -47,17 +46,57 @@ class PoolSettings:
     engine: EngineSettings
     replicas: int
     stall_timeout: float
+    gpus: list[str]
+
+
+@dataclass(frozen=True)
+class QueueSettings:
+    max_jobs: int
+    max_tokens: int
+    resume_timeout: float
+    routing: Literal["prefix", "least-loaded"] = "prefix"
+    is_shared: bool = False  # between several keys
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    pool: PoolSettings
+    queue: QueueSettings
+    api: ApiSettings
+
+
+_Limit = Annotated[int, Meta(ge=1, le=10**15)] | None
+
+
+class KeySettings(Struct, frozen=True, forbid_unknown_fields=True):
+    """One of the config file's `keys`."""
+
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+    key: str = ""
+    key_env: str | None = None
+    admin: bool = False
+    service_class: Literal["interactive", "bulk"] = field(default="interactive", name="class")
+    weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1
+    models: Annotated[list[str], Meta(min_length=1)] | None = None
+    max_concurrent_requests: _Limit = None
+    requests_per_minute: _Limit = None
+    tokens_per_minute: _Limit = None
+
+    def __repr__(self) -> str:
+        return f"<key {self.name}>"
 
 
 @dataclass(frozen=True)
 class ServeSettings:
-    pool: PoolSettings
-    api: ApiSettings
+    models: list[ModelSettings]
+    keys: list[KeySettings]
+    admin_networks: list[IPv4Network | IPv6Network]
     cors: CorsSettings
     host: str
     port: int
-    max_num_queued_reqs: int
-    resume_timeout: float
     send_timeout: float
     shutdown_timeout: float
+    keep_alive_seconds: float
+    idempotency_timeout: float
+    max_idempotency_bytes: int
     log_level: str

@@ -11,6 +11,7 @@ class ErrorCode(StrEnum):
     UNSUPPORTED_OPTION = "unsupported_option"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     PROMPT_TOO_LONG = "prompt_too_long"
+    INVALID_API_KEY = "invalid_api_key"
     FORBIDDEN = "forbidden"
     MODEL_NOT_FOUND = "model_not_found"
     ROUTE_NOT_FOUND = "route_not_found"
@@ -20,6 +21,8 @@ class ErrorCode(StrEnum):
     BODY_TOO_LARGE = "body_too_large"
     POISON_REQUEST = "poison_request"
     QUEUE_FULL = "queue_full"
+    QUEUE_TIMEOUT = "queue_timeout"
+    RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
     CLIENT_LEFT = "client_left"
     INTERNAL_ERROR = "internal_error"
     ENGINE_ERROR = "engine_error"
@@ -35,6 +38,7 @@ class Failure(Struct, array_like=True, frozen=True):
     code: ErrorCode
     message: str
     param: str | None = None
+    retry_after: int | None = None  # seconds, where they are known
 
 
 class RequestError(Exception):
@@ -46,7 +50,9 @@ class RequestError(Exception):
 
     @classmethod
     def of(cls, failure: Failure) -> Self:
-        return cls(failure.code, failure.message, failure.param)
+        error = cls(failure.code, failure.message)
+        error.failure = failure
+        return error
 
 
 def invalid(param: str | None, message: str) -> RequestError:

@@ -49,3 +49,4 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     calls: list[CallDelta] | None = None
     logprobs: list[Position] | None = None
     prompt_logprobs: list[Position] | None = None
+    is_preempted: bool = False  # the job lost its slot, and is the front's to send again

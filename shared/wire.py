@@ -9,6 +9,7 @@ from shared.capabilities import Capabilities
 from shared.errors import Failure
 from shared.outputs import Output
 from shared.prompts import Image, Prompt, ToolUse
+from shared.rank import Rank
 from shared.sampling import Sampling
 
 PROTOCOL_VERSION = 1
@@ -53,6 +54,7 @@ class Prepare(Struct, array_like=True, tag=True):
     prompt: Prompt
     sampling: Sampling
     attempt: int | None
+    rank: Rank = Rank.INTERACTIVE
 
 
 class Run(Struct, array_like=True, tag=True):
@@ -62,6 +64,7 @@ class Run(Struct, array_like=True, tag=True):
     attempt: int
     plan: Plan
     delivered_ids: list[int] = []
+    rank: Rank = Rank.INTERACTIVE
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -123,7 +126,7 @@ class Prepared(Struct, array_like=True, tag=True):
 
 
 class Load(Struct, array_like=True, frozen=True):
-    free_slots: int
+    running: int  # jobs that have a slot
     kv_usage: float  # from 0 to 1
 
 

@@ -16,4 +16,9 @@ def parse_flags(
 
     parser.error = refuse  # type: ignore[method-assign]
     parser.allow_abbrev = False
-    return parser.parse_args(flags)
+    args, unknown = parser.parse_known_args(flags)
+    if unknown:
+        # Without their values, as the flag may be a mistyped --api-key.
+        names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        refuse(f"unrecognized arguments: {' '.join(names or unknown)}")
+    return args

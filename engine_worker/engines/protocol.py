@@ -8,8 +8,9 @@ from engine_worker.parsing.parser import Parser
 from engine_worker.text.codec import Codec
 from shared.capabilities import Capabilities
 from shared.prompts import Prompt
+from shared.rank import Rank
 from shared.sampling import Sampling
-from shared.wire import Load, Plan
+from shared.wire import Plan
 
 
 class Scores(NamedTuple):
@@ -29,6 +30,18 @@ class Sampled(Struct, gc=False):
     cached_tokens: int = 0
     scores: list[Scores] | None = None
     prompt_scores: list[Scores] | None = None  # once, for every prompt token but the first
+
+
+class Ration(NamedTuple):
+    """What bulk sequences may have of a step. They get nothing while another reads its prompt."""
+
+    tokens: int  # read or made, in all
+    may_start: bool  # whether those that hold no memory yet may take some
+
+
+class Memory(NamedTuple):
+    kv_usage: float  # from 0 to 1
+    is_short: bool = False  # a sequence that is not bulk waits for memory
 
 
 class Engine(Protocol):
@@ -58,15 +71,15 @@ class Engine(Protocol):
 
     # These run on the loop's thread.
 
-    def add(self, staged: Any) -> None:
-        """Take a sequence, which waits inside the engine while no slot is free."""
+    def add(self, staged: Any, rank: Rank) -> None:
+        """Take a sequence. There are never more than `max_num_seqs`."""
 
     def abort(self, keys: list[int]) -> None:
         """Drop sequences. Some of them may have ended already."""
 
-    def step(self) -> list[Sampled]:
+    def step(self, ration: Ration | None) -> list[Sampled]:
         """Run the model once. An exception ends the worker."""
 
-    def load(self) -> Load: ...
+    def memory(self) -> Memory: ...
 
     def close(self) -> None: ...

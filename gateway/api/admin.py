@@ -1,34 +1,21 @@
-"""POST /admin/restart, and who may call such routes."""
+"""POST /admin/restart. `gate.py` decides who may call it."""
 
 import asyncio
-from ipaddress import IPv6Address, ip_address
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from gateway.api.service import Service
+from gateway.api.caller import Caller
 from shared.errors import ErrorCode, RequestError
 
-# With any of these, the address is a proxy's or a browser's, and says nothing of who is asking.
-_ON_BEHALF_OF_ANOTHER = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
 
-
-async def restart(service: Service, request: Request) -> JSONResponse:
-    _require_admin(service, request)
-    service.dispatcher.require_engine()
-    if trouble := await asyncio.shield(service.pool.restart()):
+async def restart(caller: Caller, request: Request) -> JSONResponse:
+    name = request.query_params.get("model")
+    services = [caller.resolve(name)[0]] if name else caller.visible_services
+    pools = [service.pool for service in services if service.pool.can_restart]
+    if not pools:
+        services[0].dispatcher.require_engine()
+    troubles = await asyncio.gather(*(asyncio.shield(pool.restart()) for pool in pools))
+    if trouble := "; ".join(filter(None, troubles)):
         raise RequestError(ErrorCode.RESTART_FAILED, f"The restart stopped, as {trouble}")
     return JSONResponse({"status": "ok"})
-
-
-def _require_admin(service: Service, request: Request) -> None:
-    assert request.client
-    address = ip_address(request.client.host)
-    if isinstance(address, IPv6Address):
-        address = address.ipv4_mapped or address
-    if not any(address in network for network in service.settings.admin_networks):
-        raise RequestError(ErrorCode.FORBIDDEN, f"{address} is not in --admin-networks.")
-    for name in _ON_BEHALF_OF_ANOTHER:
-        if name in request.headers:
-            message = f"Admin routes take no request from a proxy or a web page ({name} is set)."
-            raise RequestError(ErrorCode.FORBIDDEN, message)

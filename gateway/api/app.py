@@ -11,18 +11,23 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from gateway.api import admin, probes, tokenizer
+from gateway.api import admin, metrics, probes, status, tokenizer
+from gateway.api.caller import Caller
 from gateway.api.errors import INTERNAL_FAULT, error_response
+from gateway.api.gate import RATE_LIMIT_HEADERS, Gate
 from gateway.api.idempotency.routes import retriable
 from gateway.api.idempotency.store import KeyStore
+from gateway.api.keyring import Keyring
 from gateway.api.local_guard import LocalGuard
 from gateway.api.openai import chat, completions, models
+from gateway.api.request_id import RequestId
 from gateway.api.service import Service
 from gateway.api.unread_body import DiscardUnreadBody
-from gateway.settings import CorsSettings
+from gateway.settings import ServeSettings
 from shared.errors import ErrorCode, Failure, RequestError
 
-_Route = tuple[str, str, Callable[..., Awaitable[Response]]]
+_Endpoint = Callable[[Caller, Request], Awaitable[Response]]
+_Route = tuple[str, str, _Endpoint]
 
 # These take an `Idempotency-Key`.
 GENERATING_ROUTES = [
@@ -36,27 +41,36 @@ ROUTES: list[_Route] = [
     ("POST", "/detokenize", tokenizer.detokenize),
     ("GET", "/tokenizer_info", tokenizer.tokenizer_info),
     ("POST", "/admin/restart", admin.restart),
+    ("GET", "/metrics", metrics.metrics),
+    ("GET", "/status", status.status),
     ("GET", "/live", probes.live),
     ("GET", "/health", probes.health),
     ("GET", "/version", probes.version),
 ]
 
 
-def create_app(service: Service, cors: CorsSettings, loopback_name: str | None) -> ASGIApp:
-    """`loopback_name` is the host that the server listens on, if that is a loopback address."""
-    keys = KeyStore(service.settings.max_idempotency_bytes, service.settings.idempotency_timeout)
+def create_app(services: list[Service], settings: ServeSettings, is_loopback: bool) -> ASGIApp:
+    keyring, cors = Keyring(settings.keys), settings.cors
+    answers = KeyStore(settings.max_idempotency_bytes, settings.idempotency_timeout)
+
+    async def call(endpoint: _Endpoint, request: Request) -> Response:
+        key, request_id = request.scope["key"], request.scope["request_id"]
+        caller = Caller(services, keyring, key, request_id, settings.keep_alive_seconds)
+        return await endpoint(caller, request)
+
     routes: list[_Route] = [
-        ("POST", path, partial(retriable, keys, endpoint)) for path, endpoint in GENERATING_ROUTES
+        ("POST", path, partial(retriable, answers, endpoint))
+        for path, endpoint in GENERATING_ROUTES
     ]
     app = Starlette(
         routes=[
-            Route(path, partial(endpoint, service), methods=[method])
+            Route(path, partial(call, endpoint), methods=[method])
             for method, path, endpoint in [*routes, *ROUTES]
         ],
         exception_handlers={RequestError: _on_error, HTTPException: _on_error, 500: _on_error},
     )
     app.router.redirect_slashes = False
-    outer: ASGIApp = app
+    outer: ASGIApp = Gate(app, keyring, settings.admin_networks)
     if cors.origins:
         outer = CORSMiddleware(
             outer,
@@ -64,10 +78,11 @@ def create_app(service: Service, cors: CorsSettings, loopback_name: str | None) 
             allow_methods=cors.methods,
             allow_headers=cors.headers,
             allow_credentials=cors.credentials,
+            expose_headers=["x-request-id", "retry-after", *RATE_LIMIT_HEADERS],
         )
-    if loopback_name:
-        outer = LocalGuard(outer, loopback_name, cors.origins)
-    return DiscardUnreadBody(outer)
+    if is_loopback and keyring.is_empty:
+        outer = LocalGuard(outer, settings.host, cors.origins)
+    return DiscardUnreadBody(RequestId(outer))
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

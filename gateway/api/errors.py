@@ -10,6 +10,7 @@ _STATUS = {
     ErrorCode.UNSUPPORTED_OPTION: 400,
     ErrorCode.CONTEXT_LENGTH_EXCEEDED: 400,
     ErrorCode.PROMPT_TOO_LONG: 400,
+    ErrorCode.INVALID_API_KEY: 401,
     ErrorCode.FORBIDDEN: 403,
     ErrorCode.MODEL_NOT_FOUND: 404,
     ErrorCode.ROUTE_NOT_FOUND: 404,
@@ -19,6 +20,8 @@ _STATUS = {
     ErrorCode.BODY_TOO_LARGE: 413,
     ErrorCode.POISON_REQUEST: 422,
     ErrorCode.QUEUE_FULL: 429,
+    ErrorCode.QUEUE_TIMEOUT: 429,
+    ErrorCode.RATE_LIMIT_EXCEEDED: 429,
     ErrorCode.CLIENT_LEFT: 499,
     ErrorCode.INTERNAL_ERROR: 500,
     ErrorCode.ENGINE_ERROR: 500,
@@ -29,7 +32,7 @@ _STATUS = {
     ErrorCode.MODEL_LOADING: 503,
     ErrorCode.SHUTTING_DOWN: 503,
 }
-_RETRY_AFTER_SECONDS = {429: "1", 503: "5"}
+_RETRY_AFTER_SECONDS = {429: 1, 503: 5}
 
 INTERNAL_FAULT = Failure(ErrorCode.INTERNAL_ERROR, "The server met a fault.")
 
@@ -50,5 +53,7 @@ def error_response(failure: Failure, **beside: object) -> Response:
     status = _STATUS[failure.code]
     response = Response(error_body(failure, **beside), status, media_type="application/json")
     if status in _RETRY_AFTER_SECONDS:
-        response.headers["retry-after"] = _RETRY_AFTER_SECONDS[status]
+        response.headers["retry-after"] = str(failure.retry_after or _RETRY_AFTER_SECONDS[status])
+    elif status == 401:
+        response.headers["www-authenticate"] = "Bearer"
     return response

@@ -3,21 +3,30 @@
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from gateway.api.caller import Caller
 from gateway.api.errors import error_response
-from gateway.api.service import Service
 from gateway.version import VERSION
+from shared.errors import ErrorCode, RequestError
 
 
-async def live(service: Service, request: Request) -> JSONResponse:
+async def live(caller: Caller, request: Request) -> JSONResponse:
     return JSONResponse({"status": "ok"})
 
 
-async def health(service: Service, request: Request) -> Response:
-    replicas = [{"state": s.state, "restarts": s.restarts} for s in service.pool.supervisors]
-    if trouble := service.dispatcher.trouble:
-        return error_response(trouble, replicas=replicas)
-    return JSONResponse({"status": "ok", "replicas": replicas})
+async def health(caller: Caller, request: Request) -> Response:
+    """One model's trouble must not take the others out of a load balancer."""
+    services = caller.services
+    if name := request.query_params.get("model"):
+        services = [service for service in services if name in service.settings.names]
+    if not services:  # the route is public, so this does not list the models
+        raise RequestError(ErrorCode.MODEL_NOT_FOUND, "There is no such model.", "model")
+    supervisors = [supervisor for service in services for supervisor in service.pool.supervisors]
+    replicas = [{"state": s.state, "restarts": s.restarts} for s in supervisors]
+    troubles = list(filter(None, [service.dispatcher.trouble for service in services]))
+    if len(troubles) == len(services):
+        return error_response(troubles[0], replicas=replicas)
+    return JSONResponse({"status": "degraded" if troubles else "ok", "replicas": replicas})
 
 
-async def version(service: Service, request: Request) -> JSONResponse:
+async def version(caller: Caller, request: Request) -> JSONResponse:
     return JSONResponse({"version": VERSION})

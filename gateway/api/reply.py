@@ -7,6 +7,7 @@ from typing import Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.keep_alive import KeepAlive
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from shared.errors import ErrorCode, Failure, RequestError
@@ -37,16 +38,21 @@ class Encoder(Protocol):
 
 
 class Reply(Response):
-    def __init__(self, generation: Generation, encoder: Encoder, *, streamed: bool) -> None:
+    def __init__(
+        self, generation: Generation, encoder: Encoder, streamed: bool, keep_alive_seconds: float
+    ) -> None:
         self._generation = generation
         self._encoder = encoder
         self.streamed = streamed
+        self._keep_alive_seconds = keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abandon_on_disconnect(receive))
+        keep_alive = KeepAlive(send, self._keep_alive_seconds)
         try:
-            await self.send_to(send)
+            await self.send_to(keep_alive.send if self.streamed else send)
         finally:
+            keep_alive.stop()
             watcher.cancel()
 
     async def send_to(self, send: Send) -> bool:

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api.body import convert, read_fields
+from gateway.api.caller import Caller
 from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.request import Int32
 from gateway.api.openai.ruled_out import refuse_ruled_out
@@ -38,44 +39,50 @@ class DetokenizeRequest(msgspec.Struct):
     model: str | None = None
 
 
-async def tokenize(service: Service, request: Request) -> Response:
+async def tokenize(caller: Caller, request: Request) -> Response:
     fields = await read_fields(request)
     refuse_ruled_out(fields, disabled=frozenset())
+    service, model = caller.resolve(fields.get("model"), for_chat="messages" in fields)
     body: TokenizeText | TokenizeChat
     prompt: Prompt
     if "messages" in fields:
         body = convert(fields, TokenizeChat)
-        prompt = await chat_prompt(body, service, service.resolve(body.model, for_chat=True))
+        prompt = await chat_prompt(body, service, model)
     else:
         body = convert(fields, TokenizeText)
-        service.resolve(body.model)
         prompt = TextPrompt(body.prompt, body.add_special_tokens)
     context = service.dispatcher.require_engine().max_model_len
-    answer = await _ask(service, Tokenize(prompt, body.return_token_strs))
+    answer = await _ask(caller, service, Tokenize(prompt, body.return_token_strs))
     ids = answer.ids
     return _json(count=len(ids), max_model_len=context, tokens=ids, token_strs=answer.names)
 
 
-async def detokenize(service: Service, request: Request) -> Response:
+async def detokenize(caller: Caller, request: Request) -> Response:
     body = convert(await read_fields(request), DetokenizeRequest)
-    service.resolve(body.model)
+    service, _ = caller.resolve(body.model)
     engine = service.dispatcher.require_engine()
     for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
         engine.check_token_id("tokens", token)
-    return _json(prompt=(await _ask(service, Detokenize(body.tokens))).text)
+    return _json(prompt=(await _ask(caller, service, Detokenize(body.tokens))).text)
 
 
-async def tokenizer_info(service: Service, request: Request) -> Response:
+async def tokenizer_info(caller: Caller, request: Request) -> Response:
+    service, _ = caller.resolve(request.query_params.get("model"))
     info = service.dispatcher.require_engine().tokenizer_info
     template = service.settings.chat.template or info.get("chat_template")
     return _json(**{**info, "chat_template": template})
 
 
-async def _ask(service: Service, question: Question) -> Answer:
+async def _ask(caller: Caller, service: Service, question: Question) -> Answer:
     events: asyncio.Queue[Event] = asyncio.Queue()
-    service.dispatcher.require_room(1)
-    service.dispatcher.submit([Job(Source(question, prepare_only=True), events.put_nowait)])
-    event = await events.get()
+    service.dispatcher.admit(claim := caller.claim(), 1)
+    try:
+        service.dispatcher.submit(
+            [Job(Source(claim, question, prepare_only=True), events.put_nowait)]
+        )
+        event = await events.get()
+    finally:
+        claim.tenant.close_request()
     if isinstance(event, Failed):
         raise RequestError.of(event.failure)
     assert isinstance(event, Answered)

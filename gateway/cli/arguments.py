@@ -1,31 +1,54 @@
 """From the command line and the config file to settings."""
 
-import os
 import re
 from argparse import Namespace
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
-from gateway.cli.config_file import Config, read_config
-from gateway.cli.flags import COMMON_ENGINE_FLAGS, DEFAULT_MODEL, build_parser
-from gateway.cli.vllm_flags import NO_KEYS
+from gateway.cli import values
+from gateway.cli.config_file import Config, Section, read_config
+from gateway.cli.flags import COMMON_ENGINE_FLAGS, DEFAULT_MODEL, SERVER_FLAGS, build_parser
+from gateway.cli.keys import gather_keys, hide_keys_from_workers
 from gateway.profiles import Profiles, load_template
-from gateway.settings import ApiSettings, ChatSettings, CorsSettings, PoolSettings, ServeSettings
+from gateway.settings import (
+    ApiSettings,
+    ChatSettings,
+    CorsSettings,
+    ModelSettings,
+    PoolSettings,
+    QueueSettings,
+    ServeSettings,
+)
 from shared.errors import StartError
 from shared.settings import EngineSettings, ParserSettings, PromptPolicy
 
+MAX_MODELS = 64
+
 
 def parse_arguments(arguments: list[str]) -> ServeSettings:
-    if os.environ.get("VLLM_API_KEY"):  # its owner expects a server that is closed to others
-        raise StartError(f"VLLM_API_KEY is set, but {NO_KEYS}")
-    args, engine_flags, config = _parse([_with_dashes(word) for word in arguments])
-    for flag in COMMON_ENGINE_FLAGS:
-        if (value := getattr(args, flag)) is not None:
-            engine_flags += [flag, value]
-    api = _api(args, Profiles(config.profiles))
+    words = [_with_dashes(word) for word in arguments]
+    file = build_parser().parse_known_args(words)[0].config
+    config = read_config(file, SERVER_FLAGS) if file else Config()
+    args, engine_flags = _parse(words, config.top)
+    if config.models:
+        if args.model is not None:
+            raise StartError(f"{args.model!r} is named as the model, but {file} lists `models`")
+        models = _listed_models(words, config, file)
+    else:
+        args.model = DEFAULT_MODEL if args.model is None else args.model
+        models = [_model(args, engine_flags, config.top)]
+    served = [name for model in models for name in {*model.api.names, *model.api.adapters}]
+    if twice := [name for name in served if served.count(name) > 1]:
+        raise StartError(f"two of `models` are named {twice[0]!r}: set `served-model-name` in each")
+    keys = gather_keys(args, config.keys, set(served))
+    hide_keys_from_workers(config.keys)
+    if args.admin_networks is None:
+        args.admin_networks = [] if keys else [values.networks("127.0.0.0/8,::1")]
     return ServeSettings(
-        pool=PoolSettings(_engine(args, engine_flags, api.chat), args.replicas, args.stall_timeout),
-        api=api,
+        models=[replace(m, queue=replace(m.queue, is_shared=len(keys) > 1)) for m in models],
+        keys=keys,
+        admin_networks=[*chain(*args.admin_networks)],
         cors=CorsSettings(
             origins=[*chain(*args.allowed_origins)],
             methods=[method.upper() for method in chain(*args.allowed_methods)],
@@ -34,32 +57,64 @@ def parse_arguments(arguments: list[str]) -> ServeSettings:
         ),
         host=args.host,
         port=args.port,
-        max_num_queued_reqs=args.max_num_queued_reqs,
-        resume_timeout=args.resume_timeout,
         send_timeout=args.send_timeout,
         shutdown_timeout=args.shutdown_timeout,
+        keep_alive_seconds=args.sse_keep_alive_interval,
+        idempotency_timeout=args.idempotency_timeout,
+        max_idempotency_bytes=args.max_idempotency_bytes,
         log_level=args.log_level,
     )
 
 
-def _parse(words: list[str]) -> tuple[Namespace, list[str], Config]:
+def _parse(words: list[str], section: Section) -> tuple[Namespace, list[str]]:
     parser = build_parser()
     args, engine_flags = parser.parse_known_args(words)
-    config = read_config(args.config) if args.config else Config()
     # MODEL is not declared, or argparse would take the value of an engine's flag for it.
     model = args.model
     if engine_flags and not engine_flags[0].startswith("-"):
         if model:
             raise StartError(f"two models are named: {model!r} and {engine_flags[0]!r}")
         model = engine_flags.pop(0)
-    if config.flags:
+    if section.flags:
         # Of a flag that is given twice the last counts, so the file's come first. The flag
         # between the two keeps a list at the file's end from taking in MODEL.
-        _, file_flags = parser.parse_known_args(["serve", *config.flags])
-        args, _ = parser.parse_known_args(["serve", *config.flags, "--config=", *words[1:]])
+        _, file_flags = parser.parse_known_args(["serve", *section.flags])
+        args, _ = parser.parse_known_args(["serve", *section.flags, "--config=", *words[1:]])
         engine_flags = file_flags + engine_flags
-    args.model = next(name for name in (model, config.model, DEFAULT_MODEL) if name is not None)
-    return args, engine_flags, config
+    args.model = section.model if model is None else model
+    return args, engine_flags
+
+
+def _listed_models(words: list[str], config: Config, file: str) -> list[ModelSettings]:
+    """What the top of the file says holds for each, unless it says otherwise."""
+    if len(config.models) > MAX_MODELS:
+        raise StartError(f"{file} lists more than {MAX_MODELS} `models`")
+    models, top = [], config.top
+    for place, own in enumerate(config.models):
+        section = Section(own.model, top.flags + own.flags, own.profiles or top.profiles)
+        try:
+            models.append(_model(*_parse(words, section), section))
+        except StartError as error:
+            raise StartError(f"in {file}, at `models[{place}]`: {error}") from None
+    return models
+
+
+def _model(args: Namespace, engine_flags: list[str], section: Section) -> ModelSettings:
+    for flag in COMMON_ENGINE_FLAGS:
+        if (value := getattr(args, flag)) is not None:
+            engine_flags += [flag, value]
+    api = _api(args, Profiles(section.profiles))
+    engine = _engine(args, engine_flags, api.chat)
+    return ModelSettings(
+        pool=PoolSettings(engine, args.replicas, args.stall_timeout, [*chain(*args.gpus)]),
+        queue=QueueSettings(
+            max_jobs=args.max_num_queued_reqs,
+            max_tokens=args.max_num_queued_tokens,
+            resume_timeout=args.resume_timeout,
+            routing=args.routing,
+        ),
+        api=api,
+    )
 
 
 def _api(args: Namespace, profiles: Profiles) -> ApiSettings:
@@ -85,9 +140,6 @@ def _api(args: Namespace, profiles: Profiles) -> ApiSettings:
         tokens_as_ids=args.return_tokens_as_token_ids,
         log_requests=args.enable_log_requests,
         max_log_len=args.max_log_len,
-        admin_networks=[*chain(*args.admin_networks)],
-        idempotency_timeout=args.idempotency_timeout,
-        max_idempotency_bytes=args.max_idempotency_bytes,
     )
 
 

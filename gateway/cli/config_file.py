@@ -1,33 +1,46 @@
-"""Reads --config. Its keys are the flags' names, as in vLLM's YAML, and `profiles`."""
+"""Reads --config. Its keys are the flags' names, as in vLLM's YAML, and three kinds of list."""
 
 import json
+import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from gateway.profiles import Profile
+from gateway.settings import KeySettings
 from shared.errors import StartError
+
+T = TypeVar("T")
 
 
 @dataclass
-class Config:
+class Section:
+    """The top of the file, or one of its `models`."""
+
     model: str | None = None
     flags: list[str] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
 
 
-def read_config(name: str) -> Config:
+@dataclass
+class Config:
+    top: Section = field(default_factory=Section)
+    models: list[Section] = field(default_factory=list)
+    keys: list[KeySettings] = field(default_factory=list)
+
+
+def read_config(name: str, server_flags: set[str]) -> Config:
     entries = _with_underscores(_load(Path(name).expanduser()))
-    config = Config()
-    if (model := entries.pop("model", None)) is not None:
-        config.model = str(model)
-    config.profiles = _profiles(name, entries.pop("profiles", None) or [])
-    for key, value in entries.items():
-        config.flags += _flag(key.replace("_", "-"), value)
-    return config
+    try:
+        keys = _convert("keys", _tables("keys", entries.pop("keys", None)), KeySettings)
+        tables = _tables("models", entries.pop("models", None))
+        models = [_model(f"models[{n}]", table, server_flags) for n, table in enumerate(tables)]
+        return Config(_section("", entries), models, keys)
+    except StartError as error:
+        raise StartError(f"in {name}: {error}") from None
 
 
 def _load(path: Path) -> dict[Any, Any]:
@@ -40,6 +53,10 @@ def _load(path: Path) -> dict[Any, Any]:
         entries = read(path.read_text("utf-8-sig")) or {}  # type: ignore[operator]
     except UnicodeDecodeError:
         raise StartError(f"--config {path} must be saved as UTF-8") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = re.sub(r"'[^']{3,}'", "…", str(error.problem))
+        raise StartError(f"cannot read --config {path}: {problem} (at line {line})") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise StartError(f"cannot read --config {path}: {error}") from error
     if not isinstance(entries, dict):
@@ -47,22 +64,46 @@ def _load(path: Path) -> dict[Any, Any]:
     return entries
 
 
+def _model(where: str, entries: dict[str, Any], server_flags: set[str]) -> Section:
+    for key in entries:
+        if (flag := key.replace("_", "-")) in {*server_flags, "keys", "models"}:
+            raise StartError(f"`{where}.{flag}` is for the whole server: put it at the file's top")
+    if not entries.get("model"):
+        raise StartError(f"`{where}.model` is missing")
+    return _section(f"{where}.", entries)
+
+
+def _section(where: str, entries: dict[str, Any]) -> Section:
+    model = entries.pop("model", None)
+    profiles = _tables(f"{where}profiles", entries.pop("profiles", None))
+    return Section(
+        None if model is None else str(model),
+        [word for key, value in entries.items() for word in _flag(key.replace("_", "-"), value)],
+        _convert(f"{where}profiles", profiles, Profile),
+    )
+
+
 def _with_underscores(entries: dict[Any, Any]) -> dict[str, Any]:
     return {str(key).lstrip("-").replace("-", "_"): value for key, value in entries.items()}
 
 
-def _profiles(name: str, listed: Any) -> list[Profile]:
+def _tables(where: str, listed: Any) -> list[dict[str, Any]]:
+    listed = listed or []
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
-        raise StartError(f"in {name}, `profiles` must be a list; in TOML, write [[profiles]]")
-    entries = [_with_underscores(entry) for entry in listed]
-    for entry in entries:
-        for key in ("match", "stop"):
-            if isinstance(entry.get(key), str):
-                entry[key] = [entry[key]]
+        header = re.sub(r"\[\d+\]", "", where)
+        raise StartError(f"`{where}` must be a list of tables; in TOML, write [[{header}]]")
+    return [_with_underscores(entry) for entry in listed]
+
+
+def _convert(where: str, tables: list[dict[str, Any]], kind: type[T]) -> list[T]:
+    for table in tables:
+        for key in ("match", "stop", "models"):
+            if isinstance(table.get(key), str):
+                table[key] = [table[key]]
     try:
-        return msgspec.convert(entries, list[Profile])
+        return msgspec.convert(tables, list[kind], strict=False)  # type: ignore[valid-type]
     except msgspec.ValidationError as error:
-        raise StartError(f"in {name}: {str(error).replace('`$', '`profiles')}") from None
+        raise StartError(str(error).replace("`$", f"`{where}")) from None
 
 
 def _flag(name: str, value: Any) -> list[str]:

@@ -18,6 +18,13 @@ COMMON_ENGINE_FLAGS = {
     "--max-model-len": ("N", "the context length (default: the model's own)"),
     "--max-num-seqs": ("N", "sequences that run at a time"),
 }
+# The others can differ between the models of a config file.
+SERVER_FLAGS = {
+    *("config", "host", "port", "state-dir", "log-level", "uvicorn-log-level"),
+    *("api-key", "admin-key", "admin-networks", "sse-keep-alive-interval"),
+    *("shutdown-timeout", "send-timeout", "idempotency-timeout", "max-idempotency-bytes"),
+    *("allowed-origins", "allowed-methods", "allowed-headers", "allow-credentials"),
+}
 _EPILOG = """\
 Other flags go to the engine, and come after MODEL. The vllm engine takes vLLM's engine flags.
 The portable engine also takes --device, --revision, --trust-remote-code, --max-logprobs,
@@ -46,6 +53,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_server(serve.add_argument)
     _add_engine(serve.add_argument_group("model and engine").add_argument)
+    _add_access(serve.add_argument_group("keys").add_argument)
+    _add_queue(serve.add_argument_group("queue").add_argument)
     _add_reliability(serve.add_argument_group("faults (times are in seconds)").add_argument)
     _add_chat(serve.add_argument_group("chat").add_argument)
     _add_policy(serve.add_argument_group("requests").add_argument)
@@ -58,13 +67,6 @@ def _add_server(add: Any) -> None:
     add("--config", metavar="FILE", help="flags in a TOML or YAML file; the command line wins")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=values.port, default=8000, help="default: %(default)s; 0 takes a free one")
-    add(
-        "--max-num-queued-reqs",
-        type=values.count,
-        default=10_000,
-        metavar="N",
-        help="sequences that may wait for the engine; more get a 429 (default: %(default)s)",
-    )
     state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
     add(
         "--state-dir",
@@ -98,6 +100,46 @@ def _add_engine(add: Any) -> None:
     )
 
 
+def _add_access(add: Any) -> None:
+    add("--api-key", nargs="+", metavar="KEY", help="keys for clients (default: $HEADRACE_API_KEY)")
+    add(
+        "--admin-key",
+        nargs="+",
+        metavar="KEY",
+        help="keys that may also call /admin routes (default: $HEADRACE_ADMIN_KEY)",
+    )
+    add(
+        "--admin-networks",
+        type=values.networks,
+        nargs="*",
+        metavar="CIDR",
+        help="clients that may call /admin routes with no key (default: loopback, if none is set)",
+    )
+
+
+def _add_queue(add: Any) -> None:
+    for flag, read, default, meaning in (
+        ("--max-num-queued-reqs", values.count, "10000", "sequences"),
+        ("--max-num-queued-tokens", values.size, "10m", "prompt tokens"),
+    ):
+        meaning += f" that may wait for the engine; more get a 429 (default: {default})"
+        add(flag, type=read, default=default, metavar="N", help=meaning)
+    add(
+        "--sse-keep-alive-interval",
+        type=values.seconds,
+        default=15,
+        metavar="S",
+        help="send a comment on a stream that is silent so long; 0 for never (default: 15)",
+    )
+    add(
+        "--routing",
+        type=str.lower,
+        choices=["prefix", "least-loaded"],
+        default="prefix",
+        help="how a replica is chosen (default: %(default)s)",
+    )
+
+
 def _add_reliability(add: Any) -> None:
     add(
         "--replicas",
@@ -105,6 +147,14 @@ def _add_reliability(add: Any) -> None:
         default=1,
         metavar="N",
         help="workers, each with a copy of the model (default: %(default)s)",
+    )
+    add(
+        "--gpus",
+        type=values.words,
+        nargs="+",
+        default=[],
+        metavar="ID",
+        help="the GPUs that this model's replicas share out (default: an even part of all)",
     )
     for flag, read, default, meaning in (
         ("--stall-timeout", values.ample_seconds, 30, "replace a worker that makes no progress"),
@@ -120,14 +170,6 @@ def _add_reliability(add: Any) -> None:
         default="256M",
         metavar="N",
         help="memory for answers that are kept for retries (default: %(default)s)",
-    )
-    add(
-        "--admin-networks",
-        type=values.networks,
-        nargs="*",
-        default=[values.networks("127.0.0.0/8,::1")],
-        metavar="CIDR",
-        help="clients that may call /admin routes (default: loopback)",
     )
 
 

@@ -20,7 +20,8 @@ def main() -> int:
         logging.basicConfig(format=LOG_FORMAT, datefmt=LOG_TIME_FORMAT)
         log.setLevel(settings.log_level.upper())
         logging.getLogger("headrace.requests").setLevel(logging.INFO)  # it has a flag of its own
-        if settings.pool.engine.model == DEFAULT_MODEL and DEFAULT_MODEL not in sys.argv:
+        models = [model.pool.engine.model for model in settings.models]
+        if models == [DEFAULT_MODEL] and DEFAULT_MODEL not in sys.argv:
             log.info("Serving a small model. For another: headrace serve HUB_NAME_OR_FOLDER")
         trouble = uvloop.run(run_server(settings))
     except StartError as error:

@@ -12,16 +12,15 @@ _HARMLESS_SWITCHES = (
     *("enable-prompt-tokens-details", "enable-tokenizer-info-endpoint", "enable-log-deltas"),
     *("disable-uvicorn-access-log", "disable-log-stats", "disable-log-requests"),
     *("disable-fastapi-docs", "disable-frontend-multiprocessing", "log-error-stack"),
+    "enable-request-id-headers",
 )
 _HARMLESS_VALUES = ("disable-access-log-for-endpoints",)
 
 _PROXY = "put a reverse proxy in front for that"
-NO_KEYS = "Headrace checks no API keys; " + _PROXY
 _REFUSED = {
-    NO_KEYS: ("api-key",),
     _PROXY: (
         *("ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "ssl-ciphers"),
-        *("enable-ssl-refresh", "root-path", "middleware", "enable-request-id-headers"),
+        *("enable-ssl-refresh", "root-path", "middleware"),
         *("h11-max-incomplete-event-size", "h11-max-header-count"),
     ),
     "use --host and --port": ("uds", "grpc", "grpc-port"),
@@ -33,7 +32,7 @@ _REFUSED = {
         *("api-server-count", "headless", "enable-scale-out", "data-parallel-supervisor-port"),
     ),
     "there is no equivalent, so leave it out": (
-        *("tool-server", "tokens-only", "enable-offline-docs", "sse-keep-alive-interval"),
+        *("tool-server", "tokens-only", "enable-offline-docs"),
         *("enable-per-request-metrics", "enable-server-load-tracking", "fingerprint-mode"),
         *("fingerprint-value", "cohere-format", "cohere-is-reasoning-model"),
         *("anthropic-disabled-thinking-effort", "enable-flash-late-interaction"),

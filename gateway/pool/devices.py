@@ -5,6 +5,7 @@ import os
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 log = logging.getLogger("headrace")
 
@@ -17,21 +18,37 @@ class Share:
     gpus: str | None = None
 
 
-def share_out(replicas: int, environment: Mapping[str, str]) -> list[Share]:
-    if replicas == 1:
-        return [Share({})]
+def share_out(
+    wants: list[tuple[int, list[str]]], environment: Mapping[str, str]
+) -> list[list[Share]]:
+    """Each model wants a number of replicas, and may name its GPUs. The others share the rest."""
+    if wants == [(1, [])]:
+        return [[Share({})]]
     # Compute threads wait for each other, so there must be no more of them than cores.
-    threads = max(1, (_core_count() - 1) // replicas)
-    common = {"OMP_NUM_THREADS": environment.get("OMP_NUM_THREADS", str(threads))}
-    variable, gpus = _gpus(environment)
-    if not gpus:
-        return [Share(common)] * replicas
-    if len(gpus) < replicas:
+    total = sum(replicas for replicas, _ in wants)
+    threads = environment.get("OMP_NUM_THREADS", str(max(1, (_core_count() - 1) // total)))
+    common = {"OMP_NUM_THREADS": threads} if total > 1 else {}
+    variable, visible = _gpus(environment)
+    named = {gpu for _, gpus in wants for gpu in gpus}
+    rest = [gpu for gpu in visible if gpu not in named] or visible
+    of_rest = iter(_split(rest, sum(replicas for replicas, gpus in wants if not gpus)))
+    lists = [
+        _split(gpus, replicas) if gpus else [next(of_rest) for _ in range(replicas)]
+        for replicas, gpus in wants
+    ]
+    taken = [gpu for listed in chain(*lists) if listed for gpu in listed.split(",")]
+    if len(set(taken)) < len(taken):
         log.warning("Replicas share GPUs, so each needs a lower --gpu-memory-utilization")
-    each = max(1, len(gpus) // replicas)
-    starts = [number * each % len(gpus) for number in range(replicas)]
-    lists = [",".join(gpus[start : start + each]) for start in starts]
-    return [Share({**common, variable: listed}, listed) for listed in lists]
+    return [
+        [Share({**common, variable: gpus}, gpus) if gpus else Share(common) for gpus in of_model]
+        for of_model in lists
+    ]
+
+
+def _split(gpus: list[str], replicas: int) -> list[str]:
+    each = max(1, len(gpus) // max(1, replicas))
+    starts = [number * each % max(1, len(gpus)) for number in range(replicas)]
+    return [",".join(gpus[start : start + each]) for start in starts]
 
 
 def _gpus(environment: Mapping[str, str]) -> tuple[str, list[str]]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from gateway.pool.backoff import Backoff
 from gateway.pool.worker import Worker
+from gateway.queue.replica import Replica
 from shared.errors import StartError
 
 log = logging.getLogger("headrace")
@@ -15,12 +16,14 @@ class Supervisor:
     def __init__(
         self,
         number: int,
+        model: str | None,
         new_worker: Callable[[], Worker],
         loading: asyncio.Lock,
         on_change: Callable[[], None],
     ) -> None:
         """`loading` is shared with replicas on the same device, which must load in turn."""
         self.number = number
+        self.name = f"{number} of {model!r}" if model else str(number)
         self.failure: str | None = None  # once it has given up
         self.restarts = 0
         self._new_worker = new_worker
@@ -29,6 +32,10 @@ class Supervisor:
         self._backoff = Backoff()
         self._worker: Worker | None = None  # the last one that was ready
         self._started = asyncio.Event()
+
+    @property
+    def replica(self) -> Replica | None:
+        return self._worker.replica if self._worker else None
 
     @property
     def state(self) -> str:
@@ -67,7 +74,7 @@ class Supervisor:
             except StartError as error:
                 if (delay := self._backoff.after_failed_start()) is None:
                     return await self._give_up(str(error))
-                log.error("Replica %d will try again in %g s: %s", self.number, delay, error)
+                log.error("Replica %s will try again in %g s: %s", self.name, delay, error)
                 await asyncio.sleep(delay)
             else:
                 return None
@@ -89,7 +96,7 @@ class Supervisor:
                 raise StartError(worker.life.result())
             if instead_of:
                 self.restarts += 1
-                log.info("Replica %d has a new worker", self.number)
+                log.info("Replica %s has a new worker", self.name)
             self._worker, self.failure = worker, None
             self._backoff.on_start()
             self._started.set()

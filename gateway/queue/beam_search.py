@@ -7,6 +7,7 @@ from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from gateway.queue.job import Job
+from gateway.queue.tenant import Claim
 from shared.outputs import Candidate, Output
 from shared.prompts import Prompt
 from shared.sampling import Sampling
@@ -25,6 +26,7 @@ class BeamSearch(Generation):
     def __init__(
         self,
         dispatcher: Dispatcher,
+        claim: Claim,
         prompts: list[Prompt],
         sampling: Sampling,
         n: int,
@@ -42,7 +44,7 @@ class BeamSearch(Generation):
             stop_token_ids=[],
             ignore_eos=True,
         )
-        super().__init__(dispatcher, prompts, probe, jobs_per_prompt=1, streamed=False)
+        super().__init__(dispatcher, claim, prompts, probe, jobs_per_prompt=1, streamed=False)
         self.choices_per_prompt = n
         self._asked = sampling
         self._width = width

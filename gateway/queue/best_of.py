@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
+from gateway.queue.tenant import Claim
 from shared.outputs import Output
 from shared.prompts import Prompt
 from shared.sampling import Sampling
@@ -16,13 +17,16 @@ class BestOf(Generation):
     def __init__(
         self,
         dispatcher: Dispatcher,
+        claim: Claim,
         prompts: list[Prompt],
         sampling: Sampling,
         n: int,
         best_of: int,
     ) -> None:
         scored = replace(sampling, logprobs=sampling.logprobs or 0)
-        super().__init__(dispatcher, prompts, scored, jobs_per_prompt=best_of, streamed=False)
+        super().__init__(
+            dispatcher, claim, prompts, scored, jobs_per_prompt=best_of, streamed=False
+        )
         self.choices_per_prompt = n
 
     async def read_to_end(self) -> list[Delta]:

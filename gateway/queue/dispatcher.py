@@ -1,16 +1,26 @@
 """Keeps every job from its arrival to its end, whatever becomes of the workers."""
 
+import time
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
+from gateway.queue.backlog import Backlog, guess_tokens
 from gateway.queue.blame import Blame, Death
 from gateway.queue.events import Answered
 from gateway.queue.job import Job
+from gateway.queue.meter import Meter
 from gateway.queue.replica import Replica
 from gateway.queue.router import Router
+from gateway.queue.tenant import Claim
+from gateway.settings import QueueSettings
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError
 from shared.outputs import Output
 from shared.wire import Plan, Prepared, Step, Verdict
+
+# Bulk work that gets no token for this long, while chats do, is overdue.
+OVERDUE_SECONDS = 10
 
 _LOADING = Failure(ErrorCode.MODEL_LOADING, "The model is still loading.")
 _RESTARTING = Failure(ErrorCode.ENGINE_LOST, "The engine is restarting.")
@@ -18,19 +28,23 @@ _STALLED = Failure(ErrorCode.ENGINE_STALLED, "The engine is making no progress."
 
 
 class Dispatcher:
-    def __init__(self, max_queued_jobs: int, resume_timeout: float) -> None:
+    def __init__(
+        self, settings: QueueSettings, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.capabilities: Capabilities | None = None
-        self._max_queued_jobs = max_queued_jobs
-        self._resume_timeout = resume_timeout
+        self.backlog = Backlog(settings)
+        self.meter = Meter()
+        self._resume_timeout = settings.resume_timeout
+        self._clock = clock
         self._expected_replicas = 1
         self._jobs: dict[int, Job] = {}
         self._blame = Blame()
-        self._router = Router(self._blame, self._fail)
+        self._router = Router(settings, self._blame, self._fail, clock)
         self._replicas = self._router.replicas
-        self._windows = 0  # as it was when a worker last came, so an outage refuses nobody
         self._outage: Failure | None = _LOADING  # ends when a worker comes
         self._closing: Failure | None = None  # does not
-        self._outage_seconds = self._suspects_seconds = 0.0
+        self._outage_seconds = self._suspects_seconds = self._starved_seconds = 0.0
+        self._tokens_when_fed = [0, 0]
 
     # For requests.
 
@@ -55,20 +69,19 @@ class Dispatcher:
             return None
         return _STALLED if staying else _RESTARTING
 
-    def require_room(self, job_count: int) -> None:
+    def admit(self, claim: Claim, job_count: int) -> None:
+        """Opens a request of the claim's tenant, which the caller must close."""
         self.require_engine()
+        claim.tenant.require_allowance()
         # A cancelled job's prompt still waits in its worker until it has been prepared.
-        held = max(len(self._jobs), sum(len(r.preparing) for r in self._replicas.values()))
-        if held + job_count > self._windows + self._max_queued_jobs:
-            raise RequestError(
-                ErrorCode.QUEUE_FULL,
-                f"The queue is full: it holds {self._max_queued_jobs} sequences. Try again later.",
-            )
+        preparing = sum(len(replica.preparing) for replica in self._replicas.values())
+        self.backlog.require_room(claim, job_count + max(0, preparing - len(self._jobs)))
+        claim.tenant.open_request()
 
     def submit(self, jobs: list[Job]) -> None:
-        """Start jobs of one source, which is prepared once. Call `require_room` first."""
-        for job in jobs:
-            self._jobs[job.id] = job
+        """Start jobs of one source, which is prepared once. Call `admit` first."""
+        self._hold(jobs)
+        self.backlog.set_unread(jobs[0], guess_tokens(jobs[0].source.content))
         jobs[0].followers = jobs[1:]
         self._router.add(jobs[0])
         self._router.route()
@@ -77,15 +90,15 @@ class Dispatcher:
         """Queue jobs that have plans. They carry on an accepted request, so they need no room."""
         if self._outage:
             raise RequestError.of(self._outage)
+        self._hold(jobs)
         for job in jobs:
-            self._jobs[job.id] = job
             self._router.add(job)
         self._router.route()
 
     def cancel(self, jobs: list[Job]) -> None:
         """Jobs that were submitted together are cancelled together."""
         for job in jobs:
-            self._drop(job)
+            self._drop(job, "abort")
         self._router.route()
 
     # For the pool.
@@ -97,7 +110,7 @@ class Dispatcher:
     def on_hello(self, worker: int, replica: Replica, capabilities: Capabilities) -> None:
         self.capabilities = capabilities
         self._replicas[worker] = replica
-        self._windows = sum(replica.window for replica in self._replicas.values())
+        self.backlog.slots = sum(replica.slots for replica in self._replicas.values())
         self._outage = None
         self._router.route()
 
@@ -109,10 +122,11 @@ class Dispatcher:
 
     def on_step(self, step: Step) -> None:
         if replica := self._replicas.get(step.worker):
-            replica.load = step.load
             for _ in range(step.aborts):
                 self._forget_if_gone(replica.aborting.popleft())
+            held = len(self._jobs)
             self._deliver(replica, step.outputs)
+            replica.note_step(step.load, finishes=held - len(self._jobs))
             self._router.route()
 
     def on_worker_gone(self, worker: int, death: Death | None) -> None:
@@ -125,6 +139,9 @@ class Dispatcher:
         for job in jobs:
             self._forget_if_gone(job)
         held = replica.running | replica.preparing
+        self.meter.resumes += len(replica.running)
+        for job in list(replica.running.values()):
+            replica.release(job)
         self._router.add_first([job for job in jobs if job.id in held and job.id in self._jobs])
         self._router.route()
 
@@ -138,6 +155,7 @@ class Dispatcher:
         if self._outage_seconds > self._resume_timeout and not self._outage:
             message = f"The engine stopped, and did not return within {self._resume_timeout:g} s."
             self.end_all(Failure(ErrorCode.ENGINE_LOST, message))
+        self._watch_for_starving(seconds)
         self._router.route()
 
     def refuse_new(self, failure: Failure) -> None:
@@ -147,6 +165,21 @@ class Dispatcher:
         self._outage = failure
         for job in list(self._jobs.values()):
             self._fail(job, failure)
+
+    def _watch_for_starving(self, seconds: float) -> None:
+        (chats_then, bulk_then), (chats, bulk) = self._tokens_when_fed, self.meter.generated_tokens
+        self._starved_seconds += seconds
+        is_overdue = self._starved_seconds >= OVERDUE_SECONDS
+        if bulk > bulk_then or not self.backlog.bulk.jobs or is_overdue:
+            self._starved_seconds, self._tokens_when_fed = 0, [chats, bulk]
+        if is_overdue and bulk == bulk_then and chats > chats_then:
+            self._router.promote_bulk()
+
+    def _hold(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._jobs[job.id] = job
+            job.arrived_at = self._clock()
+            self.backlog.add(job)
 
     def _settle(self, replica: Replica, verdict: Verdict) -> None:
         job = replica.preparing.pop(verdict.job)
@@ -165,6 +198,11 @@ class Dispatcher:
         jobs, first.followers = [first, *first.followers], []
         for offset, job in enumerate(jobs):
             job.accept(_reseeded(plan, offset))
+        self.meter.on_prompt(first)
+        self.backlog.set_unread(first, first.prompt_length)
+        if first.attempt:  # it started before its length was known
+            first.share.charge(first.prompt_length)
+        for job in jobs:
             if job.source.prepare_only:
                 self._finish(job)
             elif job.id not in replica.running:
@@ -173,35 +211,54 @@ class Dispatcher:
         first.early_outputs.clear()
 
     def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
+        now = self._clock()
         for output in outputs:
             job = replica.running.get(output.job)
             if job is None or job.attempt != output.attempt:
                 continue
             if job.plan is None:
                 job.early_outputs.append(output)
-                continue
-            job.record(output)
-            if output.finish or output.failure:
-                del replica.running[job.id]
-                self._finish(job)
-            elif self._blame.records:
-                self._blame.on_progress(job, finished=False)
+            elif output.is_preempted:
+                self.meter.preemptions += 1
+                replica.release(job)
+                self._router.add_first([job])
+            else:
+                self._advance(replica, job, output, now)
+
+    def _advance(self, replica: Replica, job: Job, output: Output, now: float) -> None:
+        job.record(output)
+        job.share.charge(len(output.token_ids))
+        if job.unread_tokens:
+            self.backlog.set_unread(job, 0)
+        if output.failure:
+            self.meter.finishes["error"] += 1
+        else:
+            self.meter.on_tokens(job, output, now)
+        if output.finish or output.failure:
+            replica.release(job)
+            self._finish(job)
+        elif self._blame.records:
+            self._blame.on_progress(job, finished=False)
 
     def _finish(self, job: Job) -> None:
         del self._jobs[job.id]
+        self.backlog.remove(job)
         if self._blame.records:
             self._blame.on_progress(job, finished=True)
             self._blame.on_gone(job)
 
     def _fail(self, first: Job, failure: Failure) -> None:
         for job in (first, *first.followers):
-            if self._drop(job):
+            if self._drop(job, "error"):
                 job.fail(failure)
 
-    def _drop(self, job: Job) -> bool:
+    def _drop(self, job: Job, reason: str) -> bool:
         if self._jobs.pop(job.id, None) is None:
             return False
+        if job.plan:
+            self.meter.finishes[reason] += 1
         self._router.remove(job)
+        self.backlog.remove(job)
         self._blame.on_gone(job)
         return True
 

@@ -7,7 +7,8 @@ from typing import Self
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Accepted, Delta, Event, Failed, merge
 from gateway.queue.job import Job, Source
-from shared.errors import Failure, RequestError, invalid
+from gateway.queue.tenant import Claim
+from shared.errors import ErrorCode, Failure, RequestError, invalid
 from shared.outputs import Output
 from shared.prompts import Prompt
 from shared.sampling import Sampling
@@ -29,6 +30,7 @@ class Generation:
     def __init__(
         self,
         dispatcher: Dispatcher,
+        claim: Claim,
         prompts: list[Prompt],
         sampling: Sampling,
         *,
@@ -36,7 +38,8 @@ class Generation:
         streamed: bool,
     ) -> None:
         self._dispatcher = dispatcher
-        self._sources = [Source(prompt, sampling, self._prepare_only) for prompt in prompts]
+        self._sources = [Source(claim, prompt, sampling, self._prepare_only) for prompt in prompts]
+        self.claim = claim
         self._sampling = sampling
         self._per_prompt = self.choices_per_prompt = jobs_per_prompt
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -49,9 +52,12 @@ class Generation:
         self._plans: dict[int, Plan] = {}
         self._unread: dict[int, list[Output]] = {}
         self._failure: Failure | None = None
+        self._deadline: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
-        self._dispatcher.require_room(len(self._jobs))
+        self._dispatcher.admit(self.claim, len(self._jobs))
+        if seconds := self.claim.queue_timeout:
+            self._deadline = asyncio.get_running_loop().call_later(seconds, self._stop_waiting)
         for start in range(0, len(self._jobs), self._per_prompt):
             self._dispatcher.submit(self._jobs[start : start + self._per_prompt])
         return self
@@ -59,6 +65,9 @@ class Generation:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        self.claim.tenant.close_request()
+        if self._deadline:
+            self._deadline.cancel()
         if self._unfinished:
             self._dispatcher.cancel(self._jobs)
 
@@ -106,6 +115,11 @@ class Generation:
         while not self.done:
             deltas += await self.read()
         return sorted(deltas, key=lambda delta: delta.index)
+
+    def _stop_waiting(self) -> None:
+        if not any(job.delivered_ids or job.first_token_at for job in self._jobs):
+            message = f"The answer did not begin within {self.claim.queue_timeout:g} s."
+            self.abandon(Failure(ErrorCode.QUEUE_TIMEOUT, message, "queue_timeout"))
 
     def _most_logprobs(self) -> int:
         count = 0

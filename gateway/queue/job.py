@@ -9,9 +9,13 @@ from functools import cached_property
 import msgspec
 
 from gateway.queue.events import Accepted, Delta, Event, Failed, merge
+from gateway.queue.prefixes import Mark, marks_of
+from gateway.queue.share import Share
+from gateway.queue.tenant import Claim
 from shared.errors import Failure
 from shared.outputs import Output
 from shared.prompts import Prompt
+from shared.rank import Rank
 from shared.sampling import NEUTRAL, Sampling
 from shared.wire import Ask, Command, Plan, Prepare, Question, Run
 
@@ -22,9 +26,15 @@ _ids = itertools.count()
 class Source:
     """What a client asked for. A question to the tokenizer is a job too, which never runs."""
 
+    claim: Claim
     content: Prompt | Question
     sampling: Sampling = NEUTRAL
     prepare_only: bool = False
+
+    @cached_property
+    def marks(self) -> list[Mark]:
+        assert not isinstance(self.content, Question)
+        return marks_of(self.content, self.sampling)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -51,6 +61,18 @@ class Job:
     followers: list["Job"] = field(default_factory=list)
     early_outputs: list[Output] = field(default_factory=list)
     _unsent: list[Output] = field(default_factory=list)
+    # The queue sets these.
+    share: Share = field(init=False)
+    rank: Rank = Rank.INTERACTIVE  # it must not change while the job runs or is in a line
+    unread_tokens: int = 0
+    arrived_at: float = 0
+    started_at: float = 0
+    first_token_at: float | None = None
+    last_token_at: float = 0
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.plan.prompt_ids) if self.plan else 0
 
     @property
     def is_bound_to_weights(self) -> bool:
@@ -68,11 +90,12 @@ class Job:
 
     def command(self, run: bool) -> Command:
         if self.plan:
-            return Run(self.id, self.attempt, self.plan, self.delivered_ids)
+            return Run(self.id, self.attempt, self.plan, self.delivered_ids, self.rank)
         content = self.source.content
         if isinstance(content, Question):
             return Ask(self.id, content)
-        return Prepare(self.id, content, self.source.sampling, self.attempt if run else None)
+        attempt = self.attempt if run else None
+        return Prepare(self.id, content, self.source.sampling, attempt, self.rank)
 
     def accept(self, plan: Plan) -> None:
         self.plan = plan

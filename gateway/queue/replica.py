@@ -4,27 +4,35 @@ from collections import deque
 from collections.abc import Callable
 
 from gateway.queue.job import Job
+from gateway.queue.prefixes import Prefixes
+from shared.rank import Rank
 from shared.wire import Abort, Command, Load
 
-# Jobs sent per slot. The surplus waits in the engine, which refills a slot with no round trip.
-WINDOW_PER_SLOT = 2
+# Beyond its slots a worker holds the jobs that it finishes in this many steps, so that it refills
+# a slot with no round trip. Any more could no longer be put in order.
+STEPS_AHEAD = 3
+SMOOTHING = 0.1
 
 
 class Replica:
     def __init__(self, slots: int, weights_epoch: str, send: Callable[[Command], None]) -> None:
-        self.window = WINDOW_PER_SLOT * slots
+        self.slots = slots
         self.weights_epoch = weights_epoch
-        self.load = Load(slots, 0.0)
+        self.load = Load(0, 0.0)
         self.is_responsive = True
         self.is_retiring = False
+        self.prefixes = Prefixes()
         self.preparing: dict[int, Job] = {}
         self.running: dict[int, Job] = {}
+        self.running_by_rank = [0] * len(Rank)
         self.aborting: deque[Job] = deque()  # until the worker confirms, they can still harm it
         self._send = send
+        self._window = slots
+        self._finishes_per_step = 0.0
 
-    @property
-    def room(self) -> int:
-        return self.window - len(self.running)
+    def room(self, rank: Rank) -> int:
+        """Jobs of a later rank do not count, as the worker takes their slots if it must."""
+        return self._window - sum(self.running_by_rank[: rank + 1])
 
     @property
     def takes_jobs(self) -> bool:
@@ -36,16 +44,30 @@ class Replica:
         jobs = {*self.preparing.values(), *self.running.values(), *self.aborting}
         return sorted(jobs, key=lambda job: job.id)
 
-    def take(self, job: Job, run: bool = True) -> None:
+    def note_step(self, load: Load, finishes: int) -> None:
+        self.load = load
+        self._finishes_per_step += SMOOTHING * (finishes - self._finishes_per_step)
+        self._window = self.slots + min(self.slots, int(STEPS_AHEAD * self._finishes_per_step))
+
+    def take(self, job: Job, run: bool) -> None:
         """Have the job prepared, if it has no plan yet, and with `run` started."""
-        if run := run and (job.plan is not None or not job.source.prepare_only):
+        if run:
             job.begin_attempt(self.weights_epoch)
             self.running[job.id] = job
+            self.running_by_rank[job.rank] += 1
+            job.share.running += 1
         if job.plan is None:
             self.preparing[job.id] = job
         self._send(job.command(run))
 
+    def release(self, job: Job) -> None:
+        """For a job that the worker no longer runs."""
+        del self.running[job.id]
+        self.running_by_rank[job.rank] -= 1
+        job.share.running -= 1
+
     def abort(self, job: Job) -> None:
-        if self.running.pop(job.id, None):
+        if job.id in self.running:
+            self.release(job)
             self.aborting.append(job)
             self._send(Abort(job.id))

@@ -4,9 +4,16 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from gateway.queue.blame import Blame
+from gateway.queue.fair_line import FairLine
 from gateway.queue.job import Job
+from gateway.queue.placement import idlest, nearest
 from gateway.queue.replica import Replica
+from gateway.settings import QueueSettings
 from shared.errors import ErrorCode, Failure
+from shared.rank import Rank
+
+# However many chats there are, overdue bulk work gets one slot in this many.
+SLOTS_PER_OVERDUE = 16
 
 _POISON = Failure(
     ErrorCode.POISON_REQUEST,
@@ -19,51 +26,101 @@ _WEIGHTS_CHANGED = Failure(
 
 
 class Router:
-    def __init__(self, blame: Blame, fail: Callable[[Job, Failure], None]) -> None:
+    def __init__(
+        self,
+        settings: QueueSettings,
+        blame: Blame,
+        fail: Callable[[Job, Failure], None],
+        clock: Callable[[], float],
+    ) -> None:
         self.replicas: dict[int, Replica] = {}
         self.suspects: OrderedDict[int, Job] = OrderedDict()
         # While another replica is on its way, the only one is not risked on a trial.
         self.awaits_spare = False
+        self._settings = settings
         self._blame = blame
         self._fail = fail
+        self._clock = clock
         self._unprepared: OrderedDict[int, Job] = OrderedDict()
-        self._waiting: OrderedDict[int, Job] = OrderedDict()
+        self._lines = FairLine(), FairLine()  # interactive, bulk
         self._court: Replica | None = None  # it runs suspects, and nothing else
 
-    def add(self, job: Job) -> OrderedDict[int, Job]:
-        if self._blame.is_suspect(job):
-            line = self.suspects
+    def add(self, job: Job) -> None:
+        job.rank = Rank.BULK if job.share.is_bulk else Rank.INTERACTIVE
+        if (outside := self._outside_the_lines(job)) is None:
+            self._lines[job.rank.is_bulk].add(job)
         else:
-            line = self._waiting if job.plan else self._unprepared
-        line[job.id] = job
-        return line
+            outside[job.id] = job
 
     def add_first(self, jobs: list[Job]) -> None:
         for job in reversed(jobs):
-            self.add(job).move_to_end(job.id, last=False)
+            if (outside := self._outside_the_lines(job)) is None:
+                self._lines[job.rank.is_bulk].add_first(job)
+            else:
+                outside[job.id] = job
+                outside.move_to_end(job.id, last=False)
 
     def remove(self, job: Job) -> None:
-        for line in (self._waiting, self._unprepared, self.suspects):
-            line.pop(job.id, None)
+        self._lines[job.rank.is_bulk].remove(job)
+        self._unprepared.pop(job.id, None)
+        self.suspects.pop(job.id, None)
         for replica in self.replicas.values():
             replica.abort(job)
 
     def route(self) -> None:
         if self.suspects or self._court:
             self._hold_trial()
-        while self._waiting and (replica := self._roomiest()) and replica.room > 0:
-            self._send(self._waiting.popitem(last=False)[1], replica)
-        # A prompt is prepared at once, however full the engine is.
-        while self._unprepared and (replica := self._roomiest()):
-            self._send(self._unprepared.popitem(last=False)[1], replica, run=replica.room > 0)
+        if usable := self._usable():
+            for line in self._lines:
+                while line and (replica := self._with_room(usable, line.peek())):
+                    self._send(line.pop(), replica)
+            while self._unprepared:
+                self._prepare(self._unprepared.popitem(last=False)[1], usable)
         if self.suspects and not self._court:
             self._hold_trial()
 
-    def _roomiest(self) -> Replica | None:
-        usable = [r for r in self.replicas.values() if r.takes_jobs and r is not self._court]
-        if len(usable) == 1:
-            return usable[0]
-        return max(usable, key=_idleness, default=None)
+    def promote_bulk(self) -> None:
+        """Put a few bulk jobs before all chats. Those that wait inside a worker come first."""
+        usable, bulk_line = self._usable(), self._lines[True]
+        wanted = sum(
+            max(1, r.slots // SLOTS_PER_OVERDUE) - r.running_by_rank[Rank.OVERDUE] for r in usable
+        )
+        held = [job for r in usable for job in r.running.values() if job.rank.is_bulk and job.plan]
+        jobs = held[: max(0, wanted)]
+        while bulk_line and len(jobs) < wanted:
+            jobs.append(bulk_line.pop())
+        for job in jobs:
+            self.remove(job)
+            job.rank = Rank.OVERDUE
+        self.add_first(jobs)
+
+    def _outside_the_lines(self, job: Job) -> OrderedDict[int, Job] | None:
+        if self._blame.is_suspect(job):
+            return self.suspects
+        return None if job.plan else self._unprepared
+
+    def _usable(self) -> list[Replica]:
+        return [r for r in self.replicas.values() if r.takes_jobs and r is not self._court]
+
+    def _with_room(self, usable: list[Replica], job: Job) -> Replica | None:
+        if (replica := idlest(usable, job.rank)).room(job.rank) <= 0:
+            return None
+        return nearest(usable, job) if self._follows_prefixes else replica
+
+    @property
+    def _follows_prefixes(self) -> bool:
+        return self._settings.routing == "prefix" and len(self.replicas) > 1
+
+    def _prepare(self, job: Job, usable: list[Replica]) -> None:
+        """A prompt is prepared at once, however full the engine is. With room, it also starts."""
+        share, line = job.share, self._lines[job.share.is_bulk]
+        replica = None
+        if not job.source.prepare_only and line.is_next(share):
+            if self._settings.is_shared and not share.running:
+                job.rank = Rank.EXPRESS_BULK if share.is_bulk else Rank.EXPRESS
+            if replica := self._with_room(usable, job):
+                line.let_pass(share)
+        self._send(job, replica or idlest(usable, job.rank), run=replica is not None)
 
     def _send(self, job: Job, replica: Replica, run: bool = True) -> None:
         if self._blame.is_convicted(job):
@@ -71,11 +128,20 @@ class Router:
         elif replica is not self._court and self._blame.is_suspect(job):
             self.suspects[job.id] = job
         elif not job.is_bound_to_weights or job.weights_epoch == replica.weights_epoch:
-            replica.take(job, run)
+            self._hand_over(job, replica, run)
         elif same := [r for r in self.replicas.values() if r.weights_epoch == job.weights_epoch]:
-            max(same, key=_idleness).take(job)
+            self._hand_over(job, idlest(same, job.rank), run)
         else:
             self._fail(job, _WEIGHTS_CHANGED)
+
+    def _hand_over(self, job: Job, replica: Replica, run: bool) -> None:
+        run = run and (job.plan is not None or not job.source.prepare_only)
+        if run and not job.attempt:
+            job.started_at = self._clock()
+            job.share.charge(job.prompt_length)
+        if run and self._follows_prefixes:
+            replica.prefixes.remember(job.source.marks)
+        replica.take(job, run)
 
     def _hold_trial(self) -> None:
         if self._court not in self.replicas.values():
@@ -104,8 +170,4 @@ class Router:
             return self._court
         if len(usable) == 1 and self.awaits_spare:
             return None
-        return max(usable, key=_idleness, default=None)
-
-
-def _idleness(replica: Replica) -> tuple[int, int, float]:
-    return replica.room, -len(replica.preparing), -replica.load.kv_usage
+        return idlest(usable, Rank.BULK) if usable else None

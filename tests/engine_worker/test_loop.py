@@ -75,10 +75,11 @@ def test_aborts_reach_the_engine_and_may_be_repeated():
     engine = echo_engine()
     loop = EngineLoop(engine)
     loop.obey(stage(engine, Run(1, 1, plan("abc", 99))))
+    loop.step()
     for job in (1, 1, 2):
         loop.obey(Abort(job))
     assert (loop.take_abort_count(), loop.idle) == (3, True)
-    assert engine.load().free_slots == engine.capabilities.max_num_seqs
+    assert (loop.load.running, engine.answers) == (0, {})
 
 
 def test_steps_without_tokens_are_progress_only_while_a_prompt_could_be_read():

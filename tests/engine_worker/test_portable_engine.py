@@ -51,7 +51,7 @@ def run_staggered(engine, prompts, sampling=GREEDY, gap=3):
             return answers, widest
         outputs = loop.step()
         widest = max(widest, len(outputs))
-        assert engine.load().kv_usage <= 1
+        assert engine.memory().kv_usage <= 1
         for output in outputs:
             answers[output.job] += output.token_ids
     raise AssertionError("the engine makes no progress")

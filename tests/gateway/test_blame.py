@@ -5,14 +5,13 @@ import itertools
 import pytest
 
 from gateway.queue.blame import MEMORY_SECONDS, Death
-from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Failed
 from gateway.queue.job import Job, Source
 from shared.errors import ErrorCode
 from shared.prompts import TokenPrompt
 from shared.sampling import Sampling
 from tests.support import model_worker
-from tests.support.model_worker import CRASHES_IN_STEP, ModelWorker, answer
+from tests.support.model_worker import CLAIM, CRASHES_IN_STEP, ModelWorker, answer, new_dispatcher
 
 POISONS = [name for name in dir(model_worker) if name.startswith("CRASHES")]
 LENGTH = 400
@@ -20,7 +19,7 @@ LENGTH = 400
 
 class Cluster:
     def __init__(self, replicas=1, death=Death.CRASHED):
-        self.dispatcher = Dispatcher(1000, resume_timeout=600)
+        self.dispatcher = new_dispatcher()
         self.dispatcher.expect_replicas(replicas)
         self.deaths, self.failures = 0, {}
         self._death, self._ids = death, itertools.count()
@@ -34,7 +33,9 @@ class Cluster:
             if isinstance(event, Failed):
                 self.failures[job] = event.failure.code
 
-        job = Job(Source(TokenPrompt([*prompt]), Sampling(max_tokens=LENGTH, **options)), hear)
+        job = Job(
+            Source(CLAIM, TokenPrompt([*prompt]), Sampling(max_tokens=LENGTH, **options)), hear
+        )
         self.dispatcher.submit([job])
         return job
 
@@ -46,8 +47,7 @@ class Cluster:
     def turn(self):
         for place, worker in enumerate(self.workers):
             try:
-                for deed in (worker.take, worker.verdicts, worker.step, worker.steps):
-                    deed()
+                worker.turn()
             except ChildProcessError:
                 self.restart(place)
 

@@ -53,7 +53,7 @@ def serve(*words):
     ],
 )
 def test_the_model_and_the_engines_flags(line, model, flags):
-    engine = serve(*line.split()).pool.engine
+    engine = serve(*line.split()).models[0].pool.engine
     assert (engine.model, engine.flags) == (model, flags.split())
 
 
@@ -62,16 +62,19 @@ def test_times_sizes_and_networks_as_people_type_them():
         *("--stall-timeout", "2.5s", "--max-idempotency-bytes", "1.5G"),
         *("--admin-networks", "10.1.2.3/8, ::1", "192.168.0.7"),
     )
-    assert (settings.pool.stall_timeout, settings.api.max_idempotency_bytes) == (2.5, 3 * 2**29)
-    networks = list(map(str, settings.api.admin_networks))
+    assert (settings.models[0].pool.stall_timeout, settings.max_idempotency_bytes) == (
+        2.5,
+        3 * 2**29,
+    )
+    networks = list(map(str, settings.admin_networks))
     assert networks == ["10.0.0.0/8", "::1/128", "192.168.0.7/32"]
 
 
 def test_the_state_folder_is_per_user(monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
-    assert serve().pool.engine.state_dir == str(Path.home() / ".local/state/headrace")
+    assert serve().models[0].pool.engine.state_dir == str(Path.home() / ".local/state/headrace")
     monkeypatch.setenv("XDG_STATE_HOME", "/state")
-    assert serve().pool.engine.state_dir == "/state/headrace"
+    assert serve().models[0].pool.engine.state_dir == "/state/headrace"
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,7 @@ def test_the_state_folder_is_per_user(monkeypatch):
     [
         ("--port 70000", "--port"),
         ("a --model b", "two models"),
-        ("--api-key secret", "--api-key is not supported.*proxy"),
+        ("--ssl-keyfile a.pem", "--ssl-keyfile is not supported.*proxy"),
         ("--uds /run/a", "--uds is not supported.*--host"),
         ("--enable-auto-tool-choice", "--tool-call-parser"),
         ("--lora-modules nameless", "NAME=PATH"),
@@ -102,12 +105,6 @@ def test_a_mistake_names_its_cause(line, cause):
         serve(*line.split())
 
 
-def test_vllms_key_in_the_environment_is_not_silently_dropped(monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "secret")
-    with pytest.raises(StartError, match="VLLM_API_KEY"):
-        serve()
-
-
 @pytest.mark.parametrize("as_saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])
 @pytest.mark.parametrize(
     ("name", "text"), [("a.toml", TOML), ("a.YAML", YAML)], ids=["toml", "yaml"]
@@ -115,20 +112,20 @@ def test_vllms_key_in_the_environment_is_not_silently_dropped(monkeypatch):
 def test_a_config_file_holds_flags_and_the_command_line_wins(tmp_path, name, text, as_saved):
     (path := tmp_path / name).write_bytes(as_saved(text).encode())
     settings = serve("--config", path)
-    assert (settings.pool.engine.model, settings.port, settings.api.names) == (
+    assert (settings.models[0].pool.engine.model, settings.port, settings.models[0].api.names) == (
         "base",
         9000,
         ["a", "b"],
     )
     assert settings.cors.origins == ["https://chat.example"]
-    assert settings.pool.engine.flags == [
+    assert settings.models[0].pool.engine.flags == [
         *("--enforce-eager", "--no-enable-prefix-caching", '--hf-overrides={"rope_theta": 5}'),
         *("--max-model-len", "4096"),
     ]
     settings = serve("other", "--port", 1, "--config", path, "--no-enforce-eager")
-    assert (settings.pool.engine.model, settings.port) == ("other", 1)
+    assert (settings.models[0].pool.engine.model, settings.port) == ("other", 1)
     assert settings.cors.origins == ["https://chat.example"]
-    assert settings.pool.engine.flags.index("--no-enforce-eager") > 0
+    assert settings.models[0].pool.engine.flags.index("--no-enforce-eager") > 0
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import pytest
 
 from gateway.queue.blame import Death
-from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Accepted, Delta, Failed
 from gateway.queue.job import Job, Source
 from gateway.queue.replica import Replica
@@ -10,17 +9,17 @@ from shared.outputs import Finish, Output
 from shared.prompts import TextPrompt
 from shared.sampling import Sampling
 from shared.wire import Abort, Load, Plan, Prepared, Run, Step, Verdict
-from tests.support.model_worker import ENGINE
+from tests.support.model_worker import CLAIM, ENGINE, new_dispatcher
 
 PLAN = Plan([1, 2, 3], Sampling(), 9)
 DONE = Finish("length")
 
 
 class Bench:
-    """A dispatcher whose workers have one slot, and so a window of two."""
+    """A dispatcher whose workers have two slots."""
 
     def __init__(self, workers=1, max_queued=10):
-        self.dispatcher = Dispatcher(max_queued, resume_timeout=60)
+        self.dispatcher = new_dispatcher(max_queued, resume_timeout=60)
         self.sent = []
         self.heard = {}
         for _ in range(workers):
@@ -28,13 +27,13 @@ class Bench:
 
     def add_worker(self, epoch=""):
         self.sent.append(sent := [])
-        self.dispatcher.on_hello(len(self.sent) - 1, Replica(1, epoch, sent.append), ENGINE)
+        self.dispatcher.on_hello(len(self.sent) - 1, Replica(2, epoch, sent.append), ENGINE)
 
     def submit(self, streamed=True):
         events = []
-        job = Job(Source(TextPrompt("x")), events.append, 0, streamed)
+        job = Job(Source(CLAIM, TextPrompt("x")), events.append, 0, streamed)
         self.heard[job] = events
-        self.dispatcher.require_room(1)
+        self.dispatcher.admit(CLAIM, 1)
         self.dispatcher.submit([job])
         return job
 
@@ -46,7 +45,7 @@ class Bench:
         self.dispatcher.on_step(Step(worker, [output], Load(0, 0.0)))
 
 
-def test_jobs_past_the_window_are_prepared_at_once_and_run_in_order():
+def test_jobs_past_the_slots_are_prepared_at_once_and_run_in_order():
     bench = Bench()
     jobs = [bench.submit() for _ in range(4)]
     assert [command.attempt for command in bench.sent[0]] == [1, 1, None, None]

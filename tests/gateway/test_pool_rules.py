@@ -36,14 +36,27 @@ def test_only_what_has_once_started_is_tried_again():
     ],
 )
 def test_gpus_are_shared_out(replicas, visible, shares):
-    given = share_out(replicas, {"CUDA_VISIBLE_DEVICES": visible})
+    [given] = share_out([(replicas, [])], {"CUDA_VISIBLE_DEVICES": visible})
     assert [share.environment.get("CUDA_VISIBLE_DEVICES") for share in given] == shares
+
+
+@pytest.mark.parametrize(
+    ("wants", "shares"),
+    [
+        ([(1, []), (1, [])], [["0,1"], ["2,3"]]),
+        ([(1, ["0", "1"]), (2, [])], [["0,1"], ["2", "3"]]),
+        ([(2, ["3"])], [["3", "3"]]),
+    ],
+)
+def test_models_that_name_no_gpus_share_the_rest(wants, shares):
+    given = share_out(wants, {"CUDA_VISIBLE_DEVICES": "0,1,2,3"})
+    assert [[share.gpus for share in of_model] for of_model in given] == shares
 
 
 def test_without_a_list_the_driver_is_asked(tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0; echo 1\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    assert [share.gpus for share in share_out(2, {"PATH": str(tmp_path)})] == ["0", "1"]
+    assert [share.gpus for share in share_out([(2, [])], {"PATH": str(tmp_path)})[0]] == ["0", "1"]
 
 
 def test_only_weights_change_the_stamp(tmp_path):

@@ -8,13 +8,21 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from gateway.queue.blame import Death
-from gateway.queue.dispatcher import Dispatcher
+from gateway.queue.dispatcher import OVERDUE_SECONDS
 from gateway.queue.events import Accepted, Delta, Failed
 from gateway.queue.job import Job, Source
+from gateway.queue.tenant import Claim, Tenant
 from shared.errors import ErrorCode, RequestError
 from shared.prompts import TokenPrompt
+from shared.rank import Rank
 from shared.sampling import Sampling
-from tests.support.model_worker import CRASHES_IN_PREPARE, CRASHES_IN_STEP, ModelWorker, answer
+from tests.support.model_worker import (
+    CRASHES_IN_PREPARE,
+    CRASHES_IN_STEP,
+    ModelWorker,
+    answer,
+    new_dispatcher,
+)
 
 MAX_QUEUED = 12
 LENGTHS = st.sampled_from([1, 3, 20])
@@ -47,7 +55,8 @@ class Client:
 class QueueMachine(RuleBasedStateMachine):
     @initialize(replicas=st.integers(1, 3))
     def start(self, replicas):
-        self.dispatcher = Dispatcher(MAX_QUEUED, resume_timeout=1000)
+        self.dispatcher = new_dispatcher(MAX_QUEUED, resume_timeout=10**6, is_shared=True)
+        self.tenants = [Tenant("a"), Tenant("b", weight=3)]
         self.dispatcher.expect_replicas(replicas)
         self.replicas, self.workers, self.dead = replicas, [], deque(maxlen=2)
         self.clients, self.epoch, self.started = [], 0, 0
@@ -58,13 +67,17 @@ class QueueMachine(RuleBasedStateMachine):
         length=LENGTHS,
         n=st.integers(1, 3),
         streamed=st.booleans(),
+        tenant=st.integers(0, 1),
+        is_bulk=st.booleans(),
+        priority=st.integers(-1, 1),
     )
-    def request(self, first, length, n, streamed):
+    def request(self, first, length, n, streamed, tenant, is_bulk, priority):
+        claim = Claim(self.tenants[tenant], is_bulk, priority)
         client = Client([first, len(self.clients)], length)
-        source = Source(TokenPrompt(client.prompt), Sampling(max_tokens=length))
+        source = Source(claim, TokenPrompt(client.prompt), Sampling(max_tokens=length))
         client.jobs = [Job(source, client.events.append, index, streamed) for index in range(n)]
         try:
-            self.dispatcher.require_room(n)
+            self.dispatcher.admit(claim, n)
         except RequestError as error:
             code = error.failure.code
         else:
@@ -116,6 +129,10 @@ class QueueMachine(RuleBasedStateMachine):
         self.workers[pick % len(self.workers)].replica.is_responsive = is_responsive
         self.dispatcher.tick(0.1)
 
+    @rule()
+    def let_bulk_work_fall_due(self):
+        self.dispatcher.tick(OVERDUE_SECONDS)
+
     @invariant()
     def tokens_come_once_in_order_and_from_one_model(self):
         for client in self.clients:
@@ -148,6 +165,18 @@ class QueueMachine(RuleBasedStateMachine):
         running = [job for worker in self.workers for job in worker.replica.running]
         assert len(running) == len(set(running))
 
+    @invariant()
+    def the_counts_are_true(self):
+        jobs, backlog = self.dispatcher._jobs.values(), self.dispatcher.backlog
+        running = {job for worker in self.workers for job in worker.replica.running.values()}
+        for is_bulk, held in enumerate(backlog.held):
+            own = {job for job in jobs if job.source.claim.is_bulk == is_bulk}
+            assert (held.jobs, backlog.waiting()[is_bulk]) == (len(own), len(own - running))
+            assert held.unread_tokens == sum(job.unread_tokens for job in own)
+        for replica in (worker.replica for worker in self.workers):
+            ranks = [job.rank for job in replica.running.values()]
+            assert replica.running_by_rank == [ranks.count(rank) for rank in Rank]
+
     def teardown(self):
         """Once the faults stop, everything ends, and nothing is left behind."""
         if not hasattr(self, "dispatcher"):
@@ -166,7 +195,7 @@ class QueueMachine(RuleBasedStateMachine):
                 assert all(len(client.tokens(job)) == client.length for job in client.jobs)
         self.only_the_guilty_fail()
         self.tokens_come_once_in_order_and_from_one_model()
-        assert not any(worker.sequences for worker in self.workers)
+        assert not any(worker.seating for worker in self.workers)
         assert (self.dispatcher._jobs, self.dispatcher._blame.records) == ({}, {})
 
     def is_whole(self):

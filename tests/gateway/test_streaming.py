@@ -15,9 +15,10 @@ from gateway.cli.arguments import parse_arguments
 from gateway.queue.events import Delta, merge
 from shared.sampling import Sampling
 from shared.wire import Plan, Run
+from tests.support.model_worker import CLAIM
 from tests.support.smollm import BYTE_F0, END, KIWI, VOCABULARY
 
-SETTINGS = parse_arguments(["serve"]).api
+SETTINGS = parse_arguments(["serve"]).models[0].api
 PHRASES = st.lists(st.sampled_from(["ki", "wi", " ", "🦉", "é", "\n"]), min_size=1, max_size=3).map(
     "".join
 )
@@ -62,7 +63,11 @@ def test_streamed_text_equals_unstreamed_and_no_stop_leaks(text_engine, words, s
 
     def encoder():
         generation = SimpleNamespace(
-            arrives_at_once=False, choices_per_prompt=1, prompt_tokens=1, plan_of=lambda _: plan
+            claim=CLAIM,
+            arrives_at_once=False,
+            choices_per_prompt=1,
+            prompt_tokens=1,
+            plan_of=lambda _: plan,
         )
         return CompletionEncoder(generation, CompletionRequest(prompt=""), SETTINGS, "id", "model")
 

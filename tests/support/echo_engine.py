@@ -14,13 +14,13 @@ from pathlib import Path
 
 from bench.simulated import ByteCodec
 from engine_worker.engines.flags import parse_flags
-from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.protocol import Memory, Sampled
 from engine_worker.parsing.hermes import HermesCalls
 from engine_worker.parsing.think import ThinkParser
 from engine_worker.planning import Planner
+from engine_worker.worker import WARM_UP_TOKENS
 from shared.capabilities import Capabilities
 from shared.sampling import OPTIONS
-from shared.wire import Load
 
 
 def _last_message(chat):
@@ -90,9 +90,9 @@ class EchoEngine:
             sampling_defaults={"min_p": 0.1, "top_k": 20},
         )
         self._planner = Planner(self.capabilities, self.codec, settings.prompts, _last_message)
-        self._answers = {}
+        self.answers = {}
         self._late = []
-        self._has_stepped = False
+        self._steps = itertools.count()
 
     def tokenize(self, prompt):
         return self._planner.tokenize(prompt)
@@ -124,31 +124,30 @@ class EchoEngine:
             tokens = itertools.chain(itertools.islice(tokens, seam), iter(_die, None))
         return key, prompt, tokens
 
-    def add(self, staged):
+    def add(self, staged, rank):
         key, prompt, tokens = staged
         if prompt == b"fault in add":
             raise RuntimeError("on purpose")
-        self._answers[key] = (prompt, tokens)
+        self.answers[key] = (prompt, tokens)
 
     def abort(self, keys):
         # Real engines can report a token after an abort. This one always does.
-        self._late += [Sampled(key, [33]) for key in keys if self._answers.pop(key, None)]
+        self._late += [Sampled(key, [33]) for key in keys if self.answers.pop(key, None)]
 
-    def step(self):
+    def step(self, ration):
         if self._flags.cannot_step:
             raise RuntimeError("on purpose")
-        time.sleep(self._flags.step_seconds if self._has_stepped else 0)
-        self._has_stepped = True
+        time.sleep(self._flags.step_seconds if next(self._steps) >= WARM_UP_TOKENS else 0)
         sampled, self._late = self._late, []
-        for key, (prompt, tokens) in list(self._answers.items())[: self._flags.max_num_seqs]:
+        for key, (prompt, tokens) in self.answers.items():
             _IN_STEP.get(prompt, bool)()
             if prompt != b"never scheduled":
                 ended = "error" if prompt == b"give up" else None
                 sampled.append(Sampled(key, [next(tokens)], ended))
         return sampled
 
-    def load(self):
-        return Load(max(0, self._flags.max_num_seqs - len(self._answers)), 0.0)
+    def memory(self):
+        return Memory(0.0)
 
     def close(self):
         pass

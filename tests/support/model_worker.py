@@ -1,8 +1,15 @@
 """A worker as the dispatcher sees it, with no process. The test decides when each part acts."""
 
 from collections import deque
+from types import SimpleNamespace
 
+from msgspec.structs import replace
+
+from engine_worker.seating import Seating, Start
+from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.replica import Replica
+from gateway.queue.tenant import Claim, Tenant
+from gateway.settings import QueueSettings
 from shared.capabilities import Capabilities
 from shared.outputs import Finish, Output
 from shared.sampling import OPTIONS
@@ -25,6 +32,13 @@ ENGINE = Capabilities(
 )
 
 
+CLAIM = Claim(Tenant("anyone"))
+
+
+def new_dispatcher(max_jobs=1000, max_tokens=10**9, resume_timeout=600, **settings):
+    return Dispatcher(QueueSettings(max_jobs, max_tokens, resume_timeout, **settings))
+
+
 def answer(ids, length, epoch=0):
     ids = list(ids)
     for _ in range(length):
@@ -37,15 +51,15 @@ class ModelWorker:
 
     def __init__(self, dispatcher, worker, slots, epoch=0):
         self.id = worker
-        self.sequences = {}
-        self._dispatcher, self._slots, self._epoch = dispatcher, slots, epoch
+        self.seating, self.sequences = Seating(slots), {}  # the second: those that have a slot
+        self._dispatcher, self._epoch = dispatcher, epoch
         self._commands, self._verdicts, self._steps, self._aborts = deque(), [], [], 0
         self.replica = Replica(slots, str(epoch), self._receive)
         dispatcher.on_hello(worker, self.replica, ENGINE)
 
     def _receive(self, command):
         if isinstance(command, Run):  # as the wire would, copy what the front goes on changing
-            command = Run(command.job, command.attempt, command.plan, [*command.delivered_ids])
+            command = replace(command, delivered_ids=[*command.delivered_ids])
         self._commands.append(command)
 
     def take(self):
@@ -56,16 +70,26 @@ class ModelWorker:
                     raise ChildProcessError
                 plan = Plan(command.prompt.ids, command.sampling, command.sampling.max_tokens)
                 self._verdicts.append(Verdict(command.job, plan))
-                command = command.attempt and Run(command.job, command.attempt, plan)
+                job, attempt = command.job, command.attempt
+                command = attempt and Run(job, attempt, plan, [], command.rank)
+            if command:
+                self._forget(command.job)
             if isinstance(command, Abort):
-                self.sequences.pop(command.job, None)
                 self._aborts += 1
             elif command:
-                self.sequences[command.job] = command, len(command.delivered_ids)
+                sequence = SimpleNamespace(job=command.job, rank=command.rank)
+                self.seating.join(Start(0, sequence, (command, len(command.delivered_ids))))
+
+    def _forget(self, job):
+        self.seating.leave(job)
+        self.sequences.pop(job, None)
 
     def step(self):
-        outputs = []
-        for run, resumed_at in list(self.sequences.values())[: self._slots]:
+        preempted, seated = self.seating.rearrange(keeps_spare=False)
+        runs = [self.sequences.pop(start.sequence.job)[0] for start in preempted]
+        outputs = [Output(run.job, run.attempt, [], "", is_preempted=True) for run in runs]
+        self.sequences.update({start.sequence.job: start.staged for start in seated})
+        for run, resumed_at in list(self.sequences.values()):
             prompt, made = run.plan.prompt_ids, run.delivered_ids
             crashes_at = {
                 CRASHES_IN_STEP: 0,
@@ -78,7 +102,7 @@ class ModelWorker:
             finish = Finish("length") if len(made) == run.plan.max_tokens else None
             outputs.append(Output(run.job, run.attempt, made[-1:], "", finish))
             if finish:
-                del self.sequences[run.job]
+                self._forget(run.job)
         self._steps.append(Step(self.id, outputs, Load(0, 0.0), self._aborts))
         self._aborts = 0
 
@@ -89,3 +113,7 @@ class ModelWorker:
     def steps(self):
         while self._steps:
             self._dispatcher.on_step(self._steps.pop(0))
+
+    def turn(self):
+        for deed in (self.take, self.verdicts, self.step, self.steps):
+            deed()

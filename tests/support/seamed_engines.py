@@ -7,7 +7,7 @@ import itertools
 import pkgutil
 
 from engine_worker.engines.choose import BUILT_IN
-from engine_worker.engines.protocol import Sampled
+from shared.rank import Rank
 
 SEAMED = {"cache_salt": "seamed"}
 
@@ -32,21 +32,21 @@ class _Seamed:
     def stage(self, key, plan, delivered_ids):
         return key, plan, delivered_ids
 
-    def add(self, job):
+    def add(self, job, rank):
         self._jobs[own_key := next(self._keys)] = job
-        self._engine.add(self._engine.stage(own_key, *job[1:]))
+        self._engine.add(self._engine.stage(own_key, *job[1:]), rank)
 
     def abort(self, keys):
         own_keys = [own_key for own_key, job in self._jobs.items() if job[0] in keys]
         self._engine.abort(own_keys)
         self._jobs = {key: job for key, job in self._jobs.items() if key not in own_keys}
 
-    def step(self) -> list[Sampled]:
-        outputs = [sampled for sampled in self._engine.step() if sampled.key in self._jobs]
+    def step(self, ration):
+        outputs = [sampled for sampled in self._engine.step(ration) if sampled.key in self._jobs]
         for sampled in outputs:
             key, plan, delivered_ids = self._jobs[sampled.key]
             sampled.key = key
             if plan.sampling.cache_salt == SEAMED["cache_salt"] and not sampled.ended:
                 self.abort([key])
-                self.add((key, plan, delivered_ids + sampled.token_ids))
+                self.add((key, plan, delivered_ids + sampled.token_ids), Rank.INTERACTIVE)
         return outputs

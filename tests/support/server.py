@@ -57,8 +57,7 @@ class Server:
                 [
                     bin_dir / "headrace",
                     "serve",
-                    "--engine",
-                    engine,
+                    *(["--engine", engine] if engine else []),
                     "--port",
                     str(port),
                     *defaults,

@@ -12,7 +12,7 @@ from engine_worker.engines.portable.model import Model
 from engine_worker.engines.portable.options import parse_options
 from engine_worker.engines.portable.row import Row
 from engine_worker.engines.portable.scheduler import Scheduler
-from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.protocol import Memory, Ration, Sampled
 from engine_worker.generation_config import eos_token_ids, sampling_defaults
 from engine_worker.grammars import GrammarCompiler
 from engine_worker.hub import hub_commit
@@ -23,9 +23,10 @@ from engine_worker.text.codec import codec_for
 from shared.capabilities import Capabilities
 from shared.errors import StartError
 from shared.prompts import Prompt
+from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.wire import Load, Plan
+from shared.wire import Plan
 
 log = logging.getLogger("headrace.worker")
 
@@ -38,9 +39,7 @@ class PortableEngine:
             settings.model, revision=options.revision, trust_remote_code=options.trust_remote_code
         )
         cache_tokens = options.kv_cache_memory_bytes // model.kv_bytes_per_token
-        self._scheduler = Scheduler(
-            options.max_num_seqs, options.max_num_batched_tokens, cache_tokens
-        )
+        self._scheduler = Scheduler(options.max_num_batched_tokens, cache_tokens)
         eos_ids = eos_token_ids(model.generation_config, tokenizer.eos_token_id)
         self.codec = codec = codec_for(tokenizer, model.vocab_size, eos_ids)
         self._grammars = codec.grammar_tokenizer and GrammarCompiler(codec.grammar_tokenizer)
@@ -87,23 +86,24 @@ class PortableEngine:
         eos_ids = self.capabilities.eos_token_ids
         return Row(key, plan, delivered_ids, self._constraint(plan), eos_ids)
 
-    def add(self, staged: Row) -> None:
+    def add(self, staged: Row, rank: Rank) -> None:
+        staged.rank = rank
         self._scheduler.add(staged)
 
     def abort(self, keys: list[int]) -> None:
         for key in keys:
             self._scheduler.remove(key)
 
-    def step(self) -> list[Sampled]:
-        chunks = self._scheduler.schedule()
+    def step(self, ration: Ration | None) -> list[Sampled]:
+        chunks = self._scheduler.schedule(ration)
         if not chunks:
             return []
         rows = map(self._scheduler.row, chunks)
         sampled = map(Row.advance, rows, self._model.forward(list(chunks.values())))
         return list(filter(None, sampled))
 
-    def load(self) -> Load:
-        return self._scheduler.load()
+    def memory(self) -> Memory:
+        return self._scheduler.memory()
 
     def close(self) -> None:
         """Everything that this engine holds goes with its process."""

@@ -7,6 +7,7 @@ from engine_worker.engines.portable.attention import Chunk, KvCache
 from engine_worker.engines.portable.constraint import Constraint
 from engine_worker.engines.portable.sampler import sample
 from engine_worker.engines.protocol import Sampled, Scores
+from shared.rank import Rank
 from shared.wire import Plan
 
 
@@ -20,6 +21,7 @@ class Row:
         eos_token_ids: frozenset[int],
     ) -> None:
         self.key = key
+        self.rank = Rank.INTERACTIVE
         self.token_ids = plan.prompt_ids + delivered_ids
         self.cache = KvCache()
         self._prompt_length = len(plan.prompt_ids)
@@ -35,6 +37,10 @@ class Row:
     @property
     def unread(self) -> int:
         return len(self.token_ids) - self.cache.length
+
+    @property
+    def has_started(self) -> bool:
+        return self.cache.length > 0
 
     def next_chunk(self, count: int) -> Chunk:
         start = self.cache.length

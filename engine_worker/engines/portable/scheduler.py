@@ -2,14 +2,14 @@
 
 from engine_worker.engines.portable.attention import Chunk, KvCache
 from engine_worker.engines.portable.row import Row
-from shared.wire import Load
+from engine_worker.engines.protocol import Memory, Ration
+from engine_worker.engines.shares import share_step
 
 
 class Scheduler:
-    """First come, first served: the oldest rows that fit the slots and the cache run."""
+    """The rows that fit the cache run: by rank, and then the oldest."""
 
-    def __init__(self, slots: int, prompt_tokens_per_step: int, cache_tokens: int) -> None:
-        self._slots = slots
+    def __init__(self, prompt_tokens_per_step: int, cache_tokens: int) -> None:
         self._prompt_tokens_per_step = prompt_tokens_per_step
         self._cache_tokens = cache_tokens
         self._rows: dict[int, Row] = {}
@@ -20,32 +20,23 @@ class Scheduler:
     def remove(self, key: int) -> None:
         self._rows.pop(key, None)
 
-    def schedule(self) -> dict[int, Chunk]:
-        """Every answering row gets its next token, and long prompts are read in pieces."""
-        chunks = {}
-        budget = self._prompt_tokens_per_step
-        for row in self._admit():
-            count = 1 if row.unread == 1 else min(row.unread, budget)
-            if row.unread > 1:
-                budget -= count
-            if count:
-                chunks[row.key] = row.next_chunk(count)
-        return chunks
+    def schedule(self, ration: Ration | None) -> dict[int, Chunk]:
+        shares = share_step(self._admit(), self._prompt_tokens_per_step, ration)
+        return {row.key: row.next_chunk(count) for row, count in shares}
 
     def row(self, key: int) -> Row:
         return self._rows[key]
 
-    def load(self) -> Load:
-        cached = sum(row.cache.length for row in self._rows.values())
-        return Load(max(0, self._slots - len(self._rows)), cached / self._cache_tokens)
+    def memory(self) -> Memory:
+        return Memory(sum(row.cache.length for row in self._rows.values()) / self._cache_tokens)
 
     def _admit(self) -> list[Row]:
         admitted: list[Row] = []
         room = self._cache_tokens
-        for row in self._rows.values():
+        for row in sorted(self._rows.values(), key=lambda row: row.rank):
             room -= len(row.token_ids)
-            if room >= 0 and len(admitted) < self._slots:
+            if room >= 0:
                 admitted.append(row)
             elif row.cache.length:
-                row.cache = KvCache()  # older rows have grown; this one is read again later
+                row.cache = KvCache()  # the rows before it have grown; it is read again later
         return admitted

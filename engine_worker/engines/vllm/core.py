@@ -1,4 +1,4 @@
-"""vLLM's engine core, in this process. Only this, `resume.py` and `cpu_seeds.py` reach into it.
+"""vLLM's engine core, in this process. Only this file and its helpers reach into it.
 
 `LLMEngine.step()` builds output objects for every token in series with the model, and would
 make Headrace slower than `vllm serve`. So requests go straight to the core under it.
@@ -15,12 +15,13 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.llm_engine import LLMEngine
 
 from engine_worker.engines.flags import parse_flags
-from engine_worker.engines.protocol import Sampled, Scores
+from engine_worker.engines.protocol import Memory, Ration, Sampled, Scores
 from engine_worker.engines.vllm.cpu_seeds import protect_seeded_prefills
+from engine_worker.engines.vllm.rationing import Rationing
 from engine_worker.engines.vllm.resume import Resumer, teach_runner_to_resume
 from shared.errors import StartError
+from shared.rank import Rank
 from shared.settings import EngineSettings
-from shared.wire import Load
 
 
 class Core:
@@ -37,6 +38,7 @@ class Core:
         self.tasks = self._llm.get_supported_tasks()
         self._client = self._llm.engine_core
         self._scheduler = self._client.engine_core.scheduler
+        self._rationing = Rationing(self._scheduler)
         self._resumer = Resumer(self._client.engine_core)
         self._llm.collective_rpc(teach_runner_to_resume)
         self.is_on_cpu = self.config.device_config.device_type == "cpu"
@@ -54,7 +56,8 @@ class Core:
         request.external_req_id = request.request_id
         return request
 
-    def add(self, request: Any, answered: list[int]) -> None:
+    def add(self, request: Any, answered: list[int], rank: Rank) -> None:
+        request.priority = int(rank)
         if answered:
             self._resumer.add(request, answered)
         else:
@@ -65,17 +68,16 @@ class Core:
         self._resumer.abort(request_ids)
         self._client.abort_requests(request_ids)
 
-    def step(self) -> list[Sampled]:
+    def step(self, ration: Ration | None) -> list[Sampled]:
         refused = self._resumer.schedule()
+        self._rationing.apply(ration)
         outputs = self._client.get_output().outputs
         if not outputs and not self._scheduler.get_request_counts()[0]:
             time.sleep(0.001)  # all are waiting for their grammars, whose threads need the GIL
         return [*refused, *map(_sampled, outputs)]
 
-    def load(self) -> Load:
-        taken = sum(self._scheduler.get_request_counts())
-        free_slots = max(0, self.config.scheduler_config.max_num_seqs - taken)
-        return Load(free_slots, self._scheduler.get_kv_cache_usage())
+    def memory(self) -> Memory:
+        return Memory(self._scheduler.get_kv_cache_usage(), self._rationing.chat_lacks_memory)
 
     def close(self) -> None:
         self._client.shutdown()
@@ -100,10 +102,12 @@ def _scores(arrays: Any) -> list[Scores]:
 
 def _engine_args(settings: EngineSettings) -> EngineArgs:
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    parser.set_defaults(model=settings.model)
+    parser.set_defaults(model=settings.model, scheduling_policy="priority")
     args = EngineArgs.from_cli_args(parse_flags("vllm", parser, settings.flags))
     if args.data_parallel_size > 1:
         raise StartError("--data-parallel-size is not supported: use --replicas")
+    if args.scheduling_policy != "priority":
+        raise StartError("--scheduling-policy must be priority, which puts chats before bulk work")
     if args.skip_tokenizer_init:
         raise StartError("--skip-tokenizer-init is not supported: answers are sent as text")
     if settings.adapters:

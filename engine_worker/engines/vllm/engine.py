@@ -10,7 +10,7 @@ from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
 from engine_worker.adapters.cache import adapter_folder
-from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.protocol import Memory, Ration, Sampled
 from engine_worker.engines.vllm.core import Core
 from engine_worker.engines.vllm.params import ParamsMaker
 from engine_worker.engines.vllm.parsers import Parsers
@@ -23,9 +23,10 @@ from engine_worker.text.codec import codec_for
 from shared.capabilities import Capabilities
 from shared.errors import StartError, invalid
 from shared.prompts import ChatPrompt, Prompt
+from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.wire import Load, Media, Plan
+from shared.wire import Media, Plan
 
 
 class VllmEngine:
@@ -101,17 +102,17 @@ class VllmEngine:
             self._parsers.say_where_grammar_starts(plan, request)
         return request, answered
 
-    def add(self, staged: tuple[Any, list[int]]) -> None:
-        self._core.add(*staged)
+    def add(self, staged: tuple[Any, list[int]], rank: Rank) -> None:
+        self._core.add(*staged, rank)
 
     def abort(self, keys: list[int]) -> None:
         self._core.abort(keys)
 
-    def step(self) -> list[Sampled]:
-        return self._core.step()
+    def step(self, ration: Ration | None) -> list[Sampled]:
+        return self._core.step(ration)
 
-    def load(self) -> Load:
-        return self._core.load()
+    def memory(self) -> Memory:
+        return self._core.memory()
 
     def close(self) -> None:
         self._core.close()

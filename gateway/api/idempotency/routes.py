@@ -12,22 +12,23 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.body import read_fields
+from gateway.api.caller import Caller
 from gateway.api.errors import INTERNAL_FAULT
 from gateway.api.idempotency.recording import Reader
 from gateway.api.idempotency.store import Entry, KeyStore
+from gateway.api.keep_alive import COMMENT_BETWEEN_IDS, KeepAlive
 from gateway.api.reply import Reply
-from gateway.api.service import Service
 from shared.errors import ErrorCode, RequestError, invalid
 
 log = logging.getLogger("headrace")
 
 MAX_KEY_LENGTH = 255
 
-Endpoint = Callable[[Service, dict[str, Any]], Awaitable[Reply]]
+Endpoint = Callable[[Caller, dict[str, Any]], Awaitable[Reply]]
 
 
 async def retriable(
-    keys: KeyStore, endpoint: Endpoint, service: Service, request: Request
+    keys: KeyStore, endpoint: Endpoint, caller: Caller, request: Request
 ) -> Response:
     fields = await read_fields(request)
     key = request.headers.get("idempotency-key", "").strip('"')
@@ -35,17 +36,18 @@ async def retriable(
     if not key:
         if last_event:
             raise invalid(None, "`Last-Event-ID` needs the first request's `Idempotency-Key`.")
-        return await endpoint(service, fields)
+        return await endpoint(caller, fields)
     if len(key) > MAX_KEY_LENGTH:
         raise invalid(None, f"`Idempotency-Key` is longer than {MAX_KEY_LENGTH} characters.")
+    key = f"{caller.key.tenant.name}\0{key}"  # no other API key can reach it
     fingerprint = _fingerprint(request.scope["path"], fields)
     entry = keys.find(key, fingerprint)
     if last_event:
-        return _continued(keys, entry, last_event)
+        return _Playback(keys, *_place_of(entry, last_event), caller.keep_alive_seconds)
     if entry is None:
         entry = keys.create(key, fingerprint)
-        entry.maker = asyncio.create_task(_record(keys, entry, endpoint(service, fields)))
-    return _Playback(keys, entry, position=0)
+        entry.maker = asyncio.create_task(_record(keys, entry, endpoint(caller, fields)))
+    return _Playback(keys, entry, 0, caller.keep_alive_seconds)
 
 
 def _fingerprint(path: str, fields: dict[str, Any]) -> bytes:
@@ -55,7 +57,7 @@ def _fingerprint(path: str, fields: dict[str, Any]) -> bytes:
         raise invalid(None, "The body is nested too deeply.") from None
 
 
-def _continued(keys: KeyStore, entry: Entry | None, last_event: str) -> "_Playback":
+def _place_of(entry: Entry | None, last_event: str) -> tuple[Entry, int]:
     position = entry.recording.position_after(last_event) if entry else None
     if entry is None or position is None:
         raise RequestError(
@@ -63,7 +65,7 @@ def _continued(keys: KeyStore, entry: Entry | None, last_event: str) -> "_Playba
             "This server holds no stream with that `Idempotency-Key` and `Last-Event-ID`. To get "
             "a whole answer, send the request without `Last-Event-ID`.",
         )
-    return _Playback(keys, entry, position)
+    return entry, position
 
 
 async def _record(keys: KeyStore, entry: Entry, making_reply: Awaitable[Reply]) -> None:
@@ -98,7 +100,10 @@ async def _record(keys: KeyStore, entry: Entry, making_reply: Awaitable[Reply]) 
 
 
 class _Playback(Response):
-    def __init__(self, keys: KeyStore, entry: Entry, position: int) -> None:
+    def __init__(
+        self, keys: KeyStore, entry: Entry, position: int, keep_alive_seconds: float
+    ) -> None:
+        self._keep_alive_seconds = keep_alive_seconds
         self._keys = keys
         self._entry = entry
         self._reader = Reader(position)
@@ -110,19 +115,22 @@ class _Playback(Response):
         # The body is read, so the only message left to come says that the client has gone.
         leaving = asyncio.ensure_future(receive())
         leaving.add_done_callback(lambda _: reader.has_news.set())
+        keep_alive = KeepAlive(send, self._keep_alive_seconds, COMMENT_BETWEEN_IDS)
         try:
-            has_all = await self._play(send, has_left=leaving.done)
+            has_all = await self._play(send, keep_alive.send, has_left=leaving.done)
         finally:
+            keep_alive.stop()
             leaving.cancel()
             entry.recording.leave(reader)
             self._keys.on_departure(entry, has_all)
 
-    async def _play(self, send: Send, has_left: Callable[[], bool]) -> bool:
+    async def _play(self, send: Send, send_stream: Send, has_left: Callable[[], bool]) -> bool:
         recording, reader, has_begun = self._entry.recording, self._reader, False
         while not has_left():
             reader.has_news.clear()
             if recording.head and not has_begun:
                 has_begun = True
+                send = send_stream if recording.is_stream else send
                 await send(recording.head)
             elif reader.position < recording.length:
                 piece = recording.read(reader)

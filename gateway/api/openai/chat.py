@@ -3,9 +3,10 @@
 from typing import Any
 
 from gateway.api.body import convert, take
+from gateway.api.caller import Caller
 from gateway.api.openai import logprobs
 from gateway.api.openai.conversation import Conversation, chat_prompt
-from gateway.api.openai.encoder import ChoiceEncoder, Json, new_id
+from gateway.api.openai.encoder import ChoiceEncoder, Json
 from gateway.api.openai.jobs import check_copies, generation_for
 from gateway.api.openai.request import Count, GenerationRequest
 from gateway.api.openai.ruled_out import refuse_ruled_out
@@ -26,18 +27,18 @@ class ChatRequest(GenerationRequest, kw_only=True):
     echo: bool = False
 
 
-async def create_chat_completion(service: Service, fields: dict[str, Any]) -> Reply:
+async def create_chat_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
+    service, model = caller.resolve(fields.pop("model", None), for_chat=True)
     refuse_ruled_out(fields, service.settings.disabled_options)
     conversation = take(fields, Conversation)
     body = convert(fields, ChatRequest)
-    model = service.resolve(body.model, for_chat=True)
     prompt = await chat_prompt(conversation, service, model)
     check_copies(
         "messages", sum(len(image.data) for image in prompt.images), body.best_of or body.n
     )
-    request_id = new_id("chatcmpl", body)
+    request_id = f"chatcmpl-{body.request_id or caller.request_id}"
     options = _options(body, prompt, service, model)
-    generation = generation_for(service, request_id, body, [prompt], options)
+    generation = generation_for(caller, service, model, request_id, body, [prompt], options)
     encoder = ChatEncoder(generation, body, service.settings, request_id, model)
     last = prompt.messages[-1]
     encoder.role = (
@@ -46,7 +47,7 @@ async def create_chat_completion(service: Service, fields: dict[str, Any]) -> Re
     if body.echo and last.role == encoder.role:
         encoder.echo = "\n".join(part for part in last.content if isinstance(part, str))
         check_copies("echo", len(encoder.echo), body.n)
-    return Reply(generation, encoder, streamed=body.stream)
+    return Reply(generation, encoder, body.stream, caller.keep_alive_seconds)
 
 
 def _options(body: ChatRequest, prompt: ChatPrompt, service: Service, model: str) -> dict[str, Any]:

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from gateway.api.body import convert
+from gateway.api.caller import Caller
 from gateway.api.openai import logprobs
-from gateway.api.openai.encoder import ChoiceEncoder, Json, new_id
+from gateway.api.openai.encoder import ChoiceEncoder, Json
 from gateway.api.openai.jobs import MAX_SEQUENCES, generation_for
 from gateway.api.openai.request import Count, GenerationRequest, Int32
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.options import check_logprob_count
 from gateway.api.reply import Reply
-from gateway.api.service import Service
 from shared.errors import invalid
 from shared.outputs import Output
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
@@ -28,15 +28,16 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     logprobs: Count | None = None
 
 
-async def create_completion(service: Service, fields: dict[str, Any]) -> Reply:
+async def create_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
+    service, model = caller.resolve(fields.pop("model", None))
     refuse_ruled_out(fields, service.settings.disabled_options)
     body = convert(fields, CompletionRequest)
-    model = service.resolve(body.model)
     check_logprob_count("logprobs", body.logprobs, service.dispatcher.require_engine())
-    request_id = new_id("cmpl", body)
-    generation = generation_for(service, request_id, body, _prompts(body), _options(body))
+    request_id = f"cmpl-{body.request_id or caller.request_id}"
+    prompts, options = _prompts(body), _options(body)
+    generation = generation_for(caller, service, model, request_id, body, prompts, options)
     encoder = CompletionEncoder(generation, body, service.settings, request_id, model)
-    return Reply(generation, encoder, streamed=body.stream)
+    return Reply(generation, encoder, body.stream, caller.keep_alive_seconds)
 
 
 def _options(body: CompletionRequest) -> dict[str, Any]:

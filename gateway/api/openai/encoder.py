@@ -1,6 +1,5 @@
 """The envelope that chat and completions put round their choices, streamed or not."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -22,10 +21,6 @@ _DONE = b"data: [DONE]\n\n"
 Json = dict[str, Any]
 
 
-def new_id(prefix: str, body: GenerationRequest) -> str:
-    return f"{prefix}-{body.request_id or secrets.token_hex(16)}"
-
-
 class ChoiceEncoder(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -41,6 +36,8 @@ class ChoiceEncoder(ABC):
         self._generation = generation
         self._body = body
         self._header = {"id": request_id, "created": int(time.time()), "model": model}
+        if body.service_tier or generation.claim.is_bulk:
+            self._header["service_tier"] = "flex" if generation.claim.is_bulk else "default"
         asked = body.stream_options or StreamOptions()
         forced = settings.force_include_usage
         self._final_usage = forced or asked.include_usage

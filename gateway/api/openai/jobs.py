@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gateway.api.caller import Caller
 from gateway.api.openai.request import GenerationRequest
 from gateway.api.options import check_logprob_count, field_of, settle_sampling
 from gateway.api.request_log import log_request
@@ -20,7 +21,9 @@ MAX_COPIED_BYTES = 64 * 2**20
 
 
 def generation_for(
+    caller: Caller,
     service: Service,
+    model: str,
     request_id: str,
     body: GenerationRequest,
     prompts: list[Prompt],
@@ -39,8 +42,10 @@ def generation_for(
     if grammar := options.get("grammar"):
         check_copies(grammar.field, len(grammar.source), len(prompts) * width)
     check_logprob_count("prompt_logprobs", body.prompt_logprobs, engine)
-    if body.model in settings.adapters:
-        options["adapter"] = body.model
+    if model in settings.adapters:
+        options["adapter"] = model
+    if salt := caller.cache_salt(body.cache_salt):
+        options["cache_salt"] = salt
     without_defaults = settings.disabled_options
     if body.use_beam_search:
         _check_beams(body, options, width, engine)
@@ -50,11 +55,14 @@ def generation_for(
     sampling = settle_sampling(options, engine, without_defaults)
     if settings.log_requests:
         log_request(request_id, prompts, sampling, body.n, settings.max_log_len)
+    claim = caller.claim(body.service_tier == "flex", body.priority, body.queue_timeout)
     if body.use_beam_search:
-        return BeamSearch(dispatcher, prompts, sampling, body.n, width, body.length_penalty)
+        return BeamSearch(dispatcher, claim, prompts, sampling, body.n, width, body.length_penalty)
     if width > body.n:
-        return BestOf(dispatcher, prompts, sampling, body.n, width)
-    return Generation(dispatcher, prompts, sampling, jobs_per_prompt=body.n, streamed=body.stream)
+        return BestOf(dispatcher, claim, prompts, sampling, body.n, width)
+    return Generation(
+        dispatcher, claim, prompts, sampling, jobs_per_prompt=body.n, streamed=body.stream
+    )
 
 
 def check_copies(field: str, size: int, sequences: int) -> None:

@@ -9,6 +9,7 @@ from shared.errors import invalid
 from shared.sampling import OPTIONS
 
 Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 CountOrOff = Annotated[int, Meta(ge=-1, lt=2**31)]
 Choices = Annotated[int, Meta(ge=1, le=128)]
@@ -24,13 +25,16 @@ class StreamOptions(Struct):
 
 
 class GenerationRequest(Struct, kw_only=True):
-    model: Annotated[str, Meta(max_length=1024)] | None = None
     request_id: Phrase | None = None
     user: str | None = None  # it identifies the caller's own user, and changes no answer
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
+
+    service_tier: Literal["auto", "default", "flex", "scale", "priority"] | None = None
+    priority: Int64 = 0
+    queue_timeout: Annotated[float, Meta(gt=0, le=86_400)] | None = None
 
     n: Choices = 1
     best_of: Choices | None = None
@@ -51,7 +55,7 @@ class GenerationRequest(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    seed: Int64 | None = None
     logit_bias: Annotated[LogitBias, Meta(max_length=1024)] | None = None
     allowed_token_ids: Annotated[list[Int32], Meta(min_length=1, max_length=1024)] | None = None
     bad_words: Phrases | None = None

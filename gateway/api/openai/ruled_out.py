@@ -11,7 +11,6 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none",),
     "modalities": (["text"],),
-    "priority": (0,),
     "watermarking": (False,),
     "stream_interval": (1,),
     "logprob_token_ids": ([],),

@@ -1,0 +1,46 @@
+"""Keeps steps short while chats are about, by rationing the tokens of bulk work.
+
+A chat waits for the step in progress, and gets one token a step. But each step has a fixed cost,
+so short ones waste the engine. The aim is a fixed multiple of that cost, on any hardware.
+"""
+
+import math
+
+from engine_worker.engines.protocol import Ration
+
+STEP_MULTIPLE = 12
+SHORT_ENOUGH_SECONDS = 0.05
+# People read an answer before they ask again.
+CHATS_LINGER_SECONDS = 60
+BULK_KV_USAGE = 0.9
+
+FEWEST_TOKENS = 16
+FIRST_TOKENS = 128
+MOST_TOKENS = 2**20
+
+
+class Pacer:
+    def __init__(self) -> None:
+        self._quickest_step = math.inf
+        self._last_chat = -math.inf
+        self._tokens: float = FIRST_TOKENS
+
+    def chats_are_about(self, now: float, has_chats: bool) -> bool:
+        if has_chats:
+            self._last_chat = now
+        return now - self._last_chat < CHATS_LINGER_SECONDS
+
+    def ration(self, kv_usage: float) -> Ration:
+        return Ration(int(self._tokens), may_start=kv_usage < BULK_KV_USAGE)
+
+    def note_step(self, seconds: float) -> None:
+        """For any step that made a token."""
+        self._quickest_step = min(self._quickest_step, seconds)
+
+    def adjust(self, seconds: float, wanted_more: bool) -> None:
+        """After a step in which bulk work had its ration."""
+        aim = max(SHORT_ENOUGH_SECONDS, STEP_MULTIPLE * self._quickest_step)
+        if seconds > aim or wanted_more:
+            # The root damps it: an engine that overlaps its steps shows a change one step late.
+            factor = math.sqrt(aim / max(seconds, aim / 2))
+            self._tokens = min(max(FEWEST_TOKENS, self._tokens * factor), MOST_TOKENS)

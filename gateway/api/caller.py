@@ -1,0 +1,72 @@
+"""The server as one request may see it: through its key."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from gateway.api.keyring import Key, Keyring
+from gateway.api.service import Service
+from gateway.queue.tenant import Claim, Tenant
+from shared.errors import ErrorCode, RequestError, invalid
+
+MAX_NAME_LENGTH = 1024
+
+
+@dataclass(slots=True)
+class Caller:
+    services: list[Service]
+    keyring: Keyring
+    key: Key
+    request_id: str
+    keep_alive_seconds: float
+
+    @property
+    def models(self) -> dict[str, Service]:
+        """By each name that this key may use. A model's names go together; an adapter's do not."""
+        models, allowed = {}, self.key.models
+        for service in self.services:
+            if allowed is None or not allowed.isdisjoint(service.settings.names):
+                models.update(dict.fromkeys(service.settings.names, service))
+            adapters = [a for a in service.settings.adapters if allowed is None or a in allowed]
+            models.update(dict.fromkeys(adapters, service))
+        return models
+
+    @property
+    def visible_services(self) -> list[Service]:
+        return list(dict.fromkeys(self.models.values()))
+
+    @property
+    def visible_tenants(self) -> list[Tenant]:
+        return [key.tenant for key in (self.keyring.keys if self.key.is_admin else [self.key])]
+
+    def resolve(self, name: Any, *, for_chat: bool = False) -> tuple[Service, str]:
+        """The model, and the name to answer under. A request that gives none gets the first."""
+        if not isinstance(name, str | None) or len(name or "") > MAX_NAME_LENGTH:
+            raise invalid("model", f"`model` must be a name of up to {MAX_NAME_LENGTH} characters.")
+        models = self.models
+        name = name or next(iter(models))
+        if service := models.get(name) or (for_chat and self._with_profiles(name)):
+            return service, name
+        served = ", ".join(map(repr, models))
+        message = f"The model {name[:200]!r} does not exist. This server has {served}."
+        raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+
+    def claim(
+        self, is_flex: bool = False, priority: int = 0, queue_timeout: float | None = None
+    ) -> Claim:
+        return Claim(self.key.tenant, self.key.is_bulk or is_flex, priority, queue_timeout)
+
+    def cache_salt(self, asked: str | None) -> str | None:
+        """Without one for each key, `cached_tokens` would reveal what other keys have sent."""
+        if self.keyring.is_empty:
+            return asked
+        return hashlib.sha256(f"{self.key.tenant.name}\0{asked or ''}".encode()).hexdigest()
+
+    def _with_profiles(self, name: str) -> Service | None:
+        """Such a model answers a chat under any name that no other has."""
+        if any(name in (*s.settings.names, *s.settings.adapters) for s in self.services):
+            return None
+        models = self.models
+        return next(
+            (s for s in self.services if s.settings.chat.profiles and s.name in models), None
+        )

@@ -1,0 +1,106 @@
+"""Decides who may use a route. One that is not listed as public needs a key."""
+
+import math
+from collections.abc import Awaitable
+from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.api.errors import error_response
+from gateway.api.keyring import Key, Keyring
+from gateway.queue.tenant import Tenant
+from shared.errors import ErrorCode, Failure
+
+PUBLIC_PATHS = frozenset({"/live", "/health", "/version"})
+ADMIN_PATHS = frozenset({"/admin/restart"})
+
+RATE_LIMIT_HEADERS = [
+    f"x-ratelimit-{figure}-{unit}"
+    for figure in ("limit", "remaining", "reset")
+    for unit in ("requests", "tokens")
+]
+
+# With any of these, the address is a proxy's or a browser's, and says nothing of who is asking.
+_ON_BEHALF_OF_ANOTHER = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
+_NO_KEY = Failure(
+    ErrorCode.INVALID_API_KEY, "This server needs an API key, as `Authorization: Bearer KEY`."
+)
+_WRONG_KEY = Failure(ErrorCode.INVALID_API_KEY, "This server does not know that API key.")
+
+
+class Gate:
+    """Leaves the client's `Key` in the scope."""
+
+    def __init__(
+        self, app: ASGIApp, keyring: Keyring, admin_networks: list[IPv4Network | IPv6Network]
+    ) -> None:
+        self._app = app
+        self._keyring = keyring
+        self._admin_networks = admin_networks
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        key = self._judge(scope)
+        if isinstance(key, Failure):
+            await error_response(key)(scope, receive, send)
+            return
+        scope["key"] = key
+        if key.tenant.buckets():
+            send = _with_rate_limits(send, key.tenant)
+        await self._app(scope, receive, send)
+
+    def _judge(self, scope: Scope) -> Key | Failure:
+        is_open = self._keyring.is_empty or scope["path"] in PUBLIC_PATHS
+        key = self._keyring.anonymous if is_open else self._identify(scope)
+        if scope["path"] not in ADMIN_PATHS or (isinstance(key, Key) and key.is_admin):
+            return key
+        if (objection := self._objection_to_address(scope)) is None:
+            return self._keyring.anonymous
+        return key if isinstance(key, Failure) else Failure(ErrorCode.FORBIDDEN, objection)
+
+    def _identify(self, scope: Scope) -> Key | Failure:
+        refusal = _NO_KEY
+        for name, value in scope["headers"]:
+            if name == b"x-api-key" or (
+                name == b"authorization" and value[:7].lower() == b"bearer "
+            ):
+                if key := self._keyring.find(
+                    (value if name == b"x-api-key" else value[7:]).strip()
+                ):
+                    return key
+                refusal = _WRONG_KEY
+        return refusal
+
+    def _objection_to_address(self, scope: Scope) -> str | None:
+        address = ip_address(scope["client"][0])
+        if isinstance(address, IPv6Address):
+            address = address.ipv4_mapped or address
+        if not any(address in network for network in self._admin_networks):
+            return f"This route needs an admin key, as {address} is not in --admin-networks."
+        for name in _ON_BEHALF_OF_ANOTHER:
+            if name in Headers(scope=scope):
+                return f"From a proxy or a web page, this route needs an admin key ({name} is set)."
+        return None
+
+
+def _with_rate_limits(send: Send, tenant: Tenant) -> Send:
+    def send_with_headers(message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message["headers"], *_rate_limits(tenant)]}
+        return send(message)
+
+    return send_with_headers
+
+
+def _rate_limits(tenant: Tenant) -> list[tuple[bytes, bytes]]:
+    headers = []
+    for unit, bucket in tenant.buckets().items():
+        figures = {
+            "limit": bucket.per_minute,
+            "remaining": max(0, int(bucket.level)),
+            "reset": f"{math.ceil(bucket.seconds_until(bucket.per_minute))}s",
+        }
+        headers += [
+            (f"x-ratelimit-{n}-{unit}".encode(), str(v).encode()) for n, v in figures.items()
+        ]
+    return headers

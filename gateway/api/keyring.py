@@ -1,0 +1,45 @@
+"""The API keys, and what each may do."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+
+from gateway.queue.tenant import Tenant
+from gateway.settings import KeySettings
+
+
+@dataclass(frozen=True)
+class Key:
+    tenant: Tenant
+    is_admin: bool = False
+    is_bulk: bool = False
+    models: frozenset[str] | None = None
+
+
+class Keyring:
+    def __init__(self, settings: list[KeySettings]) -> None:
+        self._pepper = secrets.token_bytes(32)
+        self._keys = {self._digest(entry.key.encode()): _key(entry) for entry in settings}
+        # Every client of a server without keys, and otherwise one in --admin-networks.
+        self.anonymous = Key(Tenant("anonymous"))
+        self.is_empty = not settings
+        self.keys = list(self._keys.values()) or [self.anonymous]
+
+    def find(self, secret: bytes) -> Key | None:
+        return self._keys.get(self._digest(secret))
+
+    def _digest(self, secret: bytes) -> bytes:
+        """Only keyed hashes are compared, so timing tells nothing of how near a guess was."""
+        return hashlib.blake2b(secret, key=self._pepper).digest()
+
+
+def _key(entry: KeySettings) -> Key:
+    tenant = Tenant(
+        entry.name,
+        entry.weight,
+        entry.max_concurrent_requests,
+        entry.requests_per_minute,
+        entry.tokens_per_minute,
+    )
+    models = None if entry.models is None else frozenset(entry.models)
+    return Key(tenant, entry.admin, entry.service_class == "bulk", models)

@@ -1,0 +1,27 @@
+"""Gives each request an id, and each reply an `X-Request-Id`."""
+
+import re
+import secrets
+from collections.abc import Awaitable
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+# A client's id goes into logs and replies, so any other is replaced.
+_PLAIN = re.compile(rb"[\w.:/+=@|-]{1,128}")
+
+
+class RequestId:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        scope["request_id"] = given.decode() if _PLAIN.fullmatch(given) else secrets.token_hex(16)
+
+        def send_with_id(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                header = (b"x-request-id", scope["request_id"].encode())
+                message = {**message, "headers": [*message["headers"], header]}
+            return send(message)
+
+        await self._app(scope, receive, send_with_id)

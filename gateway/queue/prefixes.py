@@ -1,0 +1,71 @@
+"""Guesses which prompts a replica has in its cache, from those that were sent to it.
+
+It goes by text, as a job is routed before a worker has made tokens of it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from shared.prompts import ChatPrompt, Prompt, TextPrompt
+from shared.sampling import Sampling
+
+PIECE_CHARS = 256
+PIECE_TOKENS = 64
+# How far from its end a prompt is searched for the end of an earlier one.
+LAST_PIECES = 64
+MAX_REMEMBERED = 32_768  # for each replica
+
+# A count of pieces, and the hash of that many.
+Mark = tuple[int, int]
+
+
+def marks_of(prompt: Prompt, sampling: Sampling) -> list[Mark]:
+    """Longest first."""
+    marks: list[Mark] = []
+    state, chars = hash((sampling.cache_salt, sampling.adapter)), 0
+    for piece in _pieces(prompt):
+        state = hash((state, piece))
+        chars += len(piece) * (PIECE_CHARS // PIECE_TOKENS if isinstance(piece, tuple) else 1)
+        if chars >= PIECE_CHARS:  # less is not worth an uneven load
+            marks.append((len(marks) + 1, state))
+    early = [mark for mark in marks[:-LAST_PIECES] if _is_milestone(mark)]
+    return (early + marks[-LAST_PIECES:])[::-1]
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._hashes: OrderedDict[int, None] = OrderedDict()
+
+    def longest(self, marks: list[Mark]) -> int:
+        return next((count for count, state in marks if state in self._hashes), 0)
+
+    def remember(self, marks: list[Mark]) -> None:
+        for _, state in [*marks[:2], *filter(_is_milestone, marks)]:
+            self._hashes[state] = None
+            self._hashes.move_to_end(state)
+        while len(self._hashes) > MAX_REMEMBERED:
+            self._hashes.popitem(last=False)
+
+
+def _is_milestone(mark: Mark) -> bool:
+    """1, 2, 3, 4, 6, 8, 12 and so on: few, yet within a third of any shared beginning."""
+    count = mark[0]
+    return count // (count & -count) <= 3
+
+
+def _pieces(prompt: Prompt) -> Iterator[str | bytes | tuple[int, ...]]:
+    if isinstance(prompt, TextPrompt):
+        yield from _cut(prompt.text)
+    elif isinstance(prompt, ChatPrompt):
+        if prompt.tools:
+            yield prompt.tools.definitions
+        for message in prompt.messages:
+            for part in message.content:
+                yield from _cut(part) if isinstance(part, str) else [part.data]
+    else:
+        starts = range(0, len(prompt.ids), PIECE_TOKENS)
+        yield from (tuple(prompt.ids[start : start + PIECE_TOKENS]) for start in starts)
+
+
+def _cut(text: str) -> Iterator[str]:
+    return (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))

@@ -1,0 +1,54 @@
+"""Chats beside bulk work, on each real engine. Order is judged by tokens, never by the clock."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.asking import COMPLETIONS, ask_whole
+from tests.support.readings import load, reading
+from tests.support.server import wait_for
+from tests.support.smollm import KIWI, MODEL, SLOTS, force
+
+FLEX = {"service_tier": "flex", "ignore_eos": True}
+PREEMPTIONS = "vllm:num_preemptions_total"
+
+
+def test_chats_preempt_bulk_answers_which_end_as_if_undisturbed(server):
+    kinds = [{}, {"temperature": 1, "seed": 7}, {"frequency_penalty": 1}, {"logprobs": 1}]
+    bodies = [{"prompt": "Once upon", "max_tokens": 60, **FLEX, **kind} for kind in kinds[:SLOTS]]
+    expected = [ask_whole(server, **body).only.text for body in bodies]
+    before, made = reading(server, PREEMPTIONS), reading(server, "vllm:generation_tokens_total")
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        bulk = [pool.submit(ask_whole, server, **body) for body in bodies]
+        wait_for(lambda: reading(server, "vllm:generation_tokens_total") > made + 20)
+        chat = ask_whole(server, max_tokens=2, n=SLOTS, **force(KIWI))
+        assert not any(answer.done() for answer in bulk)
+        assert [answer.result().only.text for answer in bulk] == expected
+    assert {choice.text for choice in chat.choices} == {" kiwi kiwi"}
+    assert reading(server, PREEMPTIONS) >= before + len(bodies) - 1  # one slot may have been spare
+
+
+def test_a_chat_is_answered_while_a_long_bulk_prompt_is_still_being_read(server):
+    ask_whole(server, max_tokens=1)  # chats are about
+    with server.send_raw(COMPLETIONS, {"prompt": list(range(1000, 9000)), **FLEX}):
+        wait_for(lambda: load(server) == (1, 0))
+        # Unrationed, either engine would have read the prompt in this many steps.
+        assert ask_whole(server, max_tokens=17, **force(KIWI)).only.text == " kiwi" * 17
+        assert reading(server, "headrace_queue_tokens", class_="bulk") == 8000
+    wait_for(lambda: load(server) == (0, 0))
+
+
+def test_a_chat_gets_memory_that_bulk_work_holds(launch, engine):
+    # Either has room for about 1,000 tokens.
+    small = {
+        "vllm": ["--num-gpu-blocks-override", "9", "--block-size", "128"],
+        "portable": ["--kv-cache-memory-bytes", "48m"],
+    }
+    server = launch(MODEL, "--max-model-len", "1000", *small[engine], engine=engine)
+    server.wait_until_ready()
+    prompts = [list(range(start, start + 300)) for start in (1000, 2000)]
+    with ThreadPoolExecutor(2) as pool:
+        options = {"max_tokens": 150, "logit_bias": {KIWI: 100}, **FLEX}
+        bulk = [pool.submit(ask_whole, server, prompt=prompt, **options) for prompt in prompts]
+        wait_for(lambda: reading(server, "vllm:time_to_first_token_seconds_count") == 2)
+        ask_whole(server, prompt=list(range(3000, 3600)), max_tokens=1)
+        assert not any(answer.done() for answer in bulk)
+        assert [answer.result().only.text for answer in bulk] == [" kiwi" * 150] * 2

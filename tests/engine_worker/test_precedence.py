@@ -1,0 +1,104 @@
+"""Chats before bulk work inside the loop, on the simulated engine and a clock that it moves."""
+
+import itertools
+import time
+
+import pytest
+
+from bench.simulated import SimulatedEngine
+from engine_worker.engines.protocol import Memory
+from engine_worker.loop import EngineLoop, stage
+from engine_worker.pacer import CHATS_LINGER_SECONDS, STEP_MULTIPLE
+from shared.rank import Rank
+from shared.sampling import Sampling
+from shared.settings import EngineSettings
+from shared.wire import Plan, Run
+
+STEP_SECONDS = 0.02
+
+
+class Worker:
+    def __init__(self, monkeypatch, slots=32, tokens_per_second=1000):
+        flags = f"--max-num-seqs {slots} --step-seconds {STEP_SECONDS} --cache-tokens 0"
+        flags += f" --prefill-tokens-per-second {tokens_per_second}"
+        self.engine = SimulatedEngine(EngineSettings("simulated", flags=flags.split()))
+        self.now, self._jobs = 0.0, itertools.count()
+        self.loop = EngineLoop(self.engine, lambda: self.now)
+        monkeypatch.setattr(time, "sleep", self.sleep)
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def add(self, rank, prompt_tokens=1, max_tokens=10**6):
+        plan = Plan([1] * prompt_tokens, Sampling(), max_tokens)
+        self.loop.obey(stage(self.engine, Run(job := next(self._jobs), 1, plan, [], rank)))
+        return job
+
+    def have_a_chat(self):
+        self.add(Rank.INTERACTIVE, max_tokens=1)
+        self.loop.step()
+
+    def step(self):
+        """Its length, the jobs that got a token, and those that were preempted."""
+        started, outputs = self.now, self.loop.step()
+        answered = [output.job for output in outputs if output.token_ids]
+        return self.now - started, answered, [o.job for o in outputs if o.is_preempted]
+
+
+@pytest.mark.parametrize("tokens_per_second", [300, 1000, 10_000])
+def test_steps_are_short_while_chats_are_about_and_whole_again_after(
+    monkeypatch, tokens_per_second
+):
+    worker = Worker(monkeypatch, tokens_per_second=tokens_per_second)
+    worker.have_a_chat()
+    for _ in range(20):
+        worker.add(Rank.BULK, prompt_tokens=10_000, max_tokens=1)
+    *_, last = [worker.step()[0] for _ in range(20)]
+    assert last == pytest.approx(STEP_MULTIPLE * STEP_SECONDS, rel=0.05)
+    worker.sleep(CHATS_LINGER_SECONDS)
+    assert worker.step()[0] == pytest.approx(STEP_SECONDS + 2048 / tokens_per_second)
+
+
+def test_a_chats_prompt_has_the_step_to_itself(monkeypatch):
+    worker = Worker(monkeypatch)
+    answering = worker.add(Rank.BULK)
+    worker.add(Rank.BULK, prompt_tokens=10_000)
+    worker.step()
+    chat = worker.add(Rank.INTERACTIVE, prompt_tokens=50)
+    assert worker.step() == (pytest.approx(STEP_SECONDS + 0.05), [chat], [])
+    assert worker.step()[1] == [chat, answering]
+
+
+@pytest.mark.parametrize(("slots", "for_bulk"), [(1, 1), (4, 3), (32, 30)])
+def test_slots_are_kept_free_only_while_chats_are_about(monkeypatch, slots, for_bulk):
+    worker = Worker(monkeypatch, slots)
+    worker.have_a_chat()
+    for _ in range(40):
+        worker.add(Rank.BULK)
+    assert len(worker.step()[1]) == for_bulk
+    worker.sleep(CHATS_LINGER_SECONDS)
+    assert len(worker.step()[1]) == slots
+
+
+def test_the_newest_of_the_last_rank_gives_way_and_never_to_its_equal(monkeypatch):
+    worker = Worker(monkeypatch, slots=4)
+    express_bulk, old, new = (worker.add(r) for r in (Rank.EXPRESS_BULK, Rank.BULK, Rank.BULK))
+    worker.step()
+    chats = [worker.add(Rank.INTERACTIVE) for _ in range(5)]
+    assert worker.step()[1:] == (chats[:4], [new, old, express_bulk])
+    worker.add(Rank.OVERDUE)
+    assert worker.step()[2] == []
+    worker.add(Rank.EXPRESS)
+    assert worker.step()[2] == [chats[3]]
+
+
+def test_bulk_work_leaves_memory_free_and_gives_up_more_if_a_chat_needs_it(monkeypatch):
+    worker = Worker(monkeypatch)
+    worker.have_a_chat()
+    first, second = worker.add(Rank.BULK), worker.add(Rank.BULK)
+    worker.engine.memory = lambda: Memory(0.95)
+    worker.step()
+    worker.add(Rank.BULK)
+    worker.engine.memory = lambda: Memory(0.95, is_short=True)
+    assert worker.step()[1:] == ([first, second], [])
+    assert worker.step()[1:] == ([first], [second])
