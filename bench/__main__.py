@@ -14,12 +14,18 @@ import uvloop
 from bench.chaos import FORGETFUL, run_chaos
 from bench.compare import Setup, compare
 from bench.failover import measure_failover
+from bench.fairness import measure_fairness
 from bench.load import run_load
+from bench.mixed import SCENARIOS, measure_mixed
+from bench.overload import measure_overload
+from bench.queue_cost import measure_queue_cost
+from bench.routing import measure_routing
 from bench.servers import CPU_ENVIRONMENT, ROOT, SIMULATED, ServerError
 from bench.workloads import WORKLOADS, Workload
 
 CPU_VLLM = ROOT / ".venv-vllm"
 ENGINE_FLAGS = ["--max-num-seqs", "256", "--max-model-len", "2048"]
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def main() -> int:
@@ -43,17 +49,33 @@ def _load(args: argparse.Namespace) -> int:
 def _compare(args: argparse.Namespace) -> int:
     from bench.one_layer import write_one_layer_model  # torch takes seconds to import
 
-    on_cpu = args.venv is None
     with tempfile.TemporaryDirectory() as folder:
         if args.model is None:
             write_one_layer_model(Path(folder))
-        setup = Setup(
-            bin_dir=(args.venv or CPU_VLLM) / "bin",
-            model=args.model or folder,
-            flags=[*ENGINE_FLAGS, *(["--enforce-eager"] if on_cpu else []), *args.engine_flags],
-            environment=CPU_ENVIRONMENT if on_cpu else {},
-        )
+        setup = _setup(args, args.model or folder, ENGINE_FLAGS)
         print(compare(setup, _workloads(args), args.rounds))
+    return 0
+
+
+def _mixed(args: argparse.Namespace) -> int:
+    scenarios = [SCENARIOS[name] for name in args.scenario or SCENARIOS]
+    print(measure_mixed(_setup(args, args.model, []), scenarios, args.rounds))
+    return 0
+
+
+def _fairness(args: argparse.Namespace) -> int:
+    print(measure_fairness(samples=10))
+    return 0
+
+
+def _overload(args: argparse.Namespace) -> int:
+    report = measure_overload(args.seconds)
+    print(report, measure_queue_cost(), sep="\n\n")
+    return int(bool(report.problems))
+
+
+def _routing(args: argparse.Namespace) -> int:
+    print(measure_routing())
     return 0
 
 
@@ -76,6 +98,16 @@ def _failover(args: argparse.Namespace) -> int:
     return 0
 
 
+def _setup(args: argparse.Namespace, model: str, flags: list[str]) -> Setup:
+    on_cpu = args.venv is None
+    return Setup(
+        bin_dir=(args.venv or CPU_VLLM) / "bin",
+        model=model,
+        flags=[*flags, *(["--enforce-eager"] if on_cpu else []), *args.engine_flags],
+        environment=CPU_ENVIRONMENT if on_cpu else {},
+    )
+
+
 def _workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = ("concurrency", "requests", "max_tokens")
     changes = {name: value for name in sizes if (value := getattr(args, name))}
@@ -87,6 +119,12 @@ def _parser() -> argparse.ArgumentParser:
     common.add_argument("--workload", action="append", choices=WORKLOADS, help="default: each")
     for flag in ("--concurrency", "--requests", "--max-tokens"):
         common.add_argument(flag, type=_positive, metavar="N", help="default: the workload's")
+
+    with_peer = argparse.ArgumentParser(add_help=False)
+    add: Any = with_peer.add_argument
+    add("--venv", type=Path, help="an environment with both (default: the tests' CPU build)")
+    add("--rounds", type=_positive, default=3, help="default: %(default)s")
+    add("engine_flags", nargs="*", metavar="-- FLAG", help="further vLLM flags, for both servers")
 
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
@@ -101,11 +139,19 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="default: the first that the server lists")
     add("--seed", type=int, default=0)
 
-    add = command(_compare, "run Headrace and `vllm serve` in turn, for ratios", parents=[common])
+    add = command(_compare, "run Headrace and `vllm serve` in turn", parents=[common, with_peer])
     add("--model", help="default: one random layer, so that the cost of serving shows")
-    add("--venv", type=Path, help="an environment with both (default: the tests' CPU build)")
-    add("--rounds", type=_positive, default=3, help="default: %(default)s")
-    add("engine_flags", nargs="*", metavar="-- FLAG", help="further vLLM flags, for both servers")
+
+    add = command(_mixed, "time chats beside bulk work, on both servers", parents=[with_peer])
+    add("--model", default=SMALL_MODEL, help="default: %(default)s")
+    add("--scenario", action="append", choices=SCENARIOS, help="default: each")
+
+    command(_fairness, "count what two keys get when one offers ten times the load")
+
+    add = command(_overload, "offer ten times the capacity, and time the queue's own work")
+    add("--seconds", type=_positive, default=60, help="default: %(default)s")
+
+    command(_routing, "count cache hits with and without routing by prefix")
 
     add = command(_chaos, "check every token through kills, freezes, reloads and disconnects")
     add("--requests", type=_positive, default=10_000, help="default: %(default)s")
@@ -115,7 +161,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add = command(_failover, "measure the pause of streams when one of two replicas is killed")
     add("--engine", default=SIMULATED, help="default: the simulated engine")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    add("--model", default=SMALL_MODEL, help="default: %(default)s")
     add("--venv", type=Path, help="default: this one, or for vllm the tests' CPU build")
     add("--streams", type=_positive, default=4, help="default: %(default)s")
     add("--rounds", type=_positive, default=5, help="default: %(default)s")

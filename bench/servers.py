@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.error
@@ -78,6 +79,13 @@ def running(command: list[str], bin_dir: Path, environment: dict[str, str]) -> I
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def running_simulated(
+    flags: list[str], engine: str = SIMULATED
+) -> contextlib.AbstractContextManager[Server]:
+    command = ["headrace", "serve", "simulated", "--engine", engine, *flags]
+    return running(command, Path(sys.executable).parent, {})
 
 
 def _free_port() -> int:

@@ -12,6 +12,7 @@ _PASSAGE = (
     "slowly, and the farmers waited in the yard with their carts and their sacks of grain. "
     "Continue this story, and work in the number"
 )
+WORDS = sorted({word.strip(".,").lower() for word in _PASSAGE.split()})
 
 
 @dataclass(frozen=True)
