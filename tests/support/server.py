@@ -132,7 +132,8 @@ class Server:
         with self.http.stream("POST", path, json={**body, "stream": True}) as response:
             assert response.status_code == 200, response.read()
             assert response.headers["content-type"].startswith("text/event-stream")
-            yield (_payload(line) for line in response.iter_lines() if line)
+            lines = response.iter_lines()
+            yield (_payload(line) for line in lines if line not in ("", ": keep-alive"))
 
     def _wait_for_log(self, pattern):
         def found():
