@@ -12,13 +12,12 @@ def parse_flags(
     """A mistake becomes one line for the operator, in place of argparse's usage text and exit."""
 
     def refuse(message: str) -> NoReturn:
+        head, _, words = message.partition(": ")
+        names = [word.partition("=")[0] for word in words.split() if word.startswith("--")]
+        if head == "unrecognized arguments" and names:
+            message = f"{head}: {' '.join(names)}"  # no values: it may be a mistyped --api-key
         raise StartError(f"{message} ({engine} engine; see `headrace serve --help`)")
 
     parser.error = refuse  # type: ignore[method-assign]
     parser.allow_abbrev = False
-    args, unknown = parser.parse_known_args(flags)
-    if unknown:
-        # Without their values, as the flag may be a mistyped --api-key.
-        names = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        refuse(f"unrecognized arguments: {' '.join(names or unknown)}")
-    return args
+    return parser.parse_args(flags)  # vLLM's reads dotted flags here, and not in `parse_known_args`
