@@ -9,6 +9,7 @@ import pytest
 
 from engine_worker.slow_work import LONG_PROMPT_CHARS
 from tests.support.asking import COMPLETIONS, ask, refusal
+from tests.support.readings import reading
 from tests.support.server import is_gone, wait_for
 from tests.support.smollm import MODEL
 
@@ -50,7 +51,8 @@ def test_an_abort_that_overtakes_slow_work_still_holds(launch):
     server = launch("echo", "--max-num-seqs", "1").wait_until_ready()
     slow = {**ENDLESS, "prompt": "slow to stage" + "." * LONG_PROMPT_CHARS}
     with server.send_raw(COMPLETIONS, slow):
-        ask(server, max_tokens=1)
+        wait_for(lambda: reading(server, "vllm:num_requests_waiting"))
+        time.sleep(0.2)  # for the worker to begin on it
     time.sleep(1.5)  # the job would now hold the only slot for minutes
     response = server.http.post(COMPLETIONS, json={"prompt": "a"}, timeout=30)
     assert response.status_code == 200

@@ -167,7 +167,7 @@ def test_a_web_page_cannot_drive_a_loopback_server(echo, headers, status):
 def test_a_full_queue_refuses_until_there_is_room(launch):
     server = launch("echo", "--max-num-seqs", "1", "--max-num-queued-reqs", "2").wait_until_ready()
     short = {"prompt": "a", "max_tokens": 1}
-    with server.stream(COMPLETIONS, {"prompt": "a", "max_tokens": 900_000, "n": 4}):
+    with server.stream(COMPLETIONS, {"prompt": "a", "max_tokens": 900_000, "n": 3}):
         response = server.http.post(COMPLETIONS, json=short)
         assert (response.status_code, response.headers["retry-after"]) == (429, "1")
     wait_for(lambda: server.http.post(COMPLETIONS, json=short).status_code == 200)
