@@ -15,11 +15,11 @@ log = logging.getLogger("headrace")
 PROGRESS_SECONDS = 15
 
 
-async def announce(url: str, services: list[Service], needs_key: bool) -> None:
+async def announce(url: str | None, services: list[Service], needs_key: bool) -> None:
     started = time.monotonic()
     loading = {service.pool.first_ready: service for service in services}
     models = ", ".join(service.pool.settings.engine.model for service in services)
-    log.info("Listening on %s while loading %s", url, models)
+    log.info("%s %s", f"Listening on {url} while loading" if url else "Loading", models)
     while loading:
         is_first = len(loading) == len(services)
         done, _ = await asyncio.wait(
@@ -37,7 +37,7 @@ async def announce(url: str, services: list[Service], needs_key: bool) -> None:
             "Loaded %s in %.0f s on the %s engine: %d tokens of context, %d sequences at a time",
             *(service.name, seconds, engine.engine, engine.max_model_len, engine.max_num_seqs),
         )
-        if is_first:
+        if is_first and url:
             key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
             curl = _curl(url, service.name, engine) + key
             print(f"\nHeadrace is ready at {url}/v1\n\n  {curl}\n", flush=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -86,12 +87,26 @@ class KeySettings(Struct, frozen=True, forbid_unknown_fields=True):
         return f"<key {self.name}>"
 
 
+class NumberedKey(KeySettings, frozen=True):
+    """One from a flag or a variable, which is named by its place there."""
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    folder: Path
+    is_folder_chosen: bool
+    max_rows: int
+    max_file_bytes: int
+    max_storage_bytes: int
+
+
 @dataclass(frozen=True)
 class ServeSettings:
     models: list[ModelSettings]
     keys: list[KeySettings]
     admin_networks: list[IPv4Network | IPv6Network]
     cors: CorsSettings
+    batches: BatchSettings
     host: str
     port: int
     send_timeout: float

@@ -15,8 +15,10 @@ class ErrorCode(StrEnum):
     FORBIDDEN = "forbidden"
     MODEL_NOT_FOUND = "model_not_found"
     ROUTE_NOT_FOUND = "route_not_found"
+    NOT_FOUND = "not_found"
     METHOD_NOT_ALLOWED = "method_not_allowed"
     IDEMPOTENCY_CONFLICT = "idempotency_conflict"
+    CONFLICT = "conflict"
     STREAM_GONE = "stream_gone"
     BODY_TOO_LARGE = "body_too_large"
     POISON_REQUEST = "poison_request"
@@ -32,6 +34,9 @@ class ErrorCode(StrEnum):
     ENGINE_LOST = "engine_lost"
     MODEL_LOADING = "model_loading"
     SHUTTING_DOWN = "shutting_down"
+    STORAGE_FULL = "storage_full"
+    STORAGE_UNAVAILABLE = "storage_unavailable"
+    STORAGE_DAMAGED = "storage_damaged"
 
 
 class Failure(Struct, array_like=True, frozen=True):
@@ -39,6 +44,9 @@ class Failure(Struct, array_like=True, frozen=True):
     message: str
     param: str | None = None
     retry_after: int | None = None  # seconds, where they are known
+
+
+INTERNAL_FAULT = Failure(ErrorCode.INTERNAL_ERROR, "The server met a fault.")
 
 
 class RequestError(Exception):

@@ -12,28 +12,27 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from gateway.api import admin, metrics, probes, status, tokenizer
+from gateway.api.batches import batches, files
+from gateway.api.batches.owner import KeyOwner
 from gateway.api.caller import Caller
-from gateway.api.errors import INTERNAL_FAULT, error_response
+from gateway.api.errors import error_response
 from gateway.api.gate import RATE_LIMIT_HEADERS, Gate
+from gateway.api.generating import GENERATING_ROUTES
 from gateway.api.idempotency.routes import retriable
 from gateway.api.idempotency.store import KeyStore
 from gateway.api.keyring import Keyring
 from gateway.api.local_guard import LocalGuard
-from gateway.api.openai import chat, completions, models
+from gateway.api.openai import models
 from gateway.api.request_id import RequestId
 from gateway.api.service import Service
 from gateway.api.unread_body import DiscardUnreadBody
+from gateway.batches.desk import Desk
 from gateway.settings import ServeSettings
-from shared.errors import ErrorCode, Failure, RequestError
+from shared.errors import INTERNAL_FAULT, ErrorCode, Failure, RequestError
 
 _Endpoint = Callable[[Caller, Request], Awaitable[Response]]
 _Route = tuple[str, str, _Endpoint]
 
-# These take an `Idempotency-Key`.
-GENERATING_ROUTES = [
-    ("/v1/chat/completions", chat.create_chat_completion),
-    ("/v1/completions", completions.create_completion),
-]
 ROUTES: list[_Route] = [
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.retrieve_model),
@@ -47,10 +46,32 @@ ROUTES: list[_Route] = [
     ("GET", "/health", probes.health),
     ("GET", "/version", probes.version),
 ]
+BATCH_ROUTES = [
+    ("POST", "/v1/files", files.upload_file),
+    ("GET", "/v1/files", files.list_files),
+    ("GET", "/v1/files/{id}", files.retrieve_file),
+    ("DELETE", "/v1/files/{id}", files.delete_file),
+    ("GET", "/v1/files/{id}/content", files.file_content),
+    ("POST", "/v1/batches", batches.create_batch),
+    ("GET", "/v1/batches", batches.list_batches),
+    ("GET", "/v1/batches/{id}", batches.retrieve_batch),
+    ("POST", "/v1/batches/{id}/cancel", batches.cancel_batch),
+]
 
 
-def create_app(services: list[Service], settings: ServeSettings, is_loopback: bool) -> ASGIApp:
-    keyring, cors = Keyring(settings.keys), settings.cors
+def create_desk(services: list[Service], keyring: Keyring, settings: ServeSettings) -> Desk:
+    callers = [Caller(services, keyring, key, "", keep_alive_seconds=0) for key in keyring.keys]
+    return Desk(settings.batches, {c.key.owner: KeyOwner(c, GENERATING_ROUTES) for c in callers})
+
+
+def create_app(
+    services: list[Service],
+    keyring: Keyring,
+    desk: Desk,
+    settings: ServeSettings,
+    is_loopback: bool,
+) -> ASGIApp:
+    cors = settings.cors
     answers = KeyStore(settings.max_idempotency_bytes, settings.idempotency_timeout)
 
     async def call(endpoint: _Endpoint, request: Request) -> Response:
@@ -60,8 +81,9 @@ def create_app(services: list[Service], settings: ServeSettings, is_loopback: bo
 
     routes: list[_Route] = [
         ("POST", path, partial(retriable, answers, endpoint))
-        for path, endpoint in GENERATING_ROUTES
+        for path, endpoint in GENERATING_ROUTES.items()
     ]
+    routes += [(method, path, partial(endpoint, desk)) for method, path, endpoint in BATCH_ROUTES]
     app = Starlette(
         routes=[
             Route(path, partial(call, endpoint), methods=[method])

@@ -28,8 +28,11 @@ _logged_fields: set[str] = set()
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
+    return decode_fields(await _read(request))
+
+
+def decode_fields(raw: bytes) -> dict[str, Any]:
     """The body's top-level fields. One that is null counts as absent."""
-    raw = await _read(request)
     if len(raw) > MAX_BODY_VALUES and sum(map(raw.count, b",[{")) > MAX_BODY_VALUES:
         message = f"The body has more than {MAX_BODY_VALUES} commas and opening brackets."
         raise RequestError(ErrorCode.BODY_TOO_LARGE, message)

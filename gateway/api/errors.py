@@ -14,8 +14,10 @@ _STATUS = {
     ErrorCode.FORBIDDEN: 403,
     ErrorCode.MODEL_NOT_FOUND: 404,
     ErrorCode.ROUTE_NOT_FOUND: 404,
+    ErrorCode.NOT_FOUND: 404,
     ErrorCode.METHOD_NOT_ALLOWED: 405,
     ErrorCode.IDEMPOTENCY_CONFLICT: 409,
+    ErrorCode.CONFLICT: 409,
     ErrorCode.STREAM_GONE: 410,
     ErrorCode.BODY_TOO_LARGE: 413,
     ErrorCode.POISON_REQUEST: 422,
@@ -26,19 +28,24 @@ _STATUS = {
     ErrorCode.INTERNAL_ERROR: 500,
     ErrorCode.ENGINE_ERROR: 500,
     ErrorCode.RESTART_FAILED: 500,
+    ErrorCode.STORAGE_DAMAGED: 500,
     ErrorCode.WEIGHTS_CHANGED: 503,
     ErrorCode.ENGINE_STALLED: 503,
     ErrorCode.ENGINE_LOST: 503,
     ErrorCode.MODEL_LOADING: 503,
     ErrorCode.SHUTTING_DOWN: 503,
+    ErrorCode.STORAGE_UNAVAILABLE: 503,
+    ErrorCode.STORAGE_FULL: 507,
 }
 _RETRY_AFTER_SECONDS = {429: 1, 503: 5}
 
-INTERNAL_FAULT = Failure(ErrorCode.INTERNAL_ERROR, "The server met a fault.")
+
+def status_of(failure: Failure) -> int:
+    return _STATUS[failure.code]
 
 
 def error_body(failure: Failure, **beside: object) -> bytes:
-    status = _STATUS[failure.code]
+    status = status_of(failure)
     kind = "server_error" if status >= 500 else "invalid_request_error"
     error = {
         "message": failure.message,
@@ -50,7 +57,7 @@ def error_body(failure: Failure, **beside: object) -> bytes:
 
 
 def error_response(failure: Failure, **beside: object) -> Response:
-    status = _STATUS[failure.code]
+    status = status_of(failure)
     response = Response(error_body(failure, **beside), status, media_type="application/json")
     if status in _RETRY_AFTER_SECONDS:
         response.headers["retry-after"] = str(failure.retry_after or _RETRY_AFTER_SECONDS[status])

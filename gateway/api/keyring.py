@@ -5,12 +5,13 @@ import secrets
 from dataclasses import dataclass
 
 from gateway.queue.tenant import Tenant
-from gateway.settings import KeySettings
+from gateway.settings import KeySettings, NumberedKey
 
 
 @dataclass(frozen=True)
 class Key:
     tenant: Tenant
+    owner: str  # of its stored files and batches
     is_admin: bool = False
     is_bulk: bool = False
     models: frozenset[str] | None = None
@@ -21,7 +22,7 @@ class Keyring:
         self._pepper = secrets.token_bytes(32)
         self._keys = {self._digest(entry.key.encode()): _key(entry) for entry in settings}
         # Every client of a server without keys, and otherwise one in --admin-networks.
-        self.anonymous = Key(Tenant("anonymous"))
+        self.anonymous = Key(Tenant("anonymous"), "anonymous")
         self.is_empty = not settings
         self.keys = list(self._keys.values()) or [self.anonymous]
 
@@ -42,4 +43,7 @@ def _key(entry: KeySettings) -> Key:
         entry.tokens_per_minute,
     )
     models = None if entry.models is None else frozenset(entry.models)
-    return Key(tenant, entry.admin, entry.service_class == "bulk", models)
+    owner = f"name:{entry.name}"
+    if isinstance(entry, NumberedKey):  # in another order, its name would be another key's
+        owner = f"sha256:{hashlib.sha256(entry.key.encode()).hexdigest()}"
+    return Key(tenant, owner, entry.admin, entry.service_class == "bulk", models)

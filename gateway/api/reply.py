@@ -1,15 +1,17 @@
 """Runs a generation for as long as its client stays, and sends what a dialect makes of it."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.caller import Caller
 from gateway.api.keep_alive import KeepAlive
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
+from gateway.queue.usage import Usage
 from shared.errors import ErrorCode, Failure, RequestError
 
 # Encoding more logprobs than this would hold up the other streams, so a thread does it.
@@ -35,6 +37,9 @@ class Encoder(Protocol):
     def closing(self) -> bytes: ...
 
     def failure(self, failure: Failure) -> bytes: ...
+
+    def usage(self) -> Usage:
+        """Of what has been encoded so far."""
 
 
 class Reply(Response):
@@ -64,13 +69,26 @@ class Reply(Response):
             await self._send_whole(send)
             return True
 
+    @property
+    def sequences(self) -> int:
+        return self._generation.job_count
+
+    async def whole(self) -> tuple[bytes, Usage]:
+        """The body of a reply that is not streamed, for a batch."""
+        with self._generation:
+            await self._generation.accepted()
+            return await self._whole_body(), self._encoder.usage()
+
+    async def _whole_body(self) -> bytes:
+        return await _encode(self._encoder.whole, await self._generation.read_to_end())
+
     async def _abandon_on_disconnect(self, receive: Receive) -> None:
         # A send to a dead peer raises nothing. The body is read, so only this message can come.
         await receive()
         self._generation.abandon(_CLIENT_LEFT)
 
     async def _send_whole(self, send: Send) -> None:
-        body = await _encode(self._encoder.whole, await self._generation.read_to_end())
+        body = await self._whole_body()
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
@@ -90,6 +108,9 @@ class Reply(Response):
             return False
         await send({"type": "http.response.body", "body": body + encoder.closing()})
         return True
+
+
+Endpoint = Callable[[Caller, dict[str, Any]], Awaitable[Reply]]
 
 
 async def _encode(encode: Callable[[list[Delta]], bytes], deltas: list[Delta]) -> bytes:

@@ -1,5 +1,6 @@
 """From the command line and the config file to settings."""
 
+import os
 import re
 from argparse import Namespace
 from dataclasses import replace
@@ -13,6 +14,7 @@ from gateway.cli.keys import gather_keys, hide_keys_from_workers
 from gateway.profiles import Profiles, load_template
 from gateway.settings import (
     ApiSettings,
+    BatchSettings,
     ChatSettings,
     CorsSettings,
     ModelSettings,
@@ -26,8 +28,8 @@ from shared.settings import EngineSettings, ParserSettings, PromptPolicy
 MAX_MODELS = 64
 
 
-def parse_arguments(arguments: list[str]) -> ServeSettings:
-    words = [_with_dashes(word) for word in arguments]
+def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) -> ServeSettings:
+    words = [with_dashes(word) for word in arguments]
     file = build_parser().parse_known_args(words)[0].config
     config = read_config(file, SERVER_FLAGS) if file else Config()
     args, engine_flags = _parse(words, config.top)
@@ -36,7 +38,7 @@ def parse_arguments(arguments: list[str]) -> ServeSettings:
             raise StartError(f"{args.model!r} is named as the model, but {file} lists `models`")
         models = _listed_models(words, config, file)
     else:
-        args.model = DEFAULT_MODEL if args.model is None else args.model
+        args.model = default_model if args.model is None else args.model
         models = [_model(args, engine_flags, config.top)]
     served = [name for model in models for name in {*model.api.names, *model.api.adapters}]
     if twice := [name for name in served if served.count(name) > 1]:
@@ -54,6 +56,13 @@ def parse_arguments(arguments: list[str]) -> ServeSettings:
             methods=[method.upper() for method in chain(*args.allowed_methods)],
             headers=[*chain(*args.allowed_headers)],
             credentials=args.allow_credentials,
+        ),
+        batches=BatchSettings(
+            folder=_state_dir(args) / "batches",
+            is_folder_chosen=args.state_dir is not None,
+            max_rows=args.max_batch_rows,
+            max_file_bytes=args.max_file_bytes,
+            max_storage_bytes=args.max_storage_bytes,
         ),
         host=args.host,
         port=args.port,
@@ -151,7 +160,7 @@ def _engine(args: Namespace, flags: list[str], chat: ChatSettings) -> EngineSett
         model=_at_home(args.model),
         engine=args.engine,
         flags=flags,
-        state_dir=str(args.state_dir.expanduser()),
+        state_dir=str(_state_dir(args)),
         prompts=PromptPolicy(
             args.max_prompt_tokens, args.truncate_prompt_middle, args.chat_template_content_format
         ),
@@ -165,11 +174,16 @@ def _engine(args: Namespace, flags: list[str], chat: ChatSettings) -> EngineSett
     )
 
 
+def _state_dir(args: Namespace) -> Path:
+    default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "headrace")
+    return Path(args.state_dir or default).expanduser()
+
+
 def _at_home(name: str) -> str:
     """No shell expands a tilde in a config file, or after NAME=."""
     return str(Path(name).expanduser()) if name.startswith("~/") else name
 
 
-def _with_dashes(word: str) -> str:
+def with_dashes(word: str) -> str:
     """vLLM takes --max_model_len for --max-model-len, and scripts rely on that."""
     return re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)

@@ -1,7 +1,6 @@
 """The flags of `headrace serve`. Where vLLM has a flag for a thing, this has the same."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,6 +10,7 @@ from gateway.version import VERSION
 from shared.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH_SUMMARY = "run a file of requests"
 
 # Every engine takes these, and reads their values itself.
 COMMON_ENGINE_FLAGS = {
@@ -23,6 +23,7 @@ SERVER_FLAGS = {
     *("config", "host", "port", "state-dir", "log-level", "uvicorn-log-level"),
     *("api-key", "admin-key", "admin-networks", "sse-keep-alive-interval"),
     *("shutdown-timeout", "send-timeout", "idempotency-timeout", "max-idempotency-bytes"),
+    *("max-batch-rows", "max-file-bytes", "max-storage-bytes"),
     *("allowed-origins", "allowed-methods", "allowed-headers", "allow-credentials"),
 }
 _EPILOG = """\
@@ -33,15 +34,16 @@ The portable engine also takes --device, --revision, --trust-remote-code, --max-
 _SWITCH: dict[str, Any] = {"action": argparse.BooleanOptionalAction, "default": False}
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartError(f"{message} (see `{self.prog} --help`)")
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="headrace", description="A queue-backed LLM serving gateway.")
+    parser = Parser(prog="headrace", description="A queue-backed LLM serving gateway.")
     parser.add_argument("--version", action="version", version=f"headrace {VERSION}")
-    serve = parser.add_subparsers(required=True, metavar="COMMAND").add_parser(
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    serve = commands.add_parser(
         "serve",
         help="serve a model over OpenAI's HTTP API",
         usage="headrace serve [MODEL] [options] [engine flags]",
@@ -55,11 +57,13 @@ def build_parser() -> argparse.ArgumentParser:
     _add_engine(serve.add_argument_group("model and engine").add_argument)
     _add_access(serve.add_argument_group("keys").add_argument)
     _add_queue(serve.add_argument_group("queue").add_argument)
+    _add_batches(serve.add_argument_group("batches").add_argument)
     _add_reliability(serve.add_argument_group("faults (times are in seconds)").add_argument)
     _add_chat(serve.add_argument_group("chat").add_argument)
     _add_policy(serve.add_argument_group("requests").add_argument)
     _add_cors(serve.add_argument_group("browsers (each list is JSON or plain words)").add_argument)
     add_vllm_front_flags(serve)
+    commands.add_parser("batch", help=BATCH_SUMMARY)  # it has a parser of its own
     return parser
 
 
@@ -67,13 +71,11 @@ def _add_server(add: Any) -> None:
     add("--config", metavar="FILE", help="flags in a TOML or YAML file; the command line wins")
     add("--host", default="127.0.0.1", help="default: %(default)s")
     add("--port", type=values.port, default=8000, help="default: %(default)s; 0 takes a free one")
-    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
     add(
         "--state-dir",
         type=Path,
-        default=state_home / "headrace",
         metavar="DIR",
-        help="the folder for stored data (default: %(default)s)",
+        help="the folder for batches and merged adapters (default: ~/.local/state/headrace)",
     )
     levels = ["debug", "info", "warning", "error"]
     add("--log-level", type=str.lower, choices=levels, default="info", help="default: %(default)s")
@@ -138,6 +140,16 @@ def _add_queue(add: Any) -> None:
         default="prefix",
         help="how a replica is chosen (default: %(default)s)",
     )
+
+
+def _add_batches(add: Any) -> None:
+    for flag, default, meaning in (
+        ("--max-batch-rows", "5m", "rows in one batch"),
+        ("--max-file-bytes", "4G", "the size of one uploaded file"),
+        ("--max-storage-bytes", "64G", "the size of all files, results included"),
+    ):
+        meaning += f" (default: {default})"
+        add(flag, type=values.size, default=default, metavar="N", help=meaning)
 
 
 def _add_reliability(add: Any) -> None:

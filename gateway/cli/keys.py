@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from msgspec.structs import replace
 
-from gateway.settings import KeySettings
+from gateway.settings import KeySettings, NumberedKey
 from shared.errors import StartError
 
 MAX_KEYS = 10_000
@@ -16,10 +16,10 @@ _SENDABLE = re.compile(r"[!-~]{1,1024}")
 def gather_keys(args: Namespace, listed: list[KeySettings], served: set[str]) -> list[KeySettings]:
     secrets = args.api_key or _variable("HEADRACE_API_KEY") or _variable("VLLM_API_KEY")
     admin_secrets = args.admin_key or _variable("HEADRACE_ADMIN_KEY")
-    sourced = [
-        *(("--api-key", KeySettings(f"key-{n}", s)) for n, s in enumerate(secrets, 1)),
+    sourced: list[tuple[str, KeySettings]] = [
+        *(("--api-key", NumberedKey(f"key-{n}", s)) for n, s in enumerate(secrets, 1)),
         *(
-            ("--admin-key", KeySettings(f"admin-{n}", s, admin=True))
+            ("--admin-key", NumberedKey(f"admin-{n}", s, admin=True))
             for n, s in enumerate(admin_secrets, 1)
         ),
         *((f"`keys[{place}]`", entry) for place, entry in enumerate(listed)),

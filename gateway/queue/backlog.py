@@ -7,7 +7,7 @@ from gateway.queue.job import Job
 from gateway.queue.share import Share
 from gateway.queue.tenant import Claim, Tenant
 from gateway.settings import QueueSettings
-from shared.errors import ErrorCode, RequestError
+from shared.errors import ErrorCode, RequestError, invalid
 from shared.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from shared.wire import Detokenize, Question
 
@@ -32,6 +32,14 @@ class Backlog:
         self._shares: dict[tuple[Tenant, bool], Share] = {}
         self.slots = 0  # as they were when a worker last came, so an outage refuses nobody
         self._settings = settings
+
+    def require_fit(self, claim: Claim, job_count: int) -> None:
+        """A request that an empty queue would refuse must not be told to try again."""
+        limit = self.slots + int((BULK_PART if claim.is_bulk else 1) * self._settings.max_jobs)
+        if job_count > limit:
+            raise invalid(
+                "n", f"The request has {job_count} sequences, and the queue holds {limit}."
+            )
 
     def require_room(self, claim: Claim, job_count: int) -> None:
         share, part = self._share(claim), BULK_PART if claim.is_bulk else 1

@@ -72,6 +72,7 @@ class Dispatcher:
     def admit(self, claim: Claim, job_count: int) -> None:
         """Opens a request of the claim's tenant, which the caller must close."""
         self.require_engine()
+        self.backlog.require_fit(claim, job_count)
         claim.tenant.require_allowance()
         # A cancelled job's prompt still waits in its worker until it has been prepared.
         preparing = sum(len(replica.preparing) for replica in self._replicas.values())

@@ -77,6 +77,10 @@ class Generation:
         self._events.put_nowait(Failed(failure))
 
     @property
+    def job_count(self) -> int:
+        return len(self._jobs)
+
+    @property
     def choice_count(self) -> int:
         return len(self._sources) * self.choices_per_prompt
 

@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from bench.servers import SIMULATED
-from gateway.api.app import GENERATING_ROUTES, ROUTES
+from gateway.api.app import BATCH_ROUTES, ROUTES
+from gateway.api.generating import GENERATING_ROUTES
 from tests.support.asking import COMPLETIONS
 from tests.support.readings import samples
 from tests.support.server import Server, wait_for
@@ -51,7 +52,8 @@ def complete(server, name, headers=(), **options):
 
 
 def test_every_route_outside_the_public_list_refuses_a_missing_or_wrong_key(keyed):
-    routes = [*(("POST", path) for path, _ in GENERATING_ROUTES), *(r[:2] for r in ROUTES)]
+    routes = [("POST", path) for path in GENERATING_ROUTES]
+    routes += [route[:2] for route in (*ROUTES, *BATCH_ROUTES)]
     assert {path for _, path in routes} > PUBLIC
     wrong = [{}, bearer("plai"), bearer("plain2"), {"authorization": "sk-plain"}, {"x-api-key": ""}]
     for method, path in [*routes, ("GET", "/nowhere"), ("GET", "/health/../metrics")]:

@@ -38,7 +38,9 @@ def is_gone(process):
 
 
 class Server:
-    def __init__(self, *arguments, engine=ECHO, port=0, cwd=None, env=None):
+    def __init__(
+        self, *arguments, engine=ECHO, port=0, cwd=None, env=None, state_dir="state", command=None
+    ):
         bin_dir = Path(sys.executable).parent
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **(env or {})}
         environment.pop(
@@ -51,11 +53,13 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         # Tests leave endless requests behind, which must not hold up the end.
-        defaults = ["--shutdown-timeout", "0", "--state-dir", str(Path(self._folder.name, "state"))]
+        defaults = ["--shutdown-timeout", "0"]
+        if state_dir:
+            defaults += ["--state-dir", str(Path(self._folder.name, state_dir))]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [
-                    bin_dir / "headrace",
+                    *(command or [bin_dir / "headrace"]),
                     "serve",
                     *(["--engine", engine] if engine else []),
                     "--port",

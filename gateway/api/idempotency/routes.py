@@ -13,18 +13,15 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.body import read_fields
 from gateway.api.caller import Caller
-from gateway.api.errors import INTERNAL_FAULT
 from gateway.api.idempotency.recording import Reader
 from gateway.api.idempotency.store import Entry, KeyStore
 from gateway.api.keep_alive import COMMENT_BETWEEN_IDS, KeepAlive
-from gateway.api.reply import Reply
-from shared.errors import ErrorCode, RequestError, invalid
+from gateway.api.reply import Endpoint, Reply
+from shared.errors import INTERNAL_FAULT, ErrorCode, RequestError, invalid
 
 log = logging.getLogger("headrace")
 
 MAX_KEY_LENGTH = 255
-
-Endpoint = Callable[[Caller, dict[str, Any]], Awaitable[Reply]]
 
 
 async def retriable(

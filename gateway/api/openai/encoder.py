@@ -12,6 +12,7 @@ from gateway.api.openai import logprobs
 from gateway.api.openai.request import GenerationRequest, StreamOptions
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
+from gateway.queue.usage import Usage
 from gateway.settings import ApiSettings
 from shared.errors import Failure
 from shared.outputs import Output
@@ -96,6 +97,10 @@ class ChoiceEncoder(ABC):
         """No [DONE] follows, so that even a client that skips the error sees a cut stream."""
         return b"data: %b\n\n" % error_body(failure)
 
+    def usage(self) -> Usage:
+        generated = sum(self._tokens_sent.values())
+        return Usage(self._generation.prompt_tokens, self._cached_tokens, generated)
+
     def _choice(self, delta: Delta) -> Json | None:
         """None for tokens that the client would see no trace of."""
         index, output = delta.index, delta.output
@@ -121,8 +126,8 @@ class ChoiceEncoder(ABC):
         return b"data: " + encode({**self._header, "object": self.chunk_object})[:-1] + b","
 
     def _usage(self) -> Json:
-        counts = _counts(self._generation.prompt_tokens, sum(self._tokens_sent.values()))
-        return {**counts, "prompt_tokens_details": {"cached_tokens": self._cached_tokens}}
+        prompt, cached, generated = self.usage()
+        return {**_counts(prompt, generated), "prompt_tokens_details": {"cached_tokens": cached}}
 
 
 def _counts(prompt: int, completion: int) -> Json:

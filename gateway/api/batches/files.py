@@ -1,0 +1,122 @@
+"""/v1/files."""
+
+import re
+from collections.abc import AsyncIterator
+from typing import Any, BinaryIO, Literal
+from urllib.parse import quote
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from gateway.api.batches.form import MAX_BYTES_BESIDE_FILE, Form
+from gateway.api.batches.listing import ExpiresAfter, json_response, list_response, page_of
+from gateway.api.body import convert
+from gateway.api.caller import Caller
+from gateway.batches.desk import Desk
+from gateway.batches.records import File
+from gateway.batches.storage import on_disk
+from gateway.batches.store import Store
+from gateway.batches.upload import Upload
+from shared.errors import invalid
+
+MAX_NAME_LENGTH = 1024
+MAX_LISTED = 10_000
+DOWNLOAD_PIECE_BYTES = 256 * 1024
+
+
+class _Fields(Struct):
+    purpose: Literal["batch"]
+    expires_after: ExpiresAfter
+
+
+async def upload_file(desk: Desk, caller: Caller, request: Request) -> Response:
+    form = Form(request)
+    async with Upload(await desk.storage(), desk.settings.max_file_bytes) as upload:
+        upload.require_room(int(request.headers.get("content-length", 0)) - MAX_BYTES_BESIDE_FILE)
+        async for piece in form.file_content():
+            await upload.write(piece)
+        if len(form.filename) > MAX_NAME_LENGTH:
+            raise invalid("file", f"The file's name is over {MAX_NAME_LENGTH} characters long.")
+        seconds = _read_fields(form.fields).expires_after.seconds
+        return json_response(_shown(await upload.keep(caller.key.owner, form.filename, seconds)))
+
+
+async def list_files(desk: Desk, caller: Caller, request: Request) -> Response:
+    page, purpose = page_of(request, MAX_LISTED, MAX_LISTED), request.query_params.get("purpose")
+    files = await (await desk.storage()).call(Store.files, caller.key.owner, page, purpose or None)
+    return list_response(list(map(_shown, files)), page)
+
+
+async def retrieve_file(desk: Desk, caller: Caller, request: Request) -> Response:
+    return json_response(_shown(await _find(desk, caller, request)))
+
+
+async def delete_file(desk: Desk, caller: Caller, request: Request) -> Response:
+    file_id = request.path_params["id"]
+    await (await desk.storage()).call(Store.delete_file, caller.key.owner, file_id)
+    return json_response({"id": file_id, "object": "file", "deleted": True})
+
+
+async def file_content(desk: Desk, caller: Caller, request: Request) -> Response:
+    """Only as much as is on record: a running batch's file may end in half a line."""
+    file = await _find(desk, caller, request)
+    # Results only grow, so this one form of range is enough to follow them.
+    wanted = re.fullmatch(r"bytes=(\d{1,18})-", request.headers.get("range", ""))
+    start = int(wanted[1]) if wanted else 0
+    if wanted and start >= file.bytes:
+        return Response(status_code=416, headers={"content-range": f"bytes */{file.bytes}"})
+    headers = {
+        "content-length": str(file.bytes - start),
+        "content-type": "application/octet-stream",
+        "content-disposition": f"attachment; filename*=UTF-8''{quote(file.name, safe='')}",
+        "x-content-type-options": "nosniff",
+    }
+    if wanted:
+        headers["content-range"] = f"bytes {start}-{file.bytes - 1}/{file.bytes}"
+    opened = await on_disk((await desk.storage()).shelf.open, file.id, start, file.bytes)
+    return _Download(opened, file.bytes - start, 206 if wanted else 200, headers)
+
+
+class _Download(StreamingResponse):
+    def __init__(self, file: BinaryIO, size: int, status: int, headers: dict[str, str]) -> None:
+        super().__init__(self._pieces(size), status, headers)
+        self._file = file
+
+    async def __call__(self, *connection: Any) -> None:
+        with self._file:
+            await super().__call__(*connection)
+
+    async def _pieces(self, size: int) -> AsyncIterator[bytes]:
+        while piece := await on_disk(self._file.read, min(size, DOWNLOAD_PIECE_BYTES)):
+            size -= len(piece)
+            yield piece
+
+
+async def _find(desk: Desk, caller: Caller, request: Request) -> File:
+    storage = await desk.storage()
+    return await storage.call(Store.file, caller.key.owner, request.path_params["id"])
+
+
+def _read_fields(raw: dict[str, bytes]) -> _Fields:
+    text = {name: value.decode(errors="replace").strip() for name, value in raw.items()}
+    if text.get("purpose") != "batch":
+        raise invalid(
+            "purpose", '`purpose` must be "batch": this server has no other use for files.'
+        )
+    names = ExpiresAfter.__struct_fields__
+    expiry = {name: value for name in names if (value := text.get(f"expires_after[{name}]"))}
+    return convert({"purpose": "batch", "expires_after": expiry}, _Fields)
+
+
+def _shown(file: File) -> dict[str, Any]:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.bytes,
+        "created_at": file.created_at,
+        "expires_at": file.expires_at,
+        "filename": file.name,
+        "purpose": file.purpose,
+        "status": "uploaded" if file.expires_at is None else "processed",
+    }

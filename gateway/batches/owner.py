@@ -1,0 +1,34 @@
+"""What a batch needs of the server. `gateway.api.batches.owner` supplies it from a key."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from gateway.queue.tenant import Tenant
+from gateway.queue.usage import Usage
+from shared.errors import Failure
+
+
+class Request(Protocol):
+    @property
+    def sequences(self) -> int: ...
+
+    async def whole(self) -> tuple[bytes, Usage]: ...
+
+
+class Owner(Protocol):
+    @property
+    def tenant(self) -> Tenant: ...
+
+    def models(self) -> list[str]:
+        """Every name that it may ask for."""
+
+    def model_for(self, asked: Any) -> str | None:
+        """Which of those would answer a row that names this."""
+
+    def slots(self, models: Iterable[str]) -> dict[str, int]:
+        """Of the queues that those models have."""
+
+    async def decode(self, url: str, body: bytes, request_id: str) -> Request: ...
+
+    def refusal(self, failure: Failure) -> tuple[int, bytes]:
+        """The status and the body that a live request would get."""

@@ -1,0 +1,185 @@
+"""Every change to what is stored. Each is one transaction, made after its bytes are on disk."""
+
+import sqlite3
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import astuple, replace
+
+from gateway.batches.ledger import Entry
+from gateway.batches.records import KEPT_SECONDS, NEXT, Batch, File, Status, now
+from gateway.batches.schema import open_database
+from gateway.batches.shelf import Shelf
+from shared.errors import ErrorCode, RequestError, invalid
+
+DATABASE = "store.sqlite"
+# These are for each key.
+MAX_FILES = 100_000
+MAX_BATCHES = 100_000
+MAX_UNFINISHED_BATCHES = 1000
+
+_IS_READ = "EXISTS (SELECT 1 FROM batches WHERE kept_until IS NULL AND input_file_id = files.id)"
+
+
+class Page(NamedTuple):
+    after: str | None
+    limit: int
+    is_ascending: bool = False
+
+
+class Store:
+    """It belongs to one thread."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._db = open_database(folder / DATABASE)
+        try:
+            self.shelf = Shelf(folder / "files", max_bytes)
+            self.shelf.tidy(dict(self._db.execute("SELECT id, bytes FROM files")))
+        except Exception:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._db.close()
+
+    def sweep(self) -> None:
+        """Remove what has expired."""
+        query = f"SELECT id FROM files WHERE expires_at <= ? AND NOT {_IS_READ}"
+        for (file_id,) in self._db.execute(query, [now()]).fetchall():
+            self._remove_file(file_id)
+        with self._db:
+            self._db.execute("DELETE FROM batches WHERE kept_until <= ?", [now()])
+
+    # Files.
+
+    def add_file(self, file: File) -> None:
+        self._require_fewer(MAX_FILES, "files", "files", file.owner)
+        with self._db:
+            self._put_file(file)
+
+    def file(self, owner: str, file_id: str) -> File:
+        return File(*self._find("file", "SELECT * FROM files", owner, file_id))
+
+    def files(self, owner: str, page: Page, purpose: str | None) -> list[File]:
+        query = "SELECT * FROM files WHERE purpose = coalesce(?, purpose) AND owner = ?"
+        return [File(*row) for row in self._page(query, [purpose, owner], page)]
+
+    def delete_file(self, owner: str, file_id: str) -> None:
+        query = f"SELECT expires_at IS NULL OR {_IS_READ} FROM files"
+        if self._find("file", query, owner, file_id)[0]:
+            message = "A batch is using this file. Cancel it, or wait for its end."
+            raise RequestError(ErrorCode.CONFLICT, message)
+        self._remove_file(file_id)
+
+    # Batches.
+
+    def add_batch(self, batch: Batch) -> Batch:
+        file = self.file(batch.owner, batch.input_file_id)
+        if file.purpose != "batch":
+            raise invalid("input_file_id", "That file holds a batch's results, not requests.")
+        self._require_fewer(MAX_BATCHES, "batches", "batches", batch.owner)
+        unfinished = "(SELECT owner FROM batches WHERE kept_until IS NULL)"
+        self._require_fewer(MAX_UNFINISHED_BATCHES, "unfinished batches", unfinished, batch.owner)
+        with self._db:
+            return self._put_batch(replace(batch, total=file.rows))
+
+    def batch(self, owner: str, batch_id: str) -> Batch:
+        return _batch(self._find("batch", "SELECT record FROM batches", owner, batch_id))
+
+    def batches(self, owner: str, page: Page) -> list[Batch]:
+        rows = self._page("SELECT record FROM batches WHERE owner = ?", [owner], page)
+        return list(map(_batch, rows))
+
+    def unfinished_batches(self) -> list[Batch]:
+        query = "SELECT record FROM batches WHERE kept_until IS NULL ORDER BY id"
+        return list(map(_batch, self._db.execute(query)))
+
+    def advance(self, owner: str, batch_id: str, status: Status, /, **changes: Any) -> Batch:
+        """The batch as it then stands, which is unchanged if it cannot go to that status."""
+        batch = self.batch(owner, batch_id)
+        if status not in NEXT.get(batch.status, ()):
+            return batch
+        batch = replace(batch, status=status, times=batch.times | {status: now()}, **changes)
+        with self._db:
+            self._put_result_files(batch)
+            return self._put_batch(batch)
+
+    def add_results(self, owner: str, batch_id: str, entry: Entry) -> Batch:
+        batch, progress = self.batch(owner, batch_id), entry.progress
+        for written, lines in ((progress.output, entry.output), (progress.errors, entry.errors)):
+            if lines:
+                offset = written.bytes - len(lines)
+                # Or a batch that fills the storage by itself could never be cancelled.
+                self.shelf.write(written.file_id, offset, lines, past_limit=batch.is_stopping)
+                self.shelf.sync(written.file_id, is_new=not offset)
+        batch = replace(batch, progress=progress)
+        with self._db:
+            self._put_result_files(batch)
+            return self._put_batch(batch)
+
+    def _put_batch(self, batch: Batch) -> Batch:
+        kept = max(KEPT_SECONDS, batch.results_kept_seconds)
+        kept_until = now() + kept if batch.has_ended else None
+        record = msgspec.json.encode(batch).decode()
+        self._db.execute(
+            "INSERT INTO batches VALUES (?, ?, ?, ?, ?) ON CONFLICT (id) "
+            "DO UPDATE SET kept_until = excluded.kept_until, record = excluded.record",
+            [batch.id, batch.owner, batch.input_file_id, kept_until, record],
+        )
+        return batch
+
+    def _put_result_files(self, batch: Batch) -> None:
+        expires_at = now() + batch.results_kept_seconds if batch.has_ended else None
+        for kind, written in (("output", batch.progress.output), ("error", batch.progress.errors)):
+            if written.rows:
+                file = File(
+                    written.file_id,
+                    batch.owner,
+                    f"{batch.id}_{kind}.jsonl",
+                    "batch_output",
+                    batch.created_at,
+                    expires_at,
+                    written.bytes,
+                    written.rows,
+                )
+                self._put_file(file)
+
+    def _put_file(self, file: File) -> None:
+        self._db.execute("REPLACE INTO files VALUES (?, ?, ?, ?, ?, ?, ?, ?)", astuple(file))
+
+    def _remove_file(self, file_id: str) -> None:
+        def forget() -> None:
+            with self._db:
+                self._db.execute("DELETE FROM files WHERE id = ?", [file_id])
+
+        try:
+            forget()
+        except sqlite3.OperationalError:  # on a full disk, it needs the file's room first
+            self.shelf.remove(file_id)
+            forget()
+        self.shelf.remove(file_id)
+
+    def _find(self, kind: str, select: str, owner: str, object_id: str) -> Any:
+        query = f"{select} WHERE owner = ? AND id = ?"
+        if row := self._db.execute(query, [owner, object_id]).fetchone():
+            return row
+        raise RequestError(ErrorCode.NOT_FOUND, f"There is no {kind} {object_id[:100]!r}.")
+
+    def _page(self, query: str, values: list[Any], page: Page) -> list[Any]:
+        """One more than the page holds, if there is one."""
+        if page.after:
+            query += " AND id > ?" if page.is_ascending else " AND id < ?"
+            values = [*values, page.after]
+        query += f" ORDER BY id {'ASC' if page.is_ascending else 'DESC'} LIMIT ?"
+        return self._db.execute(query, [*values, page.limit + 1]).fetchall()
+
+    def _require_fewer(self, limit: int, kind: str, table: str, owner: str) -> None:
+        query = f"SELECT count(*) FROM {table} WHERE owner = ?"
+        if self._db.execute(query, [owner]).fetchone()[0] >= limit:
+            message = f"This API key has reached its limit of {limit} {kind}."
+            raise RequestError(ErrorCode.RATE_LIMIT_EXCEEDED, message)
+
+
+def _batch(row: tuple[str]) -> Batch:
+    return msgspec.json.decode(row[0], type=Batch)

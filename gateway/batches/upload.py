@@ -1,0 +1,50 @@
+"""A file on its way in. Until it is kept, nothing refers to it."""
+
+import asyncio
+from types import TracebackType
+from typing import Self
+
+from gateway.batches.records import File, new_id, now
+from gateway.batches.rows import count_rows
+from gateway.batches.storage import Storage, on_disk
+from gateway.batches.store import Store
+from shared.errors import ErrorCode, RequestError
+
+
+class Upload:
+    def __init__(self, storage: Storage, max_bytes: int) -> None:
+        self._storage = storage
+        self._max_bytes = max_bytes
+        self._id = new_id("file-")
+        self._size = 0
+        self._is_kept = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        # Only a shutdown cancels, perhaps as the file goes on record. The next start tidies up.
+        if not self._is_kept and kind is not asyncio.CancelledError:
+            await on_disk(self._storage.shelf.remove, self._id)
+
+    def require_room(self, size: int) -> None:
+        if size > self._max_bytes:
+            message = f"The file is over {self._max_bytes} bytes long, which is --max-file-bytes."
+            raise RequestError(ErrorCode.BODY_TOO_LARGE, message, "file")
+        self._storage.shelf.require_room(size - self._size)
+
+    async def write(self, data: bytes) -> None:
+        self.require_room(self._size + len(data))
+        await on_disk(self._storage.shelf.write, self._id, self._size, data)
+        self._size += len(data)
+
+    async def keep(self, owner: str, name: str, seconds: int) -> File:
+        shelf = self._storage.shelf
+        await on_disk(shelf.sync, self._id, is_new=True)
+        rows = await on_disk(count_rows, shelf.path(self._id))
+        file = File(self._id, owner, name, "batch", now(), now() + seconds, self._size, rows)
+        await self._storage.call(Store.add_file, file)
+        self._is_kept = True
+        return file

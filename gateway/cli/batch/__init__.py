@@ -1,0 +1,1 @@
+"""`headrace batch`: a client of the Batch API, which can bring its own server."""
