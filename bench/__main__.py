@@ -1,9 +1,10 @@
 """`load` drives a running server. The other commands start their own, on loopback."""
 
 import argparse
+import contextlib
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from typing import Any
 import aiohttp
 import uvloop
 
+from bench.batch_scale import measure_batch_scale
+from bench.batch_speed import measure_batch_speed
 from bench.chaos import FORGETFUL, run_chaos
 from bench.compare import Setup, compare
 from bench.failover import measure_failover
 from bench.fairness import measure_fairness
 from bench.load import run_load
 from bench.mixed import SCENARIOS, measure_mixed
+from bench.one_layer import write_one_layer_model
 from bench.overload import measure_overload
 from bench.queue_cost import measure_queue_cost
 from bench.routing import measure_routing
@@ -47,13 +51,21 @@ def _load(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    from bench.one_layer import write_one_layer_model  # torch takes seconds to import
+    with _model_or_one_layer(args) as model:
+        print(compare(_setup(args, model, ENGINE_FLAGS), _workloads(args), args.rounds))
+    return 0
 
-    with tempfile.TemporaryDirectory() as folder:
-        if args.model is None:
-            write_one_layer_model(Path(folder))
-        setup = _setup(args, args.model or folder, ENGINE_FLAGS)
-        print(compare(setup, _workloads(args), args.rounds))
+
+def _batch_speed(args: argparse.Namespace) -> int:
+    workload = Workload("batch", 2 * args.slots, args.rows, args.max_tokens, stream=False)
+    with _model_or_one_layer(args) as model:
+        setup = _setup(args, model, ["--max-model-len", "2048", "--max-num-seqs", str(args.slots)])
+        print(measure_batch_speed(setup, workload, args.rounds))
+    return 0
+
+
+def _batch_scale(args: argparse.Namespace) -> int:
+    print(measure_batch_scale(args.rows))
     return 0
 
 
@@ -98,6 +110,14 @@ def _failover(args: argparse.Namespace) -> int:
     return 0
 
 
+@contextlib.contextmanager
+def _model_or_one_layer(args: argparse.Namespace) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        if args.model is None:
+            write_one_layer_model(Path(folder))
+        yield args.model or folder
+
+
 def _setup(args: argparse.Namespace, model: str, flags: list[str]) -> Setup:
     on_cpu = args.venv is None
     return Setup(
@@ -130,7 +150,8 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def command(run: Callable[[argparse.Namespace], int], summary: str, **options: Any) -> Any:
-        subparser = commands.add_parser(run.__name__.strip("_"), help=summary, **options)
+        name = run.__name__.strip("_").replace("_", "-")
+        subparser = commands.add_parser(name, help=summary, **options)
         subparser.set_defaults(run=run)
         return subparser.add_argument
 
@@ -145,6 +166,14 @@ def _parser() -> argparse.ArgumentParser:
     add = command(_mixed, "time chats beside bulk work, on both servers", parents=[with_peer])
     add("--model", default=SMALL_MODEL, help="default: %(default)s")
     add("--scenario", action="append", choices=SCENARIOS, help="default: each")
+
+    add = command(_batch_speed, "time a batch against `vllm run-batch`", parents=[with_peer])
+    add("--model", help="default: one random layer")
+    for flag, default in (("--rows", 2048), ("--max-tokens", 64), ("--slots", 256)):
+        add(flag, type=_positive, default=default, metavar="N", help="default: %(default)s")
+
+    add = command(_batch_scale, "run very large batches on the simulated engine, beside chats")
+    add("--rows", type=_positive, nargs="+", default=[10**5, 10**6], help="default: %(default)s")
 
     command(_fairness, "count what two keys get when one offers ten times the load")
 

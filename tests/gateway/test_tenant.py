@@ -45,3 +45,12 @@ def test_a_request_that_ends_makes_room_for_another():
     assert [wait(tenant) for _ in range(3)] == [0, 0, 1]
     tenant.close_request()
     assert [wait(tenant) for _ in range(2)] == [0, 1]
+
+
+def test_batches_leave_half_of_a_minutes_allowance_to_live_requests():
+    tenant = Tenant("a", tokens_per_minute=600, clock=(clock := Clock()))
+    assert tenant.has_half_to_spare()
+    tenant.generated_tokens += 400
+    assert (tenant.has_half_to_spare(), wait(tenant)) == (False, 0)
+    clock.now += 10
+    assert tenant.has_half_to_spare()

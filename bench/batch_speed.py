@@ -1,0 +1,90 @@
+"""The same rows as a batch, from a client that keeps the engine full, and by `vllm run-batch`."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import uvloop
+
+from bench.batch_client import BatchClient, write_rows
+from bench.compare import COMMANDS, Setup
+from bench.load import run_load
+from bench.servers import STAY_LOCAL, ServerError, running
+from bench.workloads import Workload
+
+PEER = "vllm run-batch"
+
+
+def measure_batch_speed(setup: Setup, workload: Workload, rounds: int) -> str:
+    """Each run has a fresh engine and no warm-up, as the peer can have none."""
+    ways = [("batch", _as_batch), ("client", _as_requests), (PEER, _by_peer)]
+    rates: dict[str, list[float]] = defaultdict(list)
+    for number in range(rounds):
+        turn = number % len(ways)
+        for name, run in ways[turn:] + ways[:turn]:
+            with tempfile.TemporaryDirectory() as folder:
+                write_rows(Path(folder, "in.jsonl"), workload.bodies(setup.model, seed=0))
+                seconds, tokens = run(setup, workload, Path(folder))
+            if tokens != workload.requests * workload.max_tokens:
+                raise ServerError(f"the run is void, as {name} gave {tokens} tokens")
+            rates[name].append(tokens / seconds)
+            print(f"Round {number + 1}, {name}: {tokens / seconds:,.0f} tokens/s", file=sys.stderr)
+    medians = {name: statistics.median(own) for name, own in rates.items()}
+    rows = [
+        f"| {name} | {medians[name]:,.0f} | {min(own):,.0f} to {max(own):,.0f} "
+        f"| {medians['batch'] / medians[name]:.2f} |"
+        for name, own in rates.items()
+    ]
+    return "\n".join(["| Run as | Tokens/s | Range | Batch's ratio |", "|---|--:|--:|--:|", *rows])
+
+
+def _as_batch(setup: Setup, workload: Workload, folder: Path) -> tuple[float, int]:
+    async def run(url: str) -> float:
+        started = time.perf_counter()
+        async with BatchClient(url) as client:
+            await client.run(folder / "in.jsonl", folder / "out.jsonl")
+        return time.perf_counter() - started
+
+    with running(_serve(setup, folder), setup.bin_dir, setup.environment) as server:
+        return uvloop.run(run(server.url)), _tokens_in(folder / "out.jsonl")
+
+
+def _as_requests(setup: Setup, workload: Workload, folder: Path) -> tuple[float, int]:
+    with running(_serve(setup, folder), setup.bin_dir, setup.environment) as server:
+        result = uvloop.run(run_load(server.url, workload, setup.model, seed=0))
+    return result.seconds, result.completion_tokens
+
+
+def _by_peer(setup: Setup, workload: Workload, folder: Path) -> tuple[float, int]:
+    """From when it says that it reads its input, which is after loading, to its last write."""
+    output, started, log = folder / "out.jsonl", None, []
+    files = ["-i", str(folder / "in.jsonl"), "-o", str(output), "--disable-log-stats"]
+    with subprocess.Popen(
+        [setup.bin_dir / "vllm", "run-batch", "--model", setup.model, *files, *setup.flags],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        env={"PYTHONUNBUFFERED": "1", **STAY_LOCAL, **setup.environment, **os.environ},
+    ) as process:
+        for line in process.stdout or ():
+            log.append(line.decode(errors="replace"))
+            if b"Reading batch from" in line:
+                started = time.time()
+    if started is None or not output.exists():
+        raise ServerError(f"{PEER} failed:\n{''.join(log)}")
+    return output.stat().st_mtime - started, _tokens_in(output)
+
+
+def _serve(setup: Setup, folder: Path) -> list[str]:
+    return [*COMMANDS["headrace"], setup.model, "--state-dir", str(folder), *setup.flags]
+
+
+def _tokens_in(results: Path) -> int:
+    with results.open("rb") as file:
+        bodies = [json.loads(line)["response"]["body"] for line in file]
+    return sum(body["usage"]["completion_tokens"] for body in bodies if body)
