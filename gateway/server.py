@@ -48,6 +48,10 @@ class Server:
         self._connections = Connections(app, settings.send_timeout)
         self._stop_requests = asyncio.Semaphore(0)
 
+    @property
+    def has_loaded_a_model(self) -> bool:
+        return any(service.pool.first_ready.done() for service in self._services)
+
     def stop(self) -> None:
         """The first call drains, and the second does not wait."""
         self._stop_requests.release()

@@ -26,6 +26,7 @@ class Desk:
         self._runs: dict[str, Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._opening = asyncio.Lock()
+        self._writing_off = asyncio.Lock()  # batches often end together, and each takes memory
         self._is_open = False
 
     async def resume(self) -> None:
@@ -97,7 +98,9 @@ class Desk:
         return lane if lane and set(batch.models) <= set(lane.owner.models()) else None
 
     def _run(self, batch: Batch) -> None:
-        run = Run(batch, self._storage, self._lane_for(batch), self.settings.max_rows)
+        run = Run(
+            batch, self._storage, self._lane_for(batch), self.settings.max_rows, self._writing_off
+        )
         self._runs[batch.id] = run
         self._tasks.add(task := asyncio.create_task(run.run()))
         task.add_done_callback(self._tasks.discard)

@@ -12,7 +12,7 @@ from gateway.batches.reader import OpenRow
 from gateway.batches.records import Batch
 from gateway.batches.results import request_id, result_line
 from gateway.batches.window import Window
-from shared.errors import INTERNAL_FAULT, ErrorCode, RequestError
+from shared.errors import INTERNAL_FAULT, ErrorCode, Failure, RequestError
 
 log = logging.getLogger("headrace")
 
@@ -37,18 +37,24 @@ class Feeder:
         self._window = window
         self._waiting: deque[OpenRow] = deque()
         self._held_until = 0.0
-        self._has_news = asyncio.Event()
+        self._refusal: Failure | None = None
+
+    @property
+    def outage(self) -> Failure | None:
+        """Set while its rows are refused because a model is down."""
+        is_recent = time.monotonic() < self._held_until + BACK_OFF_SECONDS
+        is_outage = self._refusal and self._refusal.code == ErrorCode.ENGINE_LOST
+        return self._refusal if is_recent and is_outage else None
 
     async def run(self, read: Callable[[], Awaitable[list[OpenRow]]]) -> None:
-        window, has_unread = self._window, True
-        window.neighbours.add(window)
+        window = self._window
+        window.siblings.add(window)
         try:
             async with asyncio.TaskGroup() as group:
-                while has_unread or self._waiting or window.sequences:
-                    if has_unread and not self._waiting:
+                while window.has_unread or self._waiting or window.sequences:
+                    if window.has_unread and not self._waiting:
                         self._waiting += (rows := await read())
-                        if not (has_unread := bool(rows)):
-                            window.neighbours.remove(window)
+                        window.has_unread = bool(rows)
                     elif self._waiting and self._may_start():
                         group.create_task(self._run_row(self._waiting.popleft()))
                         # The row takes its room, or is refused, before the next is started.
@@ -56,17 +62,17 @@ class Feeder:
                     else:
                         await self._pause()
         finally:
-            window.neighbours.discard(window)
+            window.siblings.remove(window)
 
     def _may_start(self) -> bool:
         is_held = time.monotonic() < self._held_until
-        return not is_held and not self._ledger.is_full and self._window.has_room
+        return self._window.take_turn(is_ready=not is_held and not self._ledger.is_full)
 
     async def _pause(self) -> None:
-        self._has_news.clear()
+        self._window.look_again.clear()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LOOK_AGAIN_SECONDS):
-                await self._has_news.wait()
+                await self._window.look_again.wait()
 
     async def _run_row(self, opened: OpenRow) -> None:
         row, row_id = opened.row, request_id(self._batch, opened.place)
@@ -78,13 +84,14 @@ class Feeder:
             failure = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
             if failure.code in _PASSING:
                 self._waiting.appendleft(opened)
+                self._refusal = failure
                 self._held_until = time.monotonic() + BACK_OFF_SECONDS
                 return
             reply, cause = self._window.owner.refusal(failure), (failure.code, failure.message)
             result = Result(result_line(row_id, row.custom_id, reply, cause), None)
         self._ledger.answer(opened.place, result)
         self._held_until = 0  # it has left room for another
-        self._has_news.set()
+        self._window.look_again.set()
 
     async def _generate(self, opened: OpenRow, row_id: str) -> Result:
         window, row, sequences = self._window, opened.row, 1
@@ -92,10 +99,13 @@ class Feeder:
         window.bytes += opened.size
         try:
             url = row.url or self._batch.endpoint
-            request = await window.owner.decode(url, bytes(row.body), row_id)
+            request = await window.owner.decode(
+                url, bytes(row.body), self._batch.default_model, row_id
+            )
             sequences = request.sequences
             window.sequences += sequences - 1
             body, usage = await request.whole()
+            window.note_tokens((usage.prompt_tokens + usage.generated_tokens) / sequences)
             return Result(result_line(row_id, row.custom_id, (200, body)), usage)
         finally:
             window.sequences -= sequences

@@ -28,7 +28,9 @@ class Owner(Protocol):
     def slots(self, models: Iterable[str]) -> dict[str, int]:
         """Of the queues that those models have."""
 
-    async def decode(self, url: str, body: bytes, request_id: str) -> Request: ...
+    async def decode(
+        self, url: str, body: bytes, default_model: str, request_id: str
+    ) -> Request: ...
 
     def refusal(self, failure: Failure) -> tuple[int, bytes]:
         """The status and the body that a live request would get."""

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gateway.batches.ledger import Ledger
 from gateway.batches.records import Place
-from gateway.batches.rows import Line, Row, parse_row, read_lines
+from gateway.batches.rows import BadRowError, Line, Row, parse_row, read_lines
+from gateway.batches.shelf import damaged
 from gateway.batches.storage import on_disk
 
 ROWS_AT_A_TIME = 256
@@ -32,18 +33,24 @@ class Reader:
     async def read(self) -> list[OpenRow]:
         """Nothing at the end. A read that fails or is cancelled changes nothing."""
         if self._left_open:
-            lines = (next(read_lines(self._path, place)) for place in self._left_open)
-            rows = await on_disk(_some, lines)
+            rows = await on_disk(self._some, map(self._line_at, self._left_open))
             del self._left_open[: len(rows)]
-        elif rows := await on_disk(_some, read_lines(self._path, self._ledger.unread)):
+        elif rows := await on_disk(self._some, read_lines(self._path, self._ledger.unread)):
             self._ledger.open([row.place for row in rows], rows[-1].end)
         return rows
 
+    def _line_at(self, place: Place) -> Line:
+        if line := next(read_lines(self._path, place), None):
+            return line
+        raise damaged(self._path.name)
 
-def _some(lines: Iterable[Line]) -> list[OpenRow]:
-    rows, size = [], 0
-    for line in lines:
-        rows.append(OpenRow(line.place, line.end, parse_row(line)))
-        if (size := size + len(line.text)) >= BYTES_AT_A_TIME or len(rows) == ROWS_AT_A_TIME:
-            break
-    return rows
+    def _some(self, lines: Iterable[Line]) -> list[OpenRow]:
+        rows, size = [], 0
+        for line in lines:
+            try:
+                rows.append(OpenRow(line.place, line.end, parse_row(line)))
+            except BadRowError:  # it passed validation
+                raise damaged(self._path.name) from None
+            if (size := size + len(line.text)) >= BYTES_AT_A_TIME or len(rows) == ROWS_AT_A_TIME:
+                break
+        return rows

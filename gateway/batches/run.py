@@ -52,16 +52,31 @@ class Lane:
 
 
 class Run:
-    def __init__(self, batch: Batch, storage: Storage, lane: Lane | None, max_rows: int) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        storage: Storage,
+        lane: Lane | None,
+        max_rows: int,
+        writing_off: asyncio.Lock,
+    ) -> None:
         """With no lane, the batch is not for this server, and can only expire or be cancelled."""
-        self.trouble: Problem | None = None  # why it stands still
         self._batch = batch
         self._storage = storage
         self._lane = lane
         self._max_rows = max_rows
         self._input = storage.shelf.path(batch.input_file_id)
         self._ledger = Ledger(batch.progress)
+        self._writing_off = writing_off
         self._is_cancelled = asyncio.Event()
+        self._feeder: Feeder | None = None
+        self._trouble: Problem | None = None
+
+    @property
+    def trouble(self) -> Problem | None:
+        """Why it stands still."""
+        outage = self._feeder and self._feeder.outage
+        return self._trouble or (_problem(outage) if outage else None)
 
     def cancel(self) -> None:
         """Call it once the store has the batch as cancelling."""
@@ -119,7 +134,7 @@ class Run:
         def visit(row: Row) -> None:
             if is_abandoned.is_set():
                 raise asyncio.CancelledError
-            models.add(owner.model_for(model_of(row)))
+            models.add(owner.model_for(model_of(row) or self._batch.default_model))
 
         try:
             problems = await on_disk(validate, self._input, self._max_rows, visit)
@@ -129,10 +144,8 @@ class Run:
         await self._advance(status, problems=problems, models=sorted(filter(None, models)))
 
     async def _generate(self, window: Window) -> None:
-        reader, feeder = (
-            Reader(self._input, self._ledger),
-            Feeder(self._batch, self._ledger, window),
-        )
+        reader = Reader(self._input, self._ledger)
+        self._feeder = feeder = Feeder(self._batch, self._ledger, window)
         async with asyncio.TaskGroup() as group:
             feeding = group.create_task(feeder.run(lambda: self._persist(reader.read)))
             while not feeding.done():
@@ -143,23 +156,33 @@ class Run:
             raise damaged(self._batch.input_file_id)
 
     async def _close(self) -> None:
-        await self._persist(self._commit)
         status = Status.EXPIRED if self._batch.ran_out_of_time else Status.COMPLETED
         if self._batch.status == Status.CANCELLING:
             status = Status.CANCELLED
+        problems = []
         if self._batch.rows_left and Status.IN_PROGRESS in self._batch.times:
-            await self._write_off(_NOT_RUN[status])
-        await self._advance(status)
+            async with self._writing_off:
+                problems = await self._persist(lambda: self._write_off(_NOT_RUN[status]))
+        await self._advance(status, problems=problems)
 
-    async def _write_off(self, cause: tuple[str, str]) -> None:
+    async def _write_off(self, cause: tuple[str, str]) -> list[Problem]:
+        """It does not wait for room, as a batch's files cannot be deleted until it has ended."""
         reader = Reader(self._input, self._ledger)
-        while rows := await self._persist(reader.read):
-            for place, _, row in rows:
-                line = result_line(request_id(self._batch, place), row.custom_id, None, cause)
-                self._ledger.answer(place, Result(line, None))
-            if self._ledger.is_full:
-                await self._persist(self._commit)
-        await self._persist(self._commit)
+        try:
+            await self._commit()
+            while rows := await reader.read():
+                for place, _, row in rows:
+                    line = result_line(request_id(self._batch, place), row.custom_id, None, cause)
+                    self._ledger.answer(place, Result(line, None))
+                if self._ledger.is_full:
+                    await self._commit()
+            await self._commit()
+        except RequestError as error:
+            if error.failure.code != ErrorCode.STORAGE_FULL:
+                raise
+            message = f"{self._batch.rows_left} rows are in neither result file. {error}"
+            return [Problem(error.failure.code, message)]
+        return []
 
     async def _commit(self) -> None:
         if entry := self._ledger.entry():
@@ -187,13 +210,13 @@ class Run:
                 await asyncio.sleep(RETRY_SECONDS)
             else:
                 if has_failed:
-                    self.trouble = None
+                    self._trouble = None
                 return result
 
     def _note(self, trouble: Problem) -> None:
-        if trouble != self.trouble:
+        if trouble != self._trouble:
             log.warning("%s stands still. %s", self._batch.id, trouble.message)
-        self.trouble = trouble
+        self._trouble = trouble
 
 
 def _problem(failure: Failure) -> Problem:

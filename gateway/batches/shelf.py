@@ -3,14 +3,19 @@
 import contextlib
 import errno
 import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from shared.errors import ErrorCode, RequestError
+from shared.errors import ErrorCode, Failure, RequestError
 
+# For the database, without which nothing could be cancelled or deleted.
+BYTES_LEFT_FREE = 16 * 2**20
+
+_DISK_FULL = Failure(ErrorCode.STORAGE_FULL, "The server's disk is full.")
 _NO_SPACE = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 
 
@@ -32,7 +37,7 @@ def disk_faults() -> Iterator[None]:
         else:
             is_full, cause = getattr(error, "sqlite_errorname", "") == "SQLITE_FULL", str(error)
         if is_full:
-            raise RequestError(ErrorCode.STORAGE_FULL, "The server's disk is full.") from None
+            raise RequestError.of(_DISK_FULL) from None
         message = f"The server cannot use its storage: {cause}."
         raise RequestError(ErrorCode.STORAGE_UNAVAILABLE, message) from None
 
@@ -50,12 +55,9 @@ class Shelf:
 
     def tidy(self, sizes: dict[str, int]) -> None:
         """Keep only what is on record. The rest was being written when a server stopped."""
+        self._sizes, self._used = dict(sizes), sum(sizes.values())
         for path in self._folder.glob("file-*"):
-            if path.name not in sizes:
-                path.unlink()
-            elif path.stat().st_size > sizes[path.name]:
-                os.truncate(path, sizes[path.name])
-        self._sizes, self._used = sizes, sum(sizes.values())
+            self.cut(path.name, sizes.get(path.name))
 
     def path(self, file_id: str) -> Path:
         return self._folder / file_id
@@ -68,9 +70,11 @@ class Shelf:
                 "Delete some files, or raise --max-storage-bytes.",
             )
 
-    def write(self, file_id: str, offset: int, data: bytes, *, past_limit: bool = False) -> None:
+    def write(self, file_id: str, offset: int, data: bytes) -> None:
         """Replace whatever follows `offset`, so that a write can be tried again."""
-        self._resize(file_id, offset + len(data), past_limit)
+        if shutil.disk_usage(self._folder).free < len(data) + BYTES_LEFT_FREE:
+            raise RequestError.of(_DISK_FULL)
+        self._resize(file_id, offset + len(data))
         if not offset:
             self.path(file_id).touch()
         with self.open(file_id, offset, offset) as file:
@@ -85,6 +89,15 @@ class Shelf:
         file.seek(offset)
         return file
 
+    def cut(self, file_id: str, size: int | None) -> None:
+        """To the size that is on record, if there is one. A failed write may have left more."""
+        if size is None:
+            self.remove(file_id)
+            return
+        if (path := self.path(file_id)).exists() and path.stat().st_size > size:
+            os.truncate(path, size)
+        self._resize(file_id, size)
+
     def sync(self, file_id: str, is_new: bool) -> None:
         for path in (self.path(file_id), self._folder)[: 1 + is_new]:
             descriptor = os.open(path, os.O_RDONLY)
@@ -98,10 +111,10 @@ class Shelf:
         with self._lock:
             self._used -= self._sizes.pop(file_id, 0)
 
-    def _resize(self, file_id: str, size: int, past_limit: bool) -> None:
+    def _resize(self, file_id: str, size: int) -> None:
         with self._lock:
             growth = size - self._sizes.get(file_id, 0)
-            if growth > 0 and not past_limit:
+            if growth > 0:
                 self.require_room(growth)
             self._sizes[file_id] = size
             self._used += growth

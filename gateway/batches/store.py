@@ -101,6 +101,9 @@ class Store:
         if status not in NEXT.get(batch.status, ()):
             return batch
         batch = replace(batch, status=status, times=batch.times | {status: now()}, **changes)
+        if batch.has_ended:
+            for written in (batch.progress.output, batch.progress.errors):
+                self.shelf.cut(written.file_id, written.bytes or None)
         with self._db:
             self._put_result_files(batch)
             return self._put_batch(batch)
@@ -110,8 +113,7 @@ class Store:
         for written, lines in ((progress.output, entry.output), (progress.errors, entry.errors)):
             if lines:
                 offset = written.bytes - len(lines)
-                # Or a batch that fills the storage by itself could never be cancelled.
-                self.shelf.write(written.file_id, offset, lines, past_limit=batch.is_stopping)
+                self.shelf.write(written.file_id, offset, lines)
                 self.shelf.sync(written.file_id, is_new=not offset)
         batch = replace(batch, progress=progress)
         with self._db:

@@ -60,12 +60,14 @@ class Tenant:
             if seconds := bucket.seconds_until(1):
                 raise self._refusal(f"{bucket.per_minute} {unit} a minute", math.ceil(seconds))
 
-    def has_half_to_spare(self) -> bool:
+    def has_half_to_spare(self, promised_tokens: float) -> bool:
         """Batches go on only then, or they would leave the key's live requests nothing."""
         if (limit := self._max_concurrent_requests) and 2 * self.open_requests >= limit:
             return False
         return all(
-            bucket.level >= max(1, bucket.per_minute / 2) for bucket in self.buckets().values()
+            bucket.level - (promised_tokens if unit == "tokens" else 0)
+            >= max(1, bucket.per_minute / 2)
+            for unit, bucket in self.buckets().items()
         )
 
     def open_request(self) -> None:

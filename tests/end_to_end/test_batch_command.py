@@ -112,9 +112,18 @@ def test_an_unfinished_run_is_not_mixed_with_another(command):
     command.assert_whole(rows)
 
 
+def test_a_batch_that_fails_on_its_way_keeps_its_results(command):
+    command.interrupt(signal.SIGINT, *OWN)
+    requests, results = sorted(command.folder.glob("*.headrace/batches/files/*"))
+    requests.unlink()
+    assert command.run(*OWN) == 2
+    assert f"The results so far are in {results.name}" in command.said
+    assert results.read_bytes()
+
+
 def test_with_a_server_it_outlasts_its_own_death_and_the_servers(command, tmp_path_factory):
     flags = ("sim", *QUICK, "--api-key", "k", "--state-dir", str(tmp_path_factory.mktemp("state")))
-    with Server(*flags, engine=SIMULATED) as server:
+    with Server(*flags, "--max-num-seqs", "1", engine=SIMULATED) as server:  # too slow to finish
         api, remote = Batches(server.wait_until_ready(), "k"), ("--url", f"{server.url}/v1/")
         assert command.run(*remote) == 2
         assert "401" in command.said
@@ -152,6 +161,9 @@ def test_other_output_is_replaced_only_when_asked(command):
         (("in.jsonl", "-o", "none/out.jsonl"), "there is no folder"),
         (("in.jsonl", "-o", "."), "must be a plain file"),
         (("in.jsonl",), "-o"),
+        (("in.jsonl", "bad.jsonl", "-o", "out.jsonl"), "there is one input file"),
+        (("in.jsonl", "-o", "out.jsonl", "--max-file-bytes", "1k"), "--max-file-bytes"),
+        (("in.jsonl", "-o", "out.jsonl", *OWN, "--max-batch-rows", "9"), "--max-batch-rows"),
         (("in.jsonl", "-o", "out.jsonl", "--url", "a", "--dtype", "b"), "cannot go with --url"),
         (("in.jsonl", "-o", "out.jsonl", *OWN, "--stepp", "1"), "--stepp"),
     ],
@@ -160,4 +172,4 @@ def test_what_cannot_run_says_why(command, arguments, cause):
     (command.folder / "bad.jsonl").write_bytes(jsonl([row("\x1b")] * 2))
     assert command.run(files=arguments) == 2
     assert cause in command.said.rpartition("headrace: error:")[2]
-    assert not command.output.exists()
+    assert not list(command.folder.glob("out.jsonl*"))

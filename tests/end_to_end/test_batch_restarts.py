@@ -115,15 +115,25 @@ def test_a_kill_at_each_step_of_each_change_to_the_store(ending, tmp_path):
 
 
 def test_sigterm_fails_no_row_and_repeats_none_that_ended(serve):
-    rows = [row(number, 100) for number in range(1000)]
+    rows = [row(number, 2) for number in range(8000)]
     with serve() as server:
         api = Batches(server.wait_until_ready())
         batch = api.completed(api.start(rows), 1)
+        time.sleep(0.1)  # so that many rows have ended since the last commit
+        ended = reading(server, "vllm:request_success_total")
     with serve() as server:
         api = Batches(server.wait_until_ready())
-        batch = api.end(batch)
-        assert_each_is_answered_once(rows, api.lines(batch.output_file_id))
-        assert 0 < reading(server, "vllm:request_success_total") < 1000
+        assert_each_is_answered_once(rows, api.lines(api.end(batch).output_file_id))
+        assert 0 < reading(server, "vllm:request_success_total") <= len(rows) - ended
+
+
+def test_rows_that_name_no_model_keep_theirs_when_another_comes_first(serve):
+    with serve("--served-model-name", "a", "b") as server:
+        batch = Batches(server.wait_until_listening()).start([row(1, 1000)])
+        kill_all(server)
+    with serve("--served-model-name", "b", "a") as server:
+        api = Batches(server.wait_until_listening())
+        assert api.lines(api.end(batch).output_file_id)[0]["response"]["body"]["model"] == "a"
 
 
 def test_a_batch_waits_for_a_server_with_its_model_and_its_key(serve):
@@ -140,11 +150,12 @@ def test_a_batch_waits_for_a_server_with_its_model_and_its_key(serve):
         assert_each_is_answered_once(rows, api.lines(api.end(batch).output_file_id))
 
 
-def test_results_that_were_cut_short_on_disk_fail_the_batch(serve, tmp_path):
+@pytest.mark.parametrize("file", ["input_file_id", "output_file_id"])
+def test_a_file_that_was_cut_short_on_disk_fails_its_batch(serve, tmp_path, file):
     with serve() as server:
         api = Batches(server.wait_until_ready())
         batch = api.completed(api.start([row(1), row(2, 3000)]), 1)
-    (tmp_path / "batches/files" / batch.output_file_id).write_bytes(b"{")
+    (tmp_path / "batches/files" / getattr(batch, file)).write_bytes(b"{")
     with serve() as server:
         batch = Batches(server.wait_until_listening()).end(batch)
         assert (batch.status, batch.errors.data[0].code) == ("failed", "storage_damaged")

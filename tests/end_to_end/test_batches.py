@@ -188,3 +188,39 @@ def test_a_key_has_its_own_batches_and_they_leave_it_room_to_chat(launch, tmp_pa
     for call, object_id in attempts:
         with pytest.raises(openai.NotFoundError):
             call(object_id)
+
+
+def limited(launch, tmp_path, limit):
+    (config := tmp_path / "a.toml").write_text(f'keys = [{{ name = "a", key = "a", {limit} }}]')
+    server = launch("sim", *QUICK, "--config", str(config), engine=SIMULATED)
+    return Batches(server.wait_until_ready(), "a")
+
+
+def test_batches_take_turns_at_a_keys_only_place(launch, tmp_path):
+    api = limited(launch, tmp_path, "max-concurrent-requests = 1")
+    first = api.completed(api.start([row(n, 20) for n in range(3000)]), 1)
+    api.run([row(n, 20) for n in range(20)])
+    assert api.sdk.batches.retrieve(first.id).request_counts.completed < 200
+
+
+def test_a_batch_does_not_run_its_key_out_of_tokens(launch, tmp_path):
+    api = limited(launch, tmp_path, "tokens-per-minute = 6000")
+    api.completed(api.start([row(n, 300) for n in range(200)]), 8)
+    reply = api.sdk.chat.completions.with_raw_response.create(
+        model="sim", messages=HELLO, max_tokens=1
+    )
+    assert int(reply.headers["x-ratelimit-remaining-tokens"]) > 2000
+
+
+def test_a_batch_says_when_its_model_is_down(launch, tmp_path):
+    (broken := tmp_path / "broken").touch()
+    (config := tmp_path / "a.toml").write_text(
+        f'models = [{{ model = "up" }}, {{ model = "down", fail-if = "{broken}" }}]'
+    )
+    server = launch("--config", str(config)).wait_until_ready()
+    api = Batches(server)
+    batch = api.until(api.start([row("a", model="down")]), lambda now: now.errors)
+    assert batch.errors.data[0].code == "engine_lost"
+    broken.unlink()
+    assert server.http.post("/admin/restart?model=down").status_code == 200
+    assert api.end(batch).request_counts.completed == 1

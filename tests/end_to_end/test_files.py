@@ -61,6 +61,14 @@ def test_a_name_is_only_text(api, shared, name):
     assert not set(disposition.partition("''")[2]) & set("<'; /")
 
 
+def test_a_name_that_is_sent_only_in_the_escaped_form(api, shared):
+    part = FILE_PART.replace(b'filename="a"', b"filename*=utf-8''caf%C3%A9.jsonl")
+    response = shared.http.post(
+        "/v1/files", content=PURPOSE_PART + part + b"x\r\n--B--", headers=FORM
+    )
+    assert response.json()["filename"] == "café.jsonl"
+
+
 def test_files_are_listed_by_age_and_purpose(api):
     ids = [api.upload([row(1)]).id for _ in range(3)]
     output = api.end(api.create(ids[0])).output_file_id
@@ -71,8 +79,8 @@ def test_files_are_listed_by_age_and_purpose(api):
 
 
 def test_files_expire_but_not_while_a_batch_reads_them(api):
-    brief = {"anchor": "created_at", "seconds": 2}
-    file = api.upload([row(1, 500)], expires_after=brief)
+    brief = {"anchor": "created_at", "seconds": 4}
+    file = api.upload([row(1, 600)], expires_after=brief)
     batch = api.end(api.create(file.id, output_expires_after=brief))
     assert (batch.status, batch.completed_at > file.expires_at) == ("completed", True)
     wait_for(lambda: not api.sdk.files.list().data)
@@ -129,8 +137,10 @@ def test_at_the_storage_limit_a_batch_waits_for_room_and_can_be_cancelled(launch
     assert_each_is_answered_once(rows, api.lines(batch.output_file_id))
 
     second = api.until(api.create(batch.input_file_id), lambda now: now.errors)
-    counts = api.end(api.sdk.batches.cancel(second.id)).request_counts
-    assert counts.completed + counts.failed == 1000
+    second = api.end(api.sdk.batches.cancel(second.id))
+    left = 1000 - len(api.lines(second.output_file_id))
+    assert second.status == "cancelled"
+    assert f"{left} rows are in neither result file" in second.errors.data[0].message
 
 
 @pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs Linux")

@@ -45,7 +45,7 @@ class Worker:
         return self.now - started, answered, [o.job for o in outputs if o.is_preempted]
 
 
-@pytest.mark.parametrize("tokens_per_second", [300, 1000, 10_000])
+@pytest.mark.parametrize("tokens_per_second", [300, 1000, 5000])
 def test_steps_are_short_while_chats_are_about_and_whole_again_after(
     monkeypatch, tokens_per_second
 ):

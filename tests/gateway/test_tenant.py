@@ -49,8 +49,8 @@ def test_a_request_that_ends_makes_room_for_another():
 
 def test_batches_leave_half_of_a_minutes_allowance_to_live_requests():
     tenant = Tenant("a", tokens_per_minute=600, clock=(clock := Clock()))
-    assert tenant.has_half_to_spare()
+    assert (tenant.has_half_to_spare(300), tenant.has_half_to_spare(301)) == (True, False)
     tenant.generated_tokens += 400
-    assert (tenant.has_half_to_spare(), wait(tenant)) == (False, 0)
+    assert (tenant.has_half_to_spare(0), wait(tenant)) == (False, 0)
     clock.now += 10
-    assert tenant.has_half_to_spare()
+    assert tenant.has_half_to_spare(0)

@@ -50,6 +50,7 @@ async def create_batch(desk: Desk, caller: Caller, request: Request) -> Response
         expires_at=created_at + _seconds(body.completion_window),
         results_kept_seconds=body.output_expires_after.seconds,
         models=list(caller.models),
+        default_model=caller.resolve(None)[1],
     )
     return json_response(_shown(desk, await desk.create(batch)))
 

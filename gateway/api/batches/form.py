@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import AsyncIterator
+from urllib.parse import unquote_to_bytes
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
@@ -83,7 +85,11 @@ class Form:
             self._disposition += data[start:end]
 
     def _on_part(self) -> None:
-        (_, options), self._disposition = parse_options_header(self._disposition), b""
+        disposition, self._disposition = self._disposition, b""
+        _, options = parse_options_header(disposition)
+        # The parser skips this form, in which .NET and older Python clients put other alphabets.
+        if escaped := re.search(rb"; ?filename\*=(?i:utf-8)''([^;]+)", disposition):
+            options[b"filename"] = unquote_to_bytes(escaped[1])
         self._name = options.get(b"name", b"").decode(errors="replace")
         if self._name != "file":
             self.fields[self._name] = b""

@@ -32,11 +32,12 @@ class KeyOwner:
         services = map(self._services.__getitem__, models)
         return {service.name: service.dispatcher.backlog.slots for service in services}
 
-    async def decode(self, url: str, body: bytes, request_id: str) -> Reply:
+    async def decode(self, url: str, body: bytes, default_model: str, request_id: str) -> Reply:
         if (endpoint := self._routes.get(url)) is None:
             message = f"A row's `url` is one of {', '.join(self._routes)}, not {url[:200]!r}."
             raise RequestError(ErrorCode.ROUTE_NOT_FOUND, message, "url")
         fields = decode_fields(body)
+        fields["model"] = fields.get("model") or default_model
         if "queue_timeout" in fields:
             message = "A row has no `queue_timeout`: it waits until the batch's window ends."
             raise unsupported("queue_timeout", message)

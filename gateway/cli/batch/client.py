@@ -86,10 +86,18 @@ class Client:
             raise StartError(f"--url is not valid: {error}") from None
 
     async def upload(self, path: Path) -> str:
+        # A refusal that comes while a large file is on its way is seen only as a broken pipe.
+        await self._call(_Batches, "GET", "/v1/batches?limit=1")
         name = path.name.encode(errors="replace").decode()
         with path.open("rb") as file:
             form = {"data": {"purpose": "batch"}, "files": {"file": (name, file)}}
-            return (await self._call(_File, "POST", "/v1/files", **form)).id
+            try:
+                return (await self._call(_File, "POST", "/v1/files", **form)).id
+            except _OutageError as error:
+                raise StartError(
+                    f"the upload broke off, perhaps at the server's --max-file-bytes or "
+                    f"--max-storage-bytes, or on a full disk ({error})"
+                ) from None
 
     async def create(self, file_id: str, endpoint: str) -> RemoteBatch:
         body = {"input_file_id": file_id, "endpoint": endpoint, "completion_window": WINDOW}

@@ -1,23 +1,27 @@
-"""Checks the input, has a server run it, and writes the output."""
+"""Checks the input, starts a server if none is given, and writes the output."""
 
 import asyncio
 import secrets
 import signal
+import sqlite3
 import sys
+import traceback
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import uvloop
 
 from gateway.api.generating import GENERATING_ROUTES
-from gateway.batches.records import Problem, Status
 from gateway.batches.rows import Row, model_of
 from gateway.batches.validation import validate
 from gateway.cli.arguments import parse_arguments
-from gateway.cli.batch.client import Client, NotFoundError, RemoteBatch
+from gateway.cli.batch.client import Client, RemoteBatch
+from gateway.cli.batch.errand import delete_files, fetch_results
 from gateway.cli.batch.merge import merge
 from gateway.cli.batch.options import Options, parse_options
-from gateway.cli.batch.progress import describe, follow, summary
+from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
 from gateway.cli.flags import DEFAULT_MODEL
 from gateway.cli.logs import start_logging
@@ -26,7 +30,8 @@ from gateway.settings import KeySettings, ServeSettings
 from shared.errors import StartError
 
 SOME_FAILED, NO_OUTPUT, INTERRUPTED = 1, 2, 130
-PROBLEMS_SHOWN = 10
+
+_Errand = Callable[[Client], Coroutine[None, None, RemoteBatch]]
 
 
 def run_batch(arguments: list[str]) -> int:
@@ -36,29 +41,36 @@ def run_batch(arguments: list[str]) -> int:
     except (KeyboardInterrupt, asyncio.CancelledError):
         print("Interrupted. The same command carries on.", file=sys.stderr)
         return INTERRUPTED
-    except (StartError, OSError) as error:
+    except (StartError, OSError, sqlite3.Error) as error:
         print(f"headrace: error: {error}", file=sys.stderr)
-        return NO_OUTPUT
+    except Exception:  # Python's own status would say that there is output
+        traceback.print_exc()
+    return NO_OUTPUT
 
 
 def _run(options: Options) -> int:
     if options.output.exists() and not options.output.is_file():
         raise StartError(f"the output must be a plain file, and {options.output} is not")
-    first = _check_input(options.input)
-    workspace = Workspace(options)
-    settings = None if options.url else _own_settings(options, first, workspace)
-    start_logging(settings.log_level if settings else "info")
-    models = [model.pool.engine.model for model in settings.models] if settings else []
+    first, workspace = _check_input(options.input), Workspace(options)
     # Each row goes to its own route, so this matters only to rows that name none.
     endpoint = first.url if first.url in GENERATING_ROUTES else next(iter(GENERATING_ROUTES))
-    results, merged = workspace.folder / "results", workspace.folder / "merged"
-    with workspace.held(options.url or ", ".join(models)):
-        batch = uvloop.run(_fetch_results(options, settings, workspace, endpoint, results))
-        workspace.require_same_input()
-        failures = merge(options.input, results, merged)
-        workspace.publish(merged)
+    errand = partial(fetch_results, requests=options.input, endpoint=endpoint, workspace=workspace)
+    fetch: Callable[[], Coroutine[None, None, RemoteBatch]]
     if options.url:
-        uvloop.run(_clear_server(options.url, options.api_key, batch))
+        start_logging("info")
+        connect = partial(Client, options.url, options.api_key, uses_proxies=True)
+        target, fetch = options.url, lambda: _interruptible(errand(connect()))
+    else:
+        settings = _own_settings(options, first, workspace)
+        start_logging(settings.log_level)
+        target, fetch = _models_in(settings), lambda: _on_own_server(settings, errand, workspace)
+    with workspace.held(target):
+        batch = uvloop.run(fetch())
+        workspace.require_same_input()
+        failures = merge(options.input, workspace.results, workspace.merged)
+        workspace.publish()
+    if options.url:
+        uvloop.run(delete_files(connect(), batch))
     print(summary(batch, failures, options.output))
     return SOME_FAILED if failures else 0
 
@@ -66,13 +78,11 @@ def _run(options: Options) -> int:
 def _check_input(path: Path) -> Row:
     """Before a model is loaded, or a gigabyte sent. The first row says what the file is for."""
     if not path.is_file():
-        fault = (
-            "is not a plain file, which is needed to carry on" if path.exists() else "is missing"
-        )
+        fault = "is not a plain file, as it must be to carry on" if path.exists() else "is missing"
         raise StartError(f"the input {path} {fault}")
     rows: list[Row] = []
     if problems := validate(path, sys.maxsize, lambda row: None if rows else rows.append(row)):
-        raise _cannot_run(path, problems)
+        raise cannot_run(path, problems)
     return rows[0]
 
 
@@ -81,6 +91,8 @@ def _own_settings(options: Options, first: Row, workspace: Workspace) -> ServeSe
     named = model_of(first)
     default_model = named if named and isinstance(named, str) else DEFAULT_MODEL
     settings = parse_arguments(["serve", *options.serve_flags], default_model)
+    if options.input.stat().st_size > settings.batches.max_file_bytes:
+        raise StartError(f"{options.input} is larger than --max-file-bytes, which can be raised")
     return replace(
         settings,
         host="127.0.0.1",
@@ -88,83 +100,36 @@ def _own_settings(options: Options, first: Row, workspace: Workspace) -> ServeSe
         keys=[KeySettings("batch", secrets.token_hex())],
         admin_networks=[],
         shutdown_timeout=0,
-        batches=replace(
-            settings.batches, folder=workspace.folder / "batches", is_folder_chosen=True
-        ),
+        batches=replace(settings.batches, folder=workspace.store, is_folder_chosen=True),
     )
 
 
-async def _fetch_results(
-    options: Options,
-    settings: ServeSettings | None,
-    workspace: Workspace,
-    endpoint: str,
-    results: Path,
+def _models_in(settings: ServeSettings) -> str:
+    names = [(m.pool.engine.model, *m.api.names, *m.api.adapters) for m in settings.models]
+    return ", ".join(" as ".join(dict.fromkeys(own)) for own in names)
+
+
+async def _on_own_server(
+    settings: ServeSettings, errand: _Errand, workspace: Workspace
 ) -> RemoteBatch:
-    server = settings and Server(settings, is_private=True)
-    url, key = (
-        (server.url, settings.keys[0].key)
-        if server and settings
-        else (options.url, options.api_key)
-    )
-    assert url
-    client = Client(url, key, uses_proxies=not server)
-    working = asyncio.create_task(_work(client, options.input, workspace, endpoint, results))
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, working.cancel)
-    if server:
-        working.add_done_callback(lambda _: server.stop())
-        try:
-            if trouble := await server.run():
-                raise StartError(" ".join(trouble.split()))
-        finally:
-            working.cancel()
-            await asyncio.wait([working])
-    return await working
-
-
-async def _work(
-    client: Client, requests: Path, workspace: Workspace, endpoint: str, results: Path
-) -> RemoteBatch:
-    async with client.http:
-        batch = await follow(client, await _find_or_start(client, requests, workspace, endpoint))
-        if batch.status == Status.FAILED or not batch.result_file_ids:
-            workspace.abandon()
-            cancelled = Problem(batch.status, f"Its batch is {batch.status}.")
-            raise _cannot_run(requests, batch.errors.data if batch.errors else [cancelled])
-        with results.open("wb") as file:
-            for file_id in batch.result_file_ids:
-                await client.download(file_id, file)
-        return batch
-
-
-async def _find_or_start(
-    client: Client, requests: Path, workspace: Workspace, endpoint: str
-) -> RemoteBatch:
-    state = workspace.state
-    if state.file_id:
-        if batch := await client.batch_of(state.file_id):
-            print(f"Carrying on with {batch.id}", file=sys.stderr)
-            return batch
-    else:
-        state.file_id = await client.upload(requests)
-        workspace.save()
+    server = Server(settings, is_private=True)
+    client = Client(server.url, settings.keys[0].key, uses_proxies=False)
+    working = asyncio.create_task(_interruptible(errand(client)))
+    working.add_done_callback(lambda _: server.stop())
     try:
-        batch = await client.create(state.file_id, endpoint)
-    except NotFoundError:
-        message = "the server does not know the earlier run: give the same --api-key, or remove"
-        raise StartError(f"{message} {workspace.folder} to start again") from None
-    print(f"Started {batch.id}", file=sys.stderr)
-    return batch
+        trouble = await server.run()
+    finally:
+        working.cancel()
+        await asyncio.wait([working])
+    if not trouble:
+        return await working
+    if workspace.is_new and not server.has_loaded_a_model:
+        workspace.abandon()  # or a mistyped model would stand in the way of the right one
+    raise StartError(" ".join(trouble.split()))
 
 
-async def _clear_server(url: str, api_key: str | None, batch: RemoteBatch) -> None:
-    client = Client(url, api_key, uses_proxies=True)
-    async with client.http:
-        for file_id in (batch.input_file_id, *batch.result_file_ids):
-            await client.delete(file_id)
-
-
-def _cannot_run(path: Path, problems: list[Problem]) -> StartError:
-    lines = [f"{path} cannot be run:", *map(describe, problems[:PROBLEMS_SHOWN])]
-    return StartError("\n  ".join(lines + ["and more"] * (len(problems) > PROBLEMS_SHOWN)))
+async def _interruptible(work: Coroutine[None, None, RemoteBatch]) -> RemoteBatch:
+    task = asyncio.create_task(work)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    return await task

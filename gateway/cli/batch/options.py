@@ -50,6 +50,8 @@ def parse_options(arguments: list[str]) -> Options:
         if not rest or rest[0].startswith("-"):
             parser.error("name the input file, before any flags for the engine")
         args.input_file = rest.pop(0)
+    if rest and not rest[0].startswith("-"):
+        parser.error(f"there is one input file, so what is {rest[0]!r}? A model takes --model")
     rest += ["--model", args.model] if args.model else []
     if args.url is not None and rest:
         parser.error(f"{rest[0]} is for starting an engine, so it cannot go with --url")

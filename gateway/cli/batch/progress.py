@@ -16,11 +16,13 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from gateway.batches.records import NEXT, Problem
 from gateway.cli.batch.client import Client, RemoteBatch
+from shared.errors import StartError
 
 log = logging.getLogger("headrace")
 
 POLL_SECONDS = 0.5
 SECONDS_BETWEEN_LOG_LINES = 30
+PROBLEMS_SHOWN = 10
 
 
 async def follow(client: Client, batch: RemoteBatch) -> RemoteBatch:
@@ -66,6 +68,11 @@ def describe(problem: Problem) -> str:
     """A message may quote a row, which must not reach the terminal as control codes."""
     message = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in problem.message)
     return f"line {problem.line}: {message}" if problem.line else message
+
+
+def cannot_run(path: Path, problems: list[Problem]) -> StartError:
+    lines = [f"{path} cannot be run:", *map(describe, problems[:PROBLEMS_SHOWN])]
+    return StartError("\n  ".join(lines + ["and more"] * (len(problems) > PROBLEMS_SHOWN)))
 
 
 def summary(batch: RemoteBatch, failures: list[tuple[int, Problem]], output: Path) -> str:

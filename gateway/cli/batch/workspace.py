@@ -33,6 +33,9 @@ class Workspace:
         self._options = options
         self._output = options.output.resolve()
         self.folder = self._output.with_name(f"{self._output.name}.headrace")
+        self.store = self.folder / "batches"
+        self.results = self.folder / "results"
+        self.merged = self.folder / "merged"
         self._state_file = self.folder / "state.json"
 
     @contextlib.contextmanager
@@ -48,9 +51,10 @@ class Workspace:
         with lock:
             try:
                 self.state = self._earlier_state(fresh) or fresh
-                if self.state is fresh:
+                self.is_new = self.state is fresh
+                if self.is_new:
                     self._state_file.unlink(missing_ok=True)
-                    shutil.rmtree(self.folder / "batches", ignore_errors=True)
+                    shutil.rmtree(self.store, ignore_errors=True)
                 self._check_output()
                 yield
             finally:
@@ -66,11 +70,11 @@ class Workspace:
         if _digest(self._options.input) != self.state.input_sha256:
             raise StartError(f"{self._options.input} has changed: put it back, and run this again")
 
-    def publish(self, merged: Path) -> None:
+    def publish(self) -> None:
         self._check_output()  # the run may have taken days
-        self.state.output_sha256 = _digest(merged)
+        self.state.output_sha256 = _digest(self.merged)
         self.save()
-        _replace(merged, self._output)
+        _replace(self.merged, self._output)
         self.abandon()
 
     def abandon(self) -> None:
