@@ -53,8 +53,7 @@ class Core:
         request = self._llm.input_processor.process_inputs(
             str(key), prompt, params, supported_tasks=self.tasks, lora_request=adapter
         )
-        request.external_req_id = request.request_id
-        return request
+        return named(request, key)
 
     def add(self, request: Any, answered: list[int], rank: Rank) -> None:
         request.priority = int(rank)
@@ -81,6 +80,11 @@ class Core:
 
     def close(self) -> None:
         self._client.shutdown()
+
+
+def named(request: Any, key: int) -> Any:
+    request.request_id = request.external_req_id = str(key)
+    return request
 
 
 def _sampled(output: Any) -> Sampled:

@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 
 from engine_worker.adapters.cache import adapter_folder
 from engine_worker.engines.protocol import Memory, Ration, Sampled
-from engine_worker.engines.vllm.core import Core
+from engine_worker.engines.vllm.core import Core, named
 from engine_worker.engines.vllm.params import ParamsMaker
 from engine_worker.engines.vllm.parsers import Parsers
 from engine_worker.engines.vllm.renderer import Renderer
@@ -59,6 +59,9 @@ class VllmEngine:
             sampling_defaults=model.get_diff_sampling_param(),
             tokenizer_info=self.codec.info(),
         )
+        # The last plan to be prepared, with the request that was made to check it. Its start
+        # usually comes next. Holding the plan keeps its id its own.
+        self._checked: dict[int, tuple[Plan, tuple[Any, list[int]]]] = {}
         self._planner = Planner(
             self.capabilities, self.codec, settings.prompts, self._renderer.render
         )
@@ -82,13 +85,16 @@ class VllmEngine:
             plan = self._parsers.adjust(plan)
         with _blamed_on(plan.sampling.grammar.field if plan.sampling.grammar else None):
             self._params.check_grammar(plan.sampling.grammar)
-            self.stage(0, plan, [])
+            self._checked = {id(plan): (plan, self.stage(0, plan, []))}
         return plan
 
     def parser(self, plan: Plan) -> Parser | None:
         return self._parsers.parser(plan)
 
     def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> tuple[Any, list[int]]:
+        if not delivered_ids and (checked := self._checked.pop(id(plan), None)):
+            _, (request, answered) = checked
+            return named(request, key), answered
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
         answered = delivered_ids if _has_state(plan.sampling) else []
         in_prompt = [] if answered else delivered_ids
