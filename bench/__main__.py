@@ -25,11 +25,12 @@ from bench.overload import measure_overload
 from bench.queue_cost import measure_queue_cost
 from bench.routing import measure_routing
 from bench.servers import CPU_ENVIRONMENT, ROOT, SIMULATED, ServerError
-from bench.workloads import WORKLOADS, Workload
+from bench.workloads import CHATS, WORKLOADS, Workload
 
 CPU_VLLM = ROOT / ".venv-vllm"
 ENGINE_FLAGS = ["--max-num-seqs", "256", "--max-model-len", "2048"]
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def main() -> int:
@@ -51,8 +52,13 @@ def _load(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
+    workloads, flags = _workloads(args), ENGINE_FLAGS
+    if any(workload.inputs for workload in workloads):
+        if not all(workload.inputs for workload in workloads):
+            raise ServerError("chats and embeddings need different models: compare them in turn")
+        args.model, flags = args.model or EMBEDDER, ["--max-num-seqs", "256"]
     with _model_or_one_layer(args) as model:
-        print(compare(_setup(args, model, ENGINE_FLAGS), _workloads(args), args.rounds))
+        print(compare(_setup(args, model, flags), workloads, args.rounds))
     return 0
 
 
@@ -131,12 +137,12 @@ def _setup(args: argparse.Namespace, model: str, flags: list[str]) -> Setup:
 def _workloads(args: argparse.Namespace) -> list[Workload]:
     sizes = ("concurrency", "requests", "max_tokens")
     changes = {name: value for name in sizes if (value := getattr(args, name))}
-    return [replace(WORKLOADS[name], **changes) for name in args.workload or WORKLOADS]
+    return [replace(WORKLOADS[name], **changes) for name in args.workload or CHATS]
 
 
 def _parser() -> argparse.ArgumentParser:
     common = argparse.ArgumentParser(add_help=False)
-    common.add_argument("--workload", action="append", choices=WORKLOADS, help="default: each")
+    common.add_argument("--workload", action="append", choices=WORKLOADS, help="default: the chats")
     for flag in ("--concurrency", "--requests", "--max-tokens"):
         common.add_argument(flag, type=_positive, metavar="N", help="default: the workload's")
 
@@ -161,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0)
 
     add = command(_compare, "run Headrace and `vllm serve` in turn", parents=[common, with_peer])
-    add("--model", help="default: one random layer, so that the cost of serving shows")
+    add("--model", help=f"default: for chats one random layer, and else {EMBEDDER}")
 
     add = command(_mixed, "time chats beside bulk work, on both servers", parents=[with_peer])
     add("--model", default=SMALL_MODEL, help="default: %(default)s")

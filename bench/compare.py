@@ -30,7 +30,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Per token for a streamed workload, and otherwise per request."""
+    """Per token, vector or request: see `_unit`."""
 
     rate: float
     front_cpu_us: float
@@ -59,11 +59,16 @@ def _measure(server: Server, workload: Workload, seed: int) -> Measurement:
     result = uvloop.run(run_load(server.url, workload, None, seed))
     cpu = _cpu_seconds(server.front) - cpu_before
     print(f"  {workload.name}: {result}", file=sys.stderr)
-    if result.completion_tokens != workload.requests * workload.max_tokens:
-        raise ServerError(f"the run is void, as not every token arrived: {result}")
-    units = result.completion_tokens if workload.stream else workload.requests
+    made = {"token": result.completion_tokens, "vector": result.vectors}
+    if sum(made.values()) != workload.requests * (workload.inputs or workload.max_tokens):
+        raise ServerError(f"the run is void, as not every token or vector arrived: {result}")
+    units = made.get(_unit(workload), workload.requests)
     memory = server.front.memory_info().rss / 2**20
     return Measurement(units / result.seconds, cpu / units * 1e6, memory)
+
+
+def _unit(workload: Workload) -> str:
+    return "token" if workload.stream else "vector" if workload.inputs else "request"
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
@@ -77,7 +82,7 @@ def _table(workloads: list[Workload], runs: dict[tuple[str, str], list[Measureme
         "|---|---|--:|--:|--:|--:|--:|",
     ]
     for workload in workloads:
-        unit = "token" if workload.stream else "request"
+        unit = _unit(workload)
         peer = statistics.median(run.rate for run in runs[workload.name, "vllm serve"])
         for name in COMMANDS:
             measured = runs[workload.name, name]

@@ -17,10 +17,11 @@ SILENCE_LIMIT_SECONDS = 300
 
 class _Usage(msgspec.Struct):
     prompt_tokens: int
-    completion_tokens: int
+    completion_tokens: int | None = None
 
 
 class _Payload(msgspec.Struct):
+    data: list[msgspec.Raw] = []
     usage: _Usage | None = None
 
 
@@ -35,12 +36,9 @@ class Result:
     seconds: float = 0.0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    vectors: int = 0
     latencies: list[float] = field(default_factory=list)
     errors: Counter[str] = field(default_factory=Counter)
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.completion_tokens / self.seconds
 
     @property
     def requests_per_second(self) -> float:
@@ -50,10 +48,13 @@ class Result:
         errors = f"errors: {dict(self.errors)}" if self.errors else "no errors"
         if not self.latencies:
             return f"no request succeeded; {errors}"
+        made, unit = (
+            (self.vectors, "vectors") if self.vectors else (self.completion_tokens, "tokens")
+        )
         return (
             f"{len(self.latencies)} requests of {self.prompt_tokens // len(self.latencies)} prompt "
             f"tokens in {self.seconds:.1f} s: {self.requests_per_second:,.1f} requests/s, "
-            f"{self.tokens_per_second:,.0f} tokens/s, median "
+            f"{made / self.seconds:,.0f} {unit}/s, median "
             f"{statistics.median(self.latencies):.2f} s each, {errors}"
         )
 
@@ -74,7 +75,7 @@ async def run_load(url: str, workload: Workload, model: str | None, seed: int) -
         started = time.perf_counter()
         await asyncio.gather(
             *(
-                _client(session, f"{url}/v1/chat/completions", bodies, workload.stream, result)
+                _client(session, url + workload.path, bodies, workload.stream, result)
                 for _ in range(workload.concurrency)
             )
         )
@@ -89,7 +90,7 @@ async def _client(
         sent = time.perf_counter()
         try:
             async with session.post(url, data=body) as response:
-                usage = _usage_of(response.status, await response.read(), stream)
+                usage, vectors = _counts_of(response.status, await response.read(), stream)
         except _BadReplyError as error:
             result.errors[str(error)] += 1
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
@@ -97,10 +98,11 @@ async def _client(
         else:
             result.latencies.append(time.perf_counter() - sent)
             result.prompt_tokens += usage.prompt_tokens
-            result.completion_tokens += usage.completion_tokens
+            result.completion_tokens += usage.completion_tokens or 0
+            result.vectors += vectors
 
 
-def _usage_of(status: int, reply: bytes, stream: bool) -> _Usage:
+def _counts_of(status: int, reply: bytes, stream: bool) -> tuple[_Usage, int]:
     if status != 200:
         raise _BadReplyError(f"HTTP {status}")
     if stream:
@@ -108,7 +110,7 @@ def _usage_of(status: int, reply: bytes, stream: bool) -> _Usage:
         if len(events) < 2 or events[-1] != b"[DONE]":
             raise _BadReplyError("stream cut off")
         reply = events[-2]
-    usage = msgspec.json.decode(reply, type=_Payload).usage
-    if usage is None:
+    payload = msgspec.json.decode(reply, type=_Payload)
+    if payload.usage is None:
         raise _BadReplyError("no usage")
-    return usage
+    return payload.usage, len(payload.data)

@@ -14,6 +14,7 @@ from engine_worker.stalls import LONGEST_ALLOWANCE_SECONDS, Activity
 from shared.channels import Receiver, Sender
 from shared.errors import ErrorCode, Failure, RequestError
 from shared.settings import WorkerSettings, report_address
+from shared.weight_sync import Sync
 from shared.wire import (
     Abort,
     Answer,
@@ -38,7 +39,7 @@ _Work = Prepare | Run | Ask
 
 
 def start_intake(
-    settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order]
+    settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order | Sync]
 ) -> list[Activity]:
     intake = _Intake(settings, engine, orders)
     activities = []
@@ -50,7 +51,7 @@ def start_intake(
 
 class _Intake:
     def __init__(
-        self, settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order]
+        self, settings: WorkerSettings, engine: Engine, orders: SimpleQueue[Order | Sync]
     ) -> None:
         self._settings = settings
         self._engine = engine
@@ -74,7 +75,10 @@ class _Intake:
             self._do([activity.wait_for(self._slow_work.get)], reports)
 
     def _sort(self, command: Command) -> TypeGuard[_Work]:
-        """Deal with an abort or pass slow work on. True if the command is left to do."""
+        """Pass on what is for the loop, or slow. True if the command is left to do."""
+        if isinstance(command, Sync):
+            self._orders.put(command)
+            return False
         with self._lock:
             if isinstance(command, Abort):
                 self._wanted.pop(command.job, None)

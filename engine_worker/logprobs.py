@@ -3,10 +3,8 @@
 from engine_worker.engines.protocol import Scores
 from engine_worker.text.codec import Codec
 from engine_worker.text.detokenizer import Detokenizer
-from shared.outputs import Candidate, Position
+from shared.outputs import IMPOSSIBLE, Candidate, Position
 from shared.wire import Plan
-
-IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity
 
 
 def position(scores: Scores, count: int, text_length: int, codec: Codec) -> Position:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from engine_worker.engines.protocol import Engine, Memory, Sampled
 from engine_worker.pacer import Pacer
+from engine_worker.pooling.vectors import Pooled
 from engine_worker.seating import Seating, Start
-from engine_worker.sequence import Sequence
+from engine_worker.sequence import Attempt, Sequence
 from shared.errors import ErrorCode, Failure
 from shared.outputs import Output
 from shared.wire import Abort, Load, Run
@@ -27,7 +28,8 @@ def stage(engine: Engine, run: Run) -> Start | Output:
     """All of a start that can be done off the loop's thread."""
     key = next(_keys)
     try:
-        return Start(key, Sequence(run, engine), engine.stage(key, run.plan, run.delivered_ids))
+        attempt = Pooled(run, engine) if run.plan.sampling.pooling else Sequence(run, engine)
+        return Start(key, attempt, engine.stage(key, run.plan, run.delivered_ids))
     except Exception:
         return _fault(run.job, run.attempt, "start the request")
 
@@ -38,7 +40,7 @@ class EngineLoop:
         self._clock = clock
         self._seating = Seating(engine.capabilities.max_num_seqs)
         self._pacer = Pacer()
-        self._sequences: dict[int, Sequence] = {}  # those in the engine, by key
+        self._sequences: dict[int, Attempt] = {}  # those in the engine, by key
         self._memory = Memory(0.0)
         self._outputs: list[Output] = []
         self._aborts = 0
@@ -108,7 +110,7 @@ class EngineLoop:
         started = self._clock()
         samples = self._engine.step(ration)
         seconds = self._clock() - started
-        if any(sampled.token_ids for sampled in samples):
+        if any(sampled.token_ids or sampled.vector is not None for sampled in samples):
             self._pacer.note_step(seconds)
         if ration and all(rank.is_bulk for rank in readers):
             wanted_more = len(rationed) > ration.tokens or (bool(readers) and ration.may_start)

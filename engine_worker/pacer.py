@@ -34,7 +34,7 @@ class Pacer:
         return Ration(int(self._tokens), may_start=kv_usage < BULK_KV_USAGE)
 
     def note_step(self, seconds: float) -> None:
-        """For any step that made a token."""
+        """For any step that made a token or a vector."""
         self._quickest_step = min(self._quickest_step, seconds)
 
     def adjust(self, seconds: float, wanted_more: bool) -> None:

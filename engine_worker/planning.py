@@ -5,8 +5,8 @@ from collections.abc import Callable
 from engine_worker.text.codec import Codec
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, RequestError, invalid
-from shared.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from shared.sampling import Sampling
+from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt
+from shared.sampling import NEUTRAL, Sampling
 from shared.settings import PromptPolicy
 from shared.wire import Parsing, Plan
 
@@ -29,24 +29,19 @@ class Planner:
         self._render = render
 
     def tokenize(self, prompt: Prompt, must_fit: bool = False) -> list[int]:
-        if isinstance(prompt, TokenPrompt):
-            return prompt.ids
-        text = prompt.text if isinstance(prompt, TextPrompt) else self._render(prompt)
+        text = self._text_or_ids(prompt)
         if not isinstance(text, str):
             return text
-        fewest = len(text) // self._codec.longest_token
-        if fewest > self._limits.max_model_len and (must_fit or len(text) > MAX_OVERLONG_CHARS):
-            field = _field(prompt)
-            raise self._too_long(field, f"at least {fewest} for `{field}` alone")
-        return self._codec.encode(text, prompt.add_special_tokens)
+        self._check_length(field_of(prompt), len(text), must_fit)
+        return self._codec.encode(text, getattr(prompt, "add_special_tokens", False))
 
     def plan(self, prompt: Prompt, sampling: Sampling, whole_ids: list[int] | None = None) -> Plan:
         """An engine that tokenized the prompt itself, as for images, passes `whole_ids`."""
-        field = _field(prompt)
+        field = field_of(prompt, sampling)
+        must_fit = not (sampling.truncate_prompt_tokens or self._policy.middle_truncation)
         if whole_ids is None:
-            may_cut = sampling.truncate_prompt_tokens or self._policy.middle_truncation
-            whole_ids = self.tokenize(prompt, must_fit=not may_cut)
-        ids = self._truncate(whole_ids, sampling)
+            whole_ids = self.tokenize(prompt, must_fit)
+        ids = self._without_middle(self._truncate(whole_ids, sampling))
         self._check(field, ids)
         echo = ""
         if sampling.echo:
@@ -57,13 +52,27 @@ class Planner:
             parsing = Parsing(prompt.tools, prompt.template_kwargs)
         return Plan(ids, sampling, self._budget(field, len(ids), sampling), parsing, echo)
 
+    def _text_or_ids(self, prompt: Prompt) -> str | list[int]:
+        assert not isinstance(prompt, Passages)
+        if isinstance(prompt, ChatPrompt):
+            return self._render(prompt)
+        return prompt.text if isinstance(prompt, TextPrompt) else prompt.ids
+
+    def _check_length(self, field: str, chars: int, must_fit: bool) -> None:
+        fewest = chars // self._codec.longest_token
+        if fewest > self._limits.max_model_len and (must_fit or chars > MAX_OVERLONG_CHARS):
+            raise self._too_long(field, f"at least {fewest} for `{field}` alone")
+
     def _truncate(self, ids: list[int], sampling: Sampling) -> list[int]:
         if (keep := sampling.truncate_prompt_tokens) == -1:
             keep = max(1, self._limits.max_model_len - (sampling.max_tokens or 1))
         if keep:
-            ids = ids[-keep:] if sampling.truncation_side == "left" else ids[:keep]
+            return ids[-keep:] if sampling.truncation_side == "left" else ids[:keep]
+        return ids
+
+    def _without_middle(self, ids: list[int]) -> list[int]:
         if (keep := self._policy.middle_truncation) and len(ids) > keep:
-            ids = ids[: keep // 2] + ids[keep // 2 - keep :]
+            return ids[: keep // 2] + ids[keep // 2 - keep :]
         return ids
 
     def _check(self, field: str, ids: list[int]) -> None:
@@ -82,12 +91,15 @@ class Planner:
 
     def _budget(self, field: str, length: int, sampling: Sampling) -> int:
         room = self._limits.max_model_len - length
-        wanted = max(1, sampling.min_tokens, sampling.max_tokens or 0)
+        asked = sampling.max_tokens
+        if asked and sampling.stops_at_context:
+            asked = min(asked, room)
+        wanted = max(1, sampling.min_tokens, asked or 0)
         if wanted > room:
             need = f"{length + wanted}: {length} in `{field}` and {wanted} for the answer"
             raise self._too_long(field, need)
-        if sampling.max_tokens is not None:
-            return sampling.max_tokens
+        if asked is not None:
+            return asked
         return max(wanted, min(room, int(self._limits.sampling_defaults.get("max_tokens", room))))
 
     def _too_long(self, field: str, need: str) -> RequestError:
@@ -99,5 +111,10 @@ class Planner:
         )
 
 
-def _field(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+def field_of(prompt: Prompt, sampling: Sampling = NEUTRAL) -> str:
+    """Where a request has its prompt, for error messages."""
+    if isinstance(prompt, ChatPrompt):
+        return "messages"
+    if isinstance(prompt, Passages):
+        return "documents"
+    return "input" if sampling.pooling else "prompt"

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from engine_worker.sequence import Sequence
+from engine_worker.sequence import Attempt
 from shared.rank import Rank
 
 # While chats are about, bulk work leaves one slot in this many free.
@@ -21,7 +21,7 @@ _MAY_PREEMPT = {
 
 class Start(NamedTuple):
     key: int
-    sequence: Sequence
+    sequence: Attempt
     staged: Any
 
 

@@ -1,5 +1,7 @@
 """One attempt at a job: makes its outputs out of what the engine samples."""
 
+from abc import ABC, abstractmethod
+
 from engine_worker.engines.protocol import Engine, Sampled
 from engine_worker.logprobs import position, prompt_positions
 from engine_worker.parsing.answer import answer_parser
@@ -10,17 +12,37 @@ from shared.outputs import Finish, Output
 from shared.wire import Run
 
 
-class Sequence:
-    def __init__(self, run: Run, engine: Engine) -> None:
+class Attempt(ABC):
+    def __init__(self, run: Run) -> None:
         self.job = run.job
         self.attempt = run.attempt
         self.rank = run.rank
+        self.is_reading = True
         self._plan = run.plan
+
+    @property
+    def length(self) -> int:
+        return len(self._plan.prompt_ids)
+
+    @property
+    def allowance(self) -> float:
+        """The seconds of computing that its next output may take, beyond the usual."""
+        if not self.is_reading:
+            return 0
+        compiling = GRAMMAR_SECONDS if self._plan.sampling.grammar else 0
+        return self.length * PROMPT_SECONDS_PER_TOKEN + compiling
+
+    @abstractmethod
+    def advance(self, sampled: Sampled) -> Output: ...
+
+
+class Sequence(Attempt):
+    def __init__(self, run: Run, engine: Engine) -> None:
+        super().__init__(run)
         self._codec = engine.codec
         self._transcript = Transcript(run.plan, engine.codec, engine.capabilities.eos_token_ids)
         self._parser = answer_parser(run.plan, engine.parser(run.plan))
         self._is_first = not run.delivered_ids
-        self.is_reading = True
         # Text depends on the tokens alone, so this repeats exactly what the client was sent.
         for token in run.delivered_ids:
             self._read(token, Output(self.job, self.attempt, [], ""))
@@ -28,14 +50,6 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self._plan.prompt_ids) + self._transcript.count
-
-    @property
-    def allowance(self) -> float:
-        """The seconds of computing that its next token may take, beyond the usual."""
-        if not self.is_reading:
-            return 0
-        compiling = GRAMMAR_SECONDS if self._plan.sampling.grammar else 0
-        return self.length * PROMPT_SECONDS_PER_TOKEN + compiling
 
     def advance(self, sampled: Sampled) -> Output:
         self.is_reading = False

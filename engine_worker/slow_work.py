@@ -1,6 +1,6 @@
 """Tells which commands may take longer than a few milliseconds."""
 
-from shared.prompts import ChatPrompt, Prompt, TextPrompt
+from shared.prompts import Passages, Prompt, TextPrompt, TokenPrompt
 from shared.wire import Ask, Detokenize, Prepare, Run
 
 LONG_PROMPT_CHARS = 32_000
@@ -21,9 +21,11 @@ def is_slow(command: Prepare | Run | Ask) -> bool:
 
 def _is_large(prompt: Prompt) -> bool:
     if isinstance(prompt, TextPrompt):
-        return len(prompt.text) > LONG_PROMPT_CHARS
-    if not isinstance(prompt, ChatPrompt):
-        return len(prompt.ids) > LONG_PROMPT_TOKENS
+        return bool(prompt.images) or len(prompt.text) > LONG_PROMPT_CHARS
+    if isinstance(prompt, TokenPrompt):
+        return bool(prompt.audio) or len(prompt.ids) > LONG_PROMPT_TOKENS
+    if isinstance(prompt, Passages):
+        return sum(map(len, prompt.texts)) > LONG_PROMPT_CHARS
     size = len(prompt.template_kwargs) + (len(prompt.tools.definitions) if prompt.tools else 0)
     for message in prompt.messages:
         size += 10 + len(message.reasoning or "")

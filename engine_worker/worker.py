@@ -8,21 +8,21 @@ import signal
 import sys
 import threading
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
 import zmq
 
 from engine_worker.engines.choose import load_engine
-from engine_worker.engines.protocol import Engine
+from engine_worker.engines.protocol import Engine, TrainableEngine
 from engine_worker.intake import start_intake
 from engine_worker.loop import EngineLoop, Order, stage
 from engine_worker.stalls import Activity
 from engine_worker.watchdog import Watchdog
 from shared.channels import Sender
 from shared.errors import RequestError, StartError
-from shared.prompts import ChatPrompt, Message, TokenPrompt
+from shared.prompts import ChatPrompt, Message, TextPrompt, TokenPrompt
 from shared.rank import Rank
-from shared.sampling import Sampling
+from shared.sampling import Pooling, Sampling
 from shared.settings import (
     GC_THRESHOLD,
     LOG_FORMAT,
@@ -30,6 +30,7 @@ from shared.settings import (
     WorkerSettings,
     report_address,
 )
+from shared.weight_sync import ResetCache, Sync, Synced
 from shared.wire import PROTOCOL_VERSION, Hello, Report, Run, StartFailed, Step
 
 log = logging.getLogger("headrace.worker")
@@ -51,6 +52,8 @@ def run_worker(settings: WorkerSettings) -> int:
     reports: Sender[Report] = Sender(report_address(settings.socket_dir))
     try:
         engine = load_engine(settings.engine)
+        if settings.engine.weight_sync_timeout and not engine.capabilities.trainable:
+            raise StartError("--enable-rl needs a model that generates text, on a built-in engine")
         _try_templates(engine, settings.engine.chat_templates)
         loop = EngineLoop(engine)
         _warm_up(engine, loop)
@@ -70,19 +73,34 @@ def run_worker(settings: WorkerSettings) -> int:
 def _serve(
     settings: WorkerSettings, engine: Engine, loop: EngineLoop, reports: Sender[Report]
 ) -> NoReturn:
-    orders: SimpleQueue[Order] = SimpleQueue()
+    orders: SimpleQueue[Order | Sync] = SimpleQueue()
     activity = Activity(loop.allowance)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
     gc.set_threshold(GC_THRESHOLD)
     Watchdog(settings, [activity, *start_intake(settings, engine, orders)]).start()
     reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
+
+    def obey(order: Order | Sync) -> None:
+        if isinstance(order, Sync):
+            # Waiting for a trainer is no stall. The front has a limit of its own for it.
+            trouble = activity.wait_for(lambda: _sync(cast(TrainableEngine, engine), order))
+            reports.send(Synced(settings.worker, trouble))
+        else:
+            loop.obey(order)
+
     while True:
         while loop.idle:
-            loop.obey(activity.wait_for(orders.get))
+            obey(activity.wait_for(orders.get))
         while not orders.empty():
-            loop.obey(orders.get())
+            obey(orders.get())
         reports.send(Step(settings.worker, loop.step(), loop.load, loop.take_abort_count()))
         activity.progress += loop.is_advancing
+
+
+def _sync(engine: TrainableEngine, sync: Sync) -> str | None:
+    if isinstance(sync.order, ResetCache):
+        return None if engine.reset_cache() else "running requests hold part of the cache"
+    return next(filter(None, engine.tell_ranks(sync.order)), None)
 
 
 def _warm_up(engine: Engine, loop: EngineLoop) -> None:
@@ -91,18 +109,24 @@ def _warm_up(engine: Engine, loop: EngineLoop) -> None:
     This also shows the loop how quick a step can be.
     """
     tokens = min(WARM_UP_TOKENS, engine.capabilities.max_model_len - 1)
-    plan = engine.prepare(TokenPrompt([0]), Sampling(max_tokens=tokens, ignore_eos=True))
+    sampling = Sampling(max_tokens=tokens, ignore_eos=True)
+    if engine.capabilities.pooler:
+        task: Any = "embed" if "embed" in engine.capabilities.tasks else "classify"
+        sampling = Sampling(pooling=Pooling(task))
+    plan = engine.prepare(TextPrompt("a") if sampling.pooling else TokenPrompt([0]), sampling)
     loop.obey(stage(engine, Run(job=0, attempt=1, plan=plan, rank=Rank.BULK)))
     while not loop.idle:
         for output in loop.step():
             if output.failure:
-                raise StartError(f"the engine cannot make a token: {output.failure.message}")
+                raise StartError(f"the engine cannot run the model: {output.failure.message}")
 
 
 def _try_templates(engine: Engine, templates: list[str]) -> None:
+    roles = ("query", "document") if "score" in engine.capabilities.tasks else ("user",)
+    messages = [Message(role, ["Hello"]) for role in roles]
     for template in templates:
         try:
-            engine.tokenize(ChatPrompt([Message("user", ["Hello"])], template=template))
+            engine.tokenize(ChatPrompt(messages, template=template))
         except RequestError as error:
             raise StartError(f"the chat template {template[:40]!r}... fails: {error}") from error
 

@@ -45,11 +45,17 @@ async def announce(url: str | None, services: list[Service], needs_key: bool) ->
 
 def _curl(url: str, name: str, engine: Capabilities) -> str:
     body: dict[str, object] = {"model": name}
-    if "chat" in engine.tasks:
+    if "score" in engine.tasks:
+        path = "/rerank"
+        body |= {"query": "What do bees make?", "documents": ["Cows give milk.", "Honey."]}
+    elif engine.pooler:
+        path = "/v1/embeddings" if "embed" in engine.tasks else "/classify"
+        body["input"] = "Hello"
+    elif "chat" in engine.tasks:
         path = "/v1/chat/completions"
-        body["messages"] = [{"role": "user", "content": "Hello"}]
+        body |= {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
     else:
         path = "/v1/completions"
-        body["prompt"] = "Hello"
+        body |= {"prompt": "Hello", "max_tokens": 32}
     words = ["curl", url + path, "-H", "Content-Type: application/json"]
-    return shlex.join([*words, "-d", json.dumps(body | {"max_tokens": 32})])
+    return shlex.join([*words, "-d", json.dumps(body)])

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 class ErrorCode(StrEnum):
     INVALID_REQUEST = "invalid_request"
+    MISSING_FIELD = "missing_field"
     UNSUPPORTED_OPTION = "unsupported_option"
     CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
     PROMPT_TOO_LONG = "prompt_too_long"
@@ -30,6 +31,7 @@ class ErrorCode(StrEnum):
     ENGINE_ERROR = "engine_error"
     RESTART_FAILED = "restart_failed"
     WEIGHTS_CHANGED = "weights_changed"
+    WEIGHTS_STALE = "weights_stale"
     ENGINE_STALLED = "engine_stalled"
     ENGINE_LOST = "engine_lost"
     MODEL_LOADING = "model_loading"

@@ -6,9 +6,11 @@ from msgspec import Struct
 
 from shared.errors import Failure
 
+IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a logprob of minus infinity
+
 
 class Finish(Struct, array_like=True, frozen=True):
-    reason: Literal["stop", "length", "tool_calls"]
+    reason: Literal["stop", "length", "tool_calls", "abort"]
     stop_reason: str | int | None = None  # the caller's stop string or stop token
 
 
@@ -50,3 +52,4 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     logprobs: list[Position] | None = None
     prompt_logprobs: list[Position] | None = None
     is_preempted: bool = False  # the job lost its slot, and is the front's to send again
+    vector: bytes | None = None  # all that a pooling job gives: little-endian float32

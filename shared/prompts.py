@@ -12,6 +12,13 @@ class Image(Struct):
     data: bytes  # the file, as it was sent or fetched
 
 
+class Audio(Struct):
+    """Embeddings that a client made of some audio: one row for each frame."""
+
+    data: bytes  # float32
+    width: int
+
+
 class PastCall(Struct):
     id: str
     name: str
@@ -53,10 +60,19 @@ class ChatPrompt(Struct, tag="chat", omit_defaults=True):
 class TextPrompt(Struct, tag="text", omit_defaults=True):
     text: str
     add_special_tokens: bool = True
+    images: list[Image] = []  # the text has their markers
 
 
-class TokenPrompt(Struct, tag="tokens"):
+class TokenPrompt(Struct, tag="tokens", omit_defaults=True):
     ids: list[int]
+    audio: Audio | None = None  # the ids have its marker
 
 
-Prompt = ChatPrompt | TextPrompt | TokenPrompt
+class Passages(Struct, tag="passages"):
+    """What is scored: a query, a document, or both as a pair."""
+
+    texts: list[str]
+    limits: list[int]  # the most tokens to keep of each, or 0 for all
+
+
+Prompt = ChatPrompt | TextPrompt | TokenPrompt | Passages

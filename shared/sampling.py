@@ -12,10 +12,19 @@ class Grammar(Struct, frozen=True, omit_defaults=True):
     lenient: bool = False  # schema keywords that cannot be enforced are passed over
 
 
+class Pooling(Struct, frozen=True, omit_defaults=True):
+    """Asks for one vector for the whole prompt, in place of tokens."""
+
+    task: Literal["embed", "classify"]
+    dimensions: int | None = None
+    use_activation: bool | None = None  # None: as the model's own settings say
+
+
 class Sampling(Struct, omit_defaults=True, frozen=True):
     """Every default is neutral, and every field's name is an option an engine may declare."""
 
     max_tokens: int | None = None  # None: as many as the model and its context allow
+    stops_at_context: bool = False  # a budget that passes the context is cut, and not refused
     min_tokens: int = 0
     temperature: float = 1.0
     top_p: float = 1.0
@@ -31,6 +40,7 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     grammar: Grammar | None = None
     adapter: str | None = None
     cache_salt: str | None = None
+    pooling: Pooling | None = None
 
     stop: list[str] = []
     stop_token_ids: list[int] = []

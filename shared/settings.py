@@ -34,6 +34,7 @@ class EngineSettings(Struct, frozen=True):
     parsers: ParserSettings = ParserSettings()
     adapters: dict[str, str] = {}  # name: folder or hub name
     chat_templates: list[str] = []  # the operator's, to be tried before the worker says hello
+    weight_sync_timeout: float | None = None  # set if a trainer may replace the weights
 
 
 class WorkerSettings(Struct, frozen=True):

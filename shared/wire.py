@@ -8,9 +8,10 @@ from msgspec import Struct
 from shared.capabilities import Capabilities
 from shared.errors import Failure
 from shared.outputs import Output
-from shared.prompts import Image, Prompt, ToolUse
+from shared.prompts import Audio, Image, Prompt, ToolUse
 from shared.rank import Rank
 from shared.sampling import Sampling
+from shared.weight_sync import Sync, Synced
 
 PROTOCOL_VERSION = 1
 
@@ -24,7 +25,8 @@ class Parsing(Struct, array_like=True, frozen=True):
 
 class Media(Struct, array_like=True, frozen=True):
     images: list[Image]
-    marked_ids: list[int]  # the prompt, before each image's marker grew to the image's size
+    marked_ids: list[int]  # the prompt, before each marker grew to the size of what it marks
+    audio: Audio | None = None
 
 
 class Plan(Struct, array_like=True, frozen=True, omit_defaults=True):
@@ -36,6 +38,7 @@ class Plan(Struct, array_like=True, frozen=True, omit_defaults=True):
     parsing: Parsing | None = None
     echo: str = ""  # the prompt as text, if the job asks for it
     media: Media | None = None
+    pair_start: int | None = None  # where a pair's second token type begins, if the model has types
 
     @property
     def optional_tools(self) -> ToolUse | None:
@@ -88,7 +91,7 @@ class Ask(Struct, array_like=True, tag=True):
     question: Question
 
 
-Command = Prepare | Run | Abort | Ask
+Command = Prepare | Run | Abort | Ask | Sync
 
 
 # From a worker to the front.
@@ -146,4 +149,4 @@ class Pulse(Struct, array_like=True, tag=True):
     stuck_seconds: float  # for how long one of its threads has had work and made no progress
 
 
-Report = Hello | StartFailed | Prepared | Step | Pulse
+Report = Hello | StartFailed | Prepared | Step | Pulse | Synced

@@ -13,7 +13,7 @@ log = logging.getLogger("headrace.worker")
 
 BUILT_IN = {
     "vllm": "engine_worker.engines.vllm.engine:VllmEngine",
-    "portable": "engine_worker.engines.portable.engine:PortableEngine",
+    "portable": "engine_worker.engines.portable.load:load",
 }
 
 

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from engine_worker.parsing.parser import Parser
 from engine_worker.text.codec import Codec
@@ -10,6 +12,7 @@ from shared.capabilities import Capabilities
 from shared.prompts import Prompt
 from shared.rank import Rank
 from shared.sampling import Sampling
+from shared.weight_sync import RankOrder
 from shared.wire import Plan
 
 
@@ -30,6 +33,8 @@ class Sampled(Struct, gc=False):
     cached_tokens: int = 0
     scores: list[Scores] | None = None
     prompt_scores: list[Scores] | None = None  # once, for every prompt token but the first
+    # A pooling job's only result. An embedding is whole, and not yet normalized.
+    vector: NDArray[np.float32] | None = None
 
 
 class Ration(NamedTuple):
@@ -83,3 +88,13 @@ class Engine(Protocol):
     def memory(self) -> Memory: ...
 
     def close(self) -> None: ...
+
+
+class TrainableEngine(Engine, Protocol):
+    """One that declares `trainable`. These run on the loop's thread."""
+
+    def tell_ranks(self, order: RankOrder) -> list[str | None]:
+        """Have each rank's `Trainee` obey it, and give what they say."""
+
+    def reset_cache(self) -> bool:
+        """Forget all that was computed with the weights. It must succeed when no sequence runs."""

@@ -1,14 +1,19 @@
 """Text to token ids and back, over a model's tokenizer. Several threads use it at once."""
 
 import logging
+from functools import cached_property
 from typing import Any
 
 from llguidance import LLTokenizer
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
+
+from engine_worker.text.framing import Framed
+from shared.errors import StartError
 
 log = logging.getLogger("headrace.worker")
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
+_NEEDS_TOKENIZER_FILE = "a pooling model needs a tokenizer that has a tokenizer.json form"
 
 
 def codec_for(tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> "Codec":
@@ -19,8 +24,6 @@ def codec_for(tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) ->
 
 class Codec:
     """Works with any tokenizer of transformers or vLLM. Ids that it lacks decode to nothing."""
-
-    grammar_tokenizer: LLTokenizer | None = None
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -33,8 +36,19 @@ class Codec:
         )
         self.special_tokens = {self._names[t]: t for t in self.special_ids if t in self._names}
 
+    @cached_property
+    def grammar_tokenizer(self) -> LLTokenizer | None:
+        return None
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def frame(self, texts: list[str], add_special_tokens: bool) -> Framed:
+        """One text or a pair."""
+        raise StartError(_NEEDS_TOKENIZER_FILE)
+
+    def fold_case(self) -> None:
+        raise StartError(_NEEDS_TOKENIZER_FILE)
 
     def decode(self, ids: list[int]) -> str:
         """Leaves special tokens out."""
@@ -70,20 +84,36 @@ class _RustCodec(Codec):
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._vocab_size = max(vocab_size, max(self._names) + 1)
+        self._eos_token_ids = eos_token_ids
+
+    @cached_property
+    def grammar_tokenizer(self) -> LLTokenizer | None:
         try:
-            self.grammar_tokenizer = LLTokenizer(
+            return LLTokenizer(
                 self._backend.to_str(),
-                n_vocab=max(vocab_size, max(self._names) + 1),
-                eos_token=sorted(eos_token_ids) or None,
+                n_vocab=self._vocab_size,
+                eos_token=sorted(self._eos_token_ids) or None,
             )
         except ValueError as error:
             log.warning("Structured output is off, as llguidance lacks this tokenizer: %s", error)
+            return None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def frame(self, texts: list[str], add_special_tokens: bool) -> Framed:
+        inputs = [tuple(texts) if len(texts) == 2 else texts[0]]
+        [encoding] = self._backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
+        has_types = len(texts) == 2 and "token_type_ids" in self._tokenizer.model_input_names
+        return Framed(encoding.ids, encoding.sequence_ids, encoding.type_ids if has_types else [])
+
+    def fold_case(self) -> None:
+        steps = [normalizers.Lowercase(), self._backend.normalizer]
+        self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=True)

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from gateway.api import admin, metrics, probes, status, tokenizer
+from gateway.api import admin, metrics, probes, status, token_level, tokenizer
 from gateway.api.batches import batches, files
 from gateway.api.batches.owner import KeyOwner
 from gateway.api.caller import Caller
@@ -24,6 +24,7 @@ from gateway.api.keyring import Keyring
 from gateway.api.local_guard import LocalGuard
 from gateway.api.openai import models
 from gateway.api.request_id import RequestId
+from gateway.api.rl import rollouts, weights
 from gateway.api.service import Service
 from gateway.api.unread_body import DiscardUnreadBody
 from gateway.batches.desk import Desk
@@ -39,6 +40,8 @@ ROUTES: list[_Route] = [
     ("POST", "/tokenize", tokenizer.tokenize),
     ("POST", "/detokenize", tokenizer.detokenize),
     ("GET", "/tokenizer_info", tokenizer.tokenizer_info),
+    ("GET", "/abort", token_level.abort),
+    ("POST", "/abort", token_level.abort),
     ("POST", "/admin/restart", admin.restart),
     ("GET", "/metrics", metrics.metrics),
     ("GET", "/status", status.status),
@@ -56,6 +59,15 @@ BATCH_ROUTES = [
     ("GET", "/v1/batches", batches.list_batches),
     ("GET", "/v1/batches/{id}", batches.retrieve_batch),
     ("POST", "/v1/batches/{id}/cancel", batches.cancel_batch),
+]
+RL_ROUTES = [
+    ("GET", "/health/", weights.health),
+    ("GET", "/get_world_size/", weights.world_size),
+    ("POST", "/generate/", rollouts.generate),
+    ("POST", "/init_communicator/", weights.init_communicator),
+    ("POST", "/update_named_param/", weights.update_named_param),
+    ("POST", "/reset_prefix_cache/", weights.reset_prefix_cache),
+    ("POST", "/close_communicator/", weights.close_communicator),
 ]
 
 
@@ -84,6 +96,8 @@ def create_app(
         for path, endpoint in GENERATING_ROUTES.items()
     ]
     routes += [(method, path, partial(endpoint, desk)) for method, path, endpoint in BATCH_ROUTES]
+    if trained := next((service for service in services if service.weight_sync), None):
+        routes += [(method, path, partial(handle, trained)) for method, path, handle in RL_ROUTES]
     app = Starlette(
         routes=[
             Route(path, partial(call, endpoint), methods=[method])
@@ -108,12 +122,14 @@ def create_app(
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestError):
-        return error_response(error.failure)
     if not isinstance(error, HTTPException):
-        return error_response(INTERNAL_FAULT)
+        failure = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
+        has_codes = request.scope["path"] in token_level.PATHS
+        return token_level.refusal(failure) if has_codes else error_response(failure)
     code = ErrorCode.METHOD_NOT_ALLOWED if error.status_code == 405 else ErrorCode.ROUTE_NOT_FOUND
     route = f"{request.method} {request.scope['path'][:200]}"
-    response = error_response(Failure(code, f"This server has no route {route}."))
+    needs_flag = error.status_code == 404 and request.scope["path"] in (r[1] for r in RL_ROUTES)
+    hint = " It comes with --enable-rl." if needs_flag else ""
+    response = error_response(Failure(code, f"This server has no route {route}.{hint}"))
     response.headers.update(error.headers or {})
     return response

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
-from shared.errors import ErrorCode, RequestError, invalid
+from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 log = logging.getLogger("headrace")
 
@@ -55,6 +55,14 @@ def convert(fields: dict[str, Any], body_type: type[Body]) -> Body:
         return msgspec.convert(fields, body_type, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise invalid(_field_in(str(error)), str(error).replace("`$.", "`")) from None
+
+
+def convert_exactly(fields: dict[str, Any], body_type: type[Body]) -> Body:
+    """For a body in which any other field would be an option that is not honoured."""
+    if unknown := fields.keys() - _field_names(body_type):
+        name = min(unknown)[:80]
+        raise unsupported(name, f"`{name}` is not a parameter that this route takes.")
+    return convert(fields, body_type)
 
 
 def take(fields: dict[str, Any], part_type: type[Body]) -> Body:

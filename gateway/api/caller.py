@@ -7,9 +7,16 @@ from typing import Any
 from gateway.api.keyring import Key, Keyring
 from gateway.api.service import Service
 from gateway.queue.tenant import Claim, Tenant
-from shared.errors import ErrorCode, RequestError, invalid
+from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 MAX_NAME_LENGTH = 1024
+
+_ROUTES = {
+    "completion": "/v1/chat/completions, /v1/completions, /generate",
+    "embed": "/v1/embeddings",
+    "classify": "/classify",
+    "score": "/score, /rerank",
+}
 
 
 @dataclass(slots=True)
@@ -50,6 +57,17 @@ class Caller:
         served = ", ".join(map(repr, models))
         message = f"The model {name[:200]!r} does not exist. This server has {served}."
         raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+
+    def resolve_for(self, task: str, name: Any, *, for_chat: bool = False) -> tuple[Service, str]:
+        """A request that names no model gets the first that can do the task."""
+        if name in (None, "") and len(self.services) > 1:
+            name = next((n for n, service in self.models.items() if service.can(task)), None)
+        service, name = self.resolve(name, for_chat=for_chat)
+        if service.dispatcher.capabilities and not service.can(task):
+            routes = ", ".join(route for known, route in _ROUTES.items() if service.can(known))
+            message = f"This `model`, {name[:200]!r}, cannot serve this route. It serves {routes}."
+            raise unsupported("model", message)
+        return service, name
 
     def claim(
         self, is_flex: bool = False, priority: int = 0, queue_timeout: float | None = None

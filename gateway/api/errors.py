@@ -7,6 +7,7 @@ from shared.errors import ErrorCode, Failure
 
 _STATUS = {
     ErrorCode.INVALID_REQUEST: 400,
+    ErrorCode.MISSING_FIELD: 400,
     ErrorCode.UNSUPPORTED_OPTION: 400,
     ErrorCode.CONTEXT_LENGTH_EXCEEDED: 400,
     ErrorCode.PROMPT_TOO_LONG: 400,
@@ -30,6 +31,7 @@ _STATUS = {
     ErrorCode.RESTART_FAILED: 500,
     ErrorCode.STORAGE_DAMAGED: 500,
     ErrorCode.WEIGHTS_CHANGED: 503,
+    ErrorCode.WEIGHTS_STALE: 503,
     ErrorCode.ENGINE_STALLED: 503,
     ErrorCode.ENGINE_LOST: 503,
     ErrorCode.MODEL_LOADING: 503,
@@ -56,11 +58,14 @@ def error_body(failure: Failure, **beside: object) -> bytes:
     return msgspec.json.encode({"error": error, **beside})
 
 
+def retry_headers(failure: Failure) -> dict[str, str]:
+    seconds = _RETRY_AFTER_SECONDS.get(status_of(failure))
+    return {"retry-after": str(failure.retry_after or seconds)} if seconds else {}
+
+
 def error_response(failure: Failure, **beside: object) -> Response:
-    status = status_of(failure)
-    response = Response(error_body(failure, **beside), status, media_type="application/json")
-    if status in _RETRY_AFTER_SECONDS:
-        response.headers["retry-after"] = str(failure.retry_after or _RETRY_AFTER_SECONDS[status])
-    elif status == 401:
+    status, body = status_of(failure), error_body(failure, **beside)
+    response = Response(body, status, retry_headers(failure), media_type="application/json")
+    if status == 401:
         response.headers["www-authenticate"] = "Bearer"
     return response

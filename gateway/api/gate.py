@@ -12,8 +12,11 @@ from gateway.api.keyring import Key, Keyring
 from gateway.queue.tenant import Tenant
 from shared.errors import ErrorCode, Failure
 
-PUBLIC_PATHS = frozenset({"/live", "/health", "/version"})
-ADMIN_PATHS = frozenset({"/admin/restart"})
+PUBLIC_PATHS = frozenset({"/live", "/health", "/health/", "/version"})
+ADMIN_PATHS = frozenset(
+    {"/admin/restart", "/generate/", "/get_world_size/", "/reset_prefix_cache/"}
+    | {"/init_communicator/", "/update_named_param/", "/close_communicator/"}
+)
 
 RATE_LIMIT_HEADERS = [
     f"x-ratelimit-{figure}-{unit}"

@@ -1,9 +1,16 @@
-"""The routes that generate. Each takes an `Idempotency-Key`, and can be a row of a batch."""
+"""The routes that run the model. Each takes an `Idempotency-Key`, and can be a row of a batch."""
 
+from gateway.api import token_level
 from gateway.api.openai import chat, completions
+from gateway.api.pooling import classify, embeddings, scores
 from gateway.api.reply import Endpoint
 
 GENERATING_ROUTES: dict[str, Endpoint] = {
     "/v1/chat/completions": chat.create_chat_completion,
     "/v1/completions": completions.create_completion,
+    "/generate": token_level.generate,
+    "/v1/embeddings": embeddings.create_embeddings,
+    "/classify": classify.classify,
+    **dict.fromkeys(("/score", "/v1/score"), scores.score),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), scores.rerank),
 }

@@ -33,18 +33,22 @@ async def load_images(urls: list[str], domains: frozenset[str]) -> list[Image]:
     return images
 
 
+def decode_image(field: str, text: str) -> Image:
+    try:
+        # Encoders differ in line breaks, alphabet and padding.
+        data = base64.urlsafe_b64decode(text + "==")
+    except ValueError:
+        raise invalid(field, f"An image in `{field}` is not valid base64.") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise invalid(field, f"An image in `{field}` is larger than {MAX_IMAGE_BYTES} bytes.")
+    return Image(data)
+
+
 def _decode(url: str) -> bytes:
     head, _, payload = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise _refusal("is a data URL without `;base64,`")
-    try:
-        # Encoders differ in line breaks, alphabet and padding.
-        data = base64.urlsafe_b64decode(payload + "==")
-    except ValueError:
-        raise _refusal("is not valid base64") from None
-    if len(data) > MAX_IMAGE_BYTES:
-        raise _refusal(f"is larger than {MAX_IMAGE_BYTES} bytes")
-    return data
+    return decode_image("messages", payload).data
 
 
 async def _fetch(url: str, domains: frozenset[str], room: int) -> bytes:

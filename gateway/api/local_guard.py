@@ -39,6 +39,7 @@ def _is_local(own_name: str, header: bytes) -> bool:
         return (
             name in ("localhost", own_name)
             or name.endswith(".localhost")
+            or name == "0.0.0.0"  # where TRL's client looks by default; it cannot be rebound
             or ipaddress.ip_address(name).is_loopback
         )
     except ValueError:

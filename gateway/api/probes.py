@@ -25,7 +25,8 @@ async def health(caller: Caller, request: Request) -> Response:
     troubles = list(filter(None, [service.dispatcher.trouble for service in services]))
     if len(troubles) == len(services):
         return error_response(troubles[0], replicas=replicas)
-    return JSONResponse({"status": "degraded" if troubles else "ok", "replicas": replicas})
+    is_degraded = troubles or any(supervisor.state == "stale" for supervisor in supervisors)
+    return JSONResponse({"status": "degraded" if is_degraded else "ok", "replicas": replicas})
 
 
 async def version(caller: Caller, request: Request) -> JSONResponse:

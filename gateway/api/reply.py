@@ -16,13 +16,9 @@ from shared.errors import ErrorCode, Failure, RequestError
 
 # Encoding more logprobs than this would hold up the other streams, so a thread does it.
 MANY_POSITIONS = 500
+VECTOR_BYTES_PER_POSITION = 400
 
 _CLIENT_LEFT = Failure(ErrorCode.CLIENT_LEFT, "The client left.")
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
-]
 
 
 class Encoder(Protocol):
@@ -30,6 +26,11 @@ class Encoder(Protocol):
 
     def whole(self, deltas: list[Delta]) -> bytes: ...
 
+    def usage(self) -> Usage:
+        """Of what has been encoded so far."""
+
+
+class StreamEncoder(Encoder, Protocol):
     def opening(self) -> bytes: ...
 
     def chunks(self, deltas: list[Delta]) -> bytes: ...
@@ -38,63 +39,64 @@ class Encoder(Protocol):
 
     def failure(self, failure: Failure) -> bytes: ...
 
-    def usage(self) -> Usage:
-        """Of what has been encoded so far."""
-
 
 class Reply(Response):
-    def __init__(
-        self, generation: Generation, encoder: Encoder, streamed: bool, keep_alive_seconds: float
-    ) -> None:
+    """One JSON body, when every job has finished."""
+
+    def __init__(self, generation: Generation, encoder: Encoder) -> None:
         self._generation = generation
         self._encoder = encoder
-        self.streamed = streamed
-        self._keep_alive_seconds = keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abandon_on_disconnect(receive))
-        keep_alive = KeepAlive(send, self._keep_alive_seconds)
         try:
-            await self.send_to(keep_alive.send if self.streamed else send)
+            await self.send_to(send)
         finally:
-            keep_alive.stop()
             watcher.cancel()
 
     async def send_to(self, send: Send) -> bool:
         """False if a stream ended with an error event. An earlier failure is raised."""
-        with self._generation:
-            await self._generation.accepted()
-            if self.streamed:
-                return await self._stream(send)
-            await self._send_whole(send)
-            return True
+        body, _ = await self.whole()
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
+        return True
 
     @property
     def sequences(self) -> int:
         return self._generation.job_count
 
     async def whole(self) -> tuple[bytes, Usage]:
-        """The body of a reply that is not streamed, for a batch."""
         with self._generation:
             await self._generation.accepted()
-            return await self._whole_body(), self._encoder.usage()
-
-    async def _whole_body(self) -> bytes:
-        return await _encode(self._encoder.whole, await self._generation.read_to_end())
+            body = await _encode(self._encoder.whole, await self._generation.read_to_end())
+            return body, self._encoder.usage()
 
     async def _abandon_on_disconnect(self, receive: Receive) -> None:
         # A send to a dead peer raises nothing. The body is read, so only this message can come.
         await receive()
         self._generation.abandon(_CLIENT_LEFT)
 
-    async def _send_whole(self, send: Send) -> None:
-        body = await self._whole_body()
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
+
+class Stream(Reply):
+    content_type = b"application/octet-stream"
+    _encoder: StreamEncoder
+
+    def __init__(self, generation: Generation, encoder: StreamEncoder) -> None:
+        super().__init__(generation, encoder)
+
+    async def send_to(self, send: Send) -> bool:
+        with self._generation:
+            await self._generation.accepted()
+            headers = [
+                (b"content-type", self.content_type),
+                (b"cache-control", b"no-cache"),
+                (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+            ]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            return await self._stream(send)
 
     async def _stream(self, send: Send) -> bool:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         generation, encoder = self._generation, self._encoder
         body = encoder.opening()
         try:
@@ -110,6 +112,23 @@ class Reply(Response):
         return True
 
 
+class EventStream(Stream):
+    content_type = b"text/event-stream; charset=utf-8"
+
+    def __init__(
+        self, generation: Generation, encoder: StreamEncoder, keep_alive_seconds: float
+    ) -> None:
+        super().__init__(generation, encoder)
+        self._keep_alive_seconds = keep_alive_seconds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        keep_alive = KeepAlive(send, self._keep_alive_seconds)
+        try:
+            await super().__call__(scope, receive, keep_alive.send)
+        finally:
+            keep_alive.stop()
+
+
 Endpoint = Callable[[Caller, dict[str, Any]], Awaitable[Reply]]
 
 
@@ -117,6 +136,8 @@ async def _encode(encode: Callable[[list[Delta]], bytes], deltas: list[Delta]) -
     positions = 0
     for delta in deltas:
         positions += len(delta.output.logprobs or ()) + len(delta.output.prompt_logprobs or ())
+        if delta.output.vector:
+            positions += len(delta.output.vector) // VECTOR_BYTES_PER_POSITION
     if positions > MANY_POSITIONS:
         return await asyncio.to_thread(encode, deltas)
     return encode(deltas)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from shared.prompts import ChatPrompt, Prompt, TextPrompt
+from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt
 from shared.sampling import Sampling
 
 log = logging.getLogger("headrace.requests")
@@ -27,6 +27,8 @@ def log_request(
 
 
 def _shown(prompt: Prompt) -> Any:
+    if isinstance(prompt, Passages):
+        return "\n".join(prompt.texts)
     if not isinstance(prompt, ChatPrompt):
         return prompt.text if isinstance(prompt, TextPrompt) else prompt.ids
     return "\n".join(

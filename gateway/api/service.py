@@ -3,6 +3,7 @@
 import time
 
 from gateway.pool.pool import Pool
+from gateway.pool.weight_sync import WeightSync
 from gateway.queue.dispatcher import Dispatcher
 from gateway.settings import ModelSettings
 
@@ -14,3 +15,10 @@ class Service:
         self.created = int(time.time())
         self.dispatcher = Dispatcher(settings.queue)
         self.pool = Pool(settings.pool, self.dispatcher, self.name if is_one_of_several else None)
+        timeout = settings.pool.engine.weight_sync_timeout
+        self.weight_sync = WeightSync(self.pool, self.dispatcher, timeout) if timeout else None
+
+    def can(self, task: str) -> bool:
+        """False until the model is loaded. Embeddings can be scored by their cosine."""
+        tasks = engine.tasks if (engine := self.dispatcher.capabilities) else ()
+        return task in tasks or (task == "score" and "embed" in tasks)

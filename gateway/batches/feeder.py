@@ -26,6 +26,7 @@ _PASSING = {
     ErrorCode.ENGINE_LOST,
     ErrorCode.ENGINE_STALLED,
     ErrorCode.WEIGHTS_CHANGED,
+    ErrorCode.WEIGHTS_STALE,
     ErrorCode.SHUTTING_DOWN,
 }
 

@@ -43,6 +43,8 @@ def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) ->
     served = [name for model in models for name in {*model.api.names, *model.api.adapters}]
     if twice := [name for name in served if served.count(name) > 1]:
         raise StartError(f"two of `models` are named {twice[0]!r}: set `served-model-name` in each")
+    if sum(bool(model.pool.engine.weight_sync_timeout) for model in models) > 1:
+        raise StartError("`enable-rl` may be set for only one of `models`: TRL names none")
     keys = gather_keys(args, config.keys, set(served))
     hide_keys_from_workers(config.keys)
     if args.admin_networks is None:
@@ -171,6 +173,7 @@ def _engine(args: Namespace, flags: list[str], chat: ChatSettings) -> EngineSett
         ),
         adapters={name: _at_home(path) for name, path in args.lora_modules},
         chat_templates=list(filter(None, templates)),
+        weight_sync_timeout=args.weight_sync_timeout if args.enable_rl else None,
     )
 
 

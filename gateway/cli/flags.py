@@ -61,6 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_reliability(serve.add_argument_group("faults (times are in seconds)").add_argument)
     _add_chat(serve.add_argument_group("chat").add_argument)
     _add_policy(serve.add_argument_group("requests").add_argument)
+    _add_rl(serve.add_argument_group("reinforcement learning").add_argument)
     _add_cors(serve.add_argument_group("browsers (each list is JSON or plain words)").add_argument)
     add_vllm_front_flags(serve)
     commands.add_parser("batch", help=BATCH_SUMMARY)  # it has a parser of its own
@@ -232,6 +233,17 @@ def _add_policy(add: Any) -> None:
     add("--enable-log-requests", **_SWITCH, help="log each request, with its prompt")
     add(
         "--max-log-len", type=values.count, metavar="N", help="characters or ids of a logged prompt"
+    )
+
+
+def _add_rl(add: Any) -> None:
+    add("--enable-rl", **_SWITCH, help="serve TRL's routes for rollouts and weight updates")
+    add(
+        "--weight-sync-timeout",
+        type=values.ample_seconds,
+        default=120,
+        metavar="S",
+        help="how long an update waits for open answers, and for the trainer (default: 120)",
     )
 
 

@@ -34,6 +34,11 @@ class Supervisor:
         self._started = asyncio.Event()
 
     @property
+    def worker(self) -> Worker | None:
+        """While it serves."""
+        return self._worker if self.replica else None
+
+    @property
     def replica(self) -> Replica | None:
         return self._worker.replica if self._worker else None
 
@@ -45,6 +50,8 @@ class Supervisor:
             return "loading"
         if not (replica := self._worker.replica) or replica.is_retiring:
             return "restarting"
+        if replica.lacks:
+            return "stale"
         return "ready" if replica.is_responsive else "stalled"
 
     async def run(self) -> None:
@@ -62,10 +69,10 @@ class Supervisor:
         """Raises `StartError` if the new worker fails. The old one then stays, if it could."""
         old = self._worker
         if old and old.replica and not old.leaves_room:
-            await old.retire(finish_jobs=old.has_stale_weights)
+            await old.retire(finish_jobs=old.has_other_weights_than_disk)
         new = await self._start(instead_of=old)
         if old:
-            await old.retire(finish_jobs=old.weights_epoch != new.weights_epoch)
+            await old.retire(finish_jobs=old.is_trained or old.weights_epoch != new.weights_epoch)
 
     async def _start_with_retries(self, instead_of: Worker | None) -> None:
         while True:

@@ -14,6 +14,7 @@ from gateway.queue.blame import Death
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.replica import Replica
 from shared.settings import WorkerSettings
+from shared.weight_sync import Sync, Synced, SyncOrder
 from shared.wire import PROTOCOL_VERSION, Hello, Prepared, Pulse, Report, StartFailed, Step
 
 log = logging.getLogger("headrace")
@@ -31,6 +32,7 @@ class Worker:
         self.id = settings.worker
         self.replica: Replica | None = None  # while it serves
         self.weights_epoch = ""
+        self.gpu_uuids: list[str] = []
         self.has_finished_a_job = False
         self.served_seconds = 0.0
         self._settings = settings
@@ -41,14 +43,19 @@ class Worker:
         self._outbox: Outbox | None = None  # until it is too late to begin serving
         self._silent_seconds = self._stuck_seconds = 0.0
         self._start_failure: str | None = None
+        self._synced: asyncio.Future[Synced] | None = None
         loop = asyncio.get_running_loop()
         self._dismissed: asyncio.Future[None] = loop.create_future()
         self.ready: asyncio.Future[Any] = loop.create_future()
         self.life = asyncio.create_task(self._live(environment))  # its result says how it ended
 
     @property
-    def has_stale_weights(self) -> bool:
-        return self._stamp != stamp_weights(self._settings.engine)
+    def is_trained(self) -> bool:
+        return self.replica is not None and self.replica.weights_epoch != self.weights_epoch
+
+    @property
+    def has_other_weights_than_disk(self) -> bool:
+        return self.is_trained or self._stamp != stamp_weights(self._settings.engine)
 
     @property
     def leaves_room(self) -> bool:
@@ -68,6 +75,19 @@ class Worker:
         self.dismiss()
         await asyncio.wait([self.life])
 
+    async def sync(self, order: SyncOrder, seconds: float) -> Synced | None:
+        """None if it is gone. One that is stuck in a collective can only be replaced."""
+        if self._outbox is None:
+            return None
+        self._synced = answer = asyncio.Future[Synced]()
+        self._outbox.send(Sync(order))
+        ends: list[asyncio.Future[Any]] = [answer, self.life]
+        await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if answer.done():
+            return answer.result()
+        await self.retire(finish_jobs=False)
+        return None
+
     def on_report(self, report: Report) -> None:
         self._silent_seconds = 0
         match report:
@@ -79,6 +99,8 @@ class Worker:
                 self._dispatcher.on_prepared(report)
             case Pulse():
                 self._stuck_seconds = report.stuck_seconds
+            case Synced() if self._synced:
+                self._synced.set_result(report)
             case Hello():
                 self._on_hello(report)
             case StartFailed():
@@ -97,6 +119,7 @@ class Worker:
             self.dismiss()
         elif self._outbox:
             self._on_accelerator = engine.on_accelerator
+            self.gpu_uuids = engine.trainable.devices if engine.trainable else []
             self.weights_epoch = f"{engine.revision} {self._stamp}"
             self.replica = Replica(engine.max_num_seqs, self.weights_epoch, self._outbox.send)
             self._dispatcher.on_hello(self.id, self.replica, engine)

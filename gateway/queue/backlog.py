@@ -8,7 +8,7 @@ from gateway.queue.share import Share
 from gateway.queue.tenant import Claim, Tenant
 from gateway.settings import QueueSettings
 from shared.errors import ErrorCode, RequestError, invalid
-from shared.prompts import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt, TokenPrompt
 from shared.wire import Detokenize, Question
 
 # The part of each limit that bulk work may fill.
@@ -106,6 +106,8 @@ def guess_tokens(content: Prompt | Question) -> int:
             return sum(len(part) for part in parts if isinstance(part, str)) // CHARS_PER_TOKEN
         case TextPrompt():
             return len(content.text) // CHARS_PER_TOKEN
+        case Passages():
+            return sum(map(len, content.texts)) // CHARS_PER_TOKEN
         case TokenPrompt() | Detokenize():
             return len(content.ids)
     return guess_tokens(content.prompt)

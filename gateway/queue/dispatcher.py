@@ -13,6 +13,7 @@ from gateway.queue.meter import Meter
 from gateway.queue.replica import Replica
 from gateway.queue.router import Router
 from gateway.queue.tenant import Claim
+from gateway.queue.updates import Updates
 from gateway.settings import QueueSettings
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError
@@ -41,6 +42,7 @@ class Dispatcher:
         self._blame = Blame()
         self._router = Router(settings, self._blame, self._fail, clock)
         self._replicas = self._router.replicas
+        self.updates = Updates(self._router, self._jobs, self._fail)
         self._outage: Failure | None = _LOADING  # ends when a worker comes
         self._closing: Failure | None = None  # does not
         self._outage_seconds = self._suspects_seconds = self._starved_seconds = 0.0
@@ -50,7 +52,7 @@ class Dispatcher:
 
     def require_engine(self) -> Capabilities:
         """Passes while a worker restarts, as a request can wait for that."""
-        if failure := self._closing or self._outage:
+        if failure := self._closing or self._outage or self.updates.obstacle:
             raise RequestError.of(failure)
         assert self.capabilities
         return self.capabilities
@@ -62,9 +64,9 @@ class Dispatcher:
     @property
     def trouble(self) -> Failure | None:
         """Why a new request would not be served now."""
-        if failure := self._closing or self._outage:
+        if failure := self._closing or self._outage or self.updates.obstacle:
             return failure
-        staying = [replica for replica in self._replicas.values() if not replica.is_retiring]
+        staying = [r for r in self._replicas.values() if not r.is_retiring and not r.lacks]
         if any(replica.is_responsive for replica in staying):
             return None
         return _STALLED if staying else _RESTARTING
@@ -89,18 +91,18 @@ class Dispatcher:
 
     def enqueue(self, jobs: list[Job]) -> None:
         """Queue jobs that have plans. They carry on an accepted request, so they need no room."""
-        if self._outage:
-            raise RequestError.of(self._outage)
+        if failure := self._outage or self.updates.obstacle:
+            raise RequestError.of(failure)
         self._hold(jobs)
         for job in jobs:
             self._router.add(job)
         self._router.route()
 
-    def cancel(self, jobs: list[Job]) -> None:
-        """Jobs that were submitted together are cancelled together."""
-        for job in jobs:
-            self._drop(job, "abort")
+    def cancel(self, jobs: list[Job]) -> list[Job]:
+        """Jobs that were submitted together are cancelled together. Gives those not yet ended."""
+        cancelled = [job for job in jobs if self._drop(job, "abort")]
         self._router.route()
+        return cancelled
 
     # For the pool.
 
@@ -113,6 +115,7 @@ class Dispatcher:
         self._replicas[worker] = replica
         self.backlog.slots = sum(replica.slots for replica in self._replicas.values())
         self._outage = None
+        self.updates.on_hello(replica)
         self._router.route()
 
     def on_prepared(self, prepared: Prepared) -> None:
@@ -144,6 +147,7 @@ class Dispatcher:
         for job in list(replica.running.values()):
             replica.release(job)
         self._router.add_first([job for job in jobs if job.id in held and job.id in self._jobs])
+        self.updates.review()
         self._router.route()
 
     def tick(self, seconds: float) -> None:
@@ -236,6 +240,7 @@ class Dispatcher:
         else:
             self.meter.on_tokens(job, output, now)
         if output.finish or output.failure:
+            job.source.standing.has_result = True
             replica.release(job)
             self._finish(job)
         elif self._blame.records:

@@ -25,6 +25,10 @@ class FairLine:
     def __len__(self) -> int:
         return self._length
 
+    @property
+    def has_interrupted(self) -> bool:
+        return bool(self._interrupted)
+
     def add(self, job: Job) -> None:
         share = job.share
         if not self._jobs.get(share):

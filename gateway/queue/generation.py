@@ -6,7 +6,7 @@ from typing import Self
 
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Accepted, Delta, Event, Failed, merge
-from gateway.queue.job import Job, Source
+from gateway.queue.job import Job, Source, Standing
 from gateway.queue.tenant import Claim
 from shared.errors import ErrorCode, Failure, RequestError, invalid
 from shared.outputs import Output
@@ -38,7 +38,10 @@ class Generation:
         streamed: bool,
     ) -> None:
         self._dispatcher = dispatcher
-        self._sources = [Source(claim, prompt, sampling, self._prepare_only) for prompt in prompts]
+        standing = Standing()
+        self._sources = [
+            Source(claim, prompt, sampling, self._prepare_only, standing) for prompt in prompts
+        ]
         self.claim = claim
         self._sampling = sampling
         self._per_prompt = self.choices_per_prompt = jobs_per_prompt
@@ -97,7 +100,7 @@ class Generation:
 
     async def accepted(self) -> None:
         """Return once every prompt is prepared. After this, no error is the client's fault."""
-        while self._unaccepted:
+        while self._unaccepted > 0:
             await self._take_events()
         if (count := self._most_logprobs()) > MAX_LOGPROBS_PER_REQUEST:
             raise invalid(

@@ -22,6 +22,14 @@ from shared.wire import Ask, Command, Plan, Prepare, Question, Run
 _ids = itertools.count()
 
 
+@dataclass(slots=True, eq=False)
+class Standing:
+    """What the jobs of one request share, so that one version of the weights answers all."""
+
+    has_result: bool = False
+    may_finish: bool = False  # before the update that is waiting
+
+
 @dataclass(eq=False)
 class Source:
     """What a client asked for. A question to the tokenizer is a job too, which never runs."""
@@ -30,6 +38,7 @@ class Source:
     content: Prompt | Question
     sampling: Sampling = NEUTRAL
     prepare_only: bool = False
+    standing: Standing = field(default_factory=Standing)
 
     @cached_property
     def marks(self) -> list[Mark]:

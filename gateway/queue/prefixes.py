@@ -6,7 +6,7 @@ It goes by text, as a job is routed before a worker has made tokens of it.
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from shared.prompts import ChatPrompt, Prompt, TextPrompt
+from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt
 from shared.sampling import Sampling
 
 PIECE_CHARS = 256
@@ -56,6 +56,8 @@ def _is_milestone(mark: Mark) -> bool:
 def _pieces(prompt: Prompt) -> Iterator[str | bytes | tuple[int, ...]]:
     if isinstance(prompt, TextPrompt):
         yield from _cut(prompt.text)
+    elif isinstance(prompt, Passages):
+        yield from _cut("".join(prompt.texts))
     elif isinstance(prompt, ChatPrompt):
         if prompt.tools:
             yield prompt.tools.definitions

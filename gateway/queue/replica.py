@@ -21,6 +21,7 @@ class Replica:
         self.load = Load(0, 0.0)
         self.is_responsive = True
         self.is_retiring = False
+        self.lacks: set[str] = set()  # tensors that a trainer has changed, but not here
         self.prefixes = Prefixes()
         self.preparing: dict[int, Job] = {}
         self.running: dict[int, Job] = {}
@@ -36,7 +37,10 @@ class Replica:
 
     @property
     def takes_jobs(self) -> bool:
-        return self.is_responsive and not self.is_retiring
+        return self.is_responsive and not self.is_retiring and not self.lacks
+
+    def has_weights(self, epoch: str | None) -> bool:
+        return epoch == self.weights_epoch and not self.lacks
 
     @property
     def jobs(self) -> list[Job]:

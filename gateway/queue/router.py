@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from enum import Enum, auto
 
 from gateway.queue.blame import Blame
 from gateway.queue.fair_line import FairLine
@@ -19,10 +20,16 @@ _POISON = Failure(
     ErrorCode.POISON_REQUEST,
     "This request stopped the engine again and again, also when it ran alone.",
 )
-_WEIGHTS_CHANGED = Failure(
+WEIGHTS_CHANGED = Failure(
     ErrorCode.WEIGHTS_CHANGED,
-    "The engine stopped, and the model that began this answer has since been replaced.",
+    "The answer was interrupted, and the model that began it has since been replaced.",
 )
+
+
+class Flow(Enum):
+    OPEN = auto()
+    DRAINING = auto()  # only requests that have begun may run
+    HELD = auto()  # none may
 
 
 class Router:
@@ -37,6 +44,7 @@ class Router:
         self.suspects: OrderedDict[int, Job] = OrderedDict()
         # While another replica is on its way, the only one is not risked on a trial.
         self.awaits_spare = False
+        self.flow = Flow.OPEN
         self._settings = settings
         self._blame = blame
         self._fail = fail
@@ -47,7 +55,9 @@ class Router:
 
     def add(self, job: Job) -> None:
         job.rank = Rank.BULK if job.share.is_bulk else Rank.INTERACTIVE
-        if (outside := self._outside_the_lines(job)) is None:
+        if self.flow is Flow.DRAINING and job.source.standing.may_finish:
+            self.add_first([job])
+        elif (outside := self._outside_the_lines(job)) is None:
             self._lines[job.rank.is_bulk].add(job)
         else:
             outside[job.id] = job
@@ -67,7 +77,25 @@ class Router:
         for replica in self.replicas.values():
             replica.abort(job)
 
+    def drain(self, jobs: list[Job]) -> None:
+        """Put those of them that wait in line before all others."""
+        self.flow = Flow.DRAINING
+        running = {job_id for replica in self.replicas.values() for job_id in replica.running}
+        waiting = [job for job in jobs if job.plan and job.id not in running]
+        for job in waiting:
+            self.remove(job)
+        self.add_first(waiting)
+        self.route()
+
+    def hold(self) -> None:
+        self.flow = Flow.HELD
+        for replica in self.replicas.values():
+            self._vacate(replica)
+
     def route(self) -> None:
+        if self.flow is not Flow.OPEN:
+            self._route_nothing_new()
+            return
         if self.suspects or self._court:
             self._hold_trial()
         if usable := self._usable():
@@ -93,6 +121,16 @@ class Router:
             self.remove(job)
             job.rank = Rank.OVERDUE
         self.add_first(jobs)
+
+    def _route_nothing_new(self) -> None:
+        """Prompts are still prepared, so that requests are accepted or refused."""
+        if usable := self._usable():
+            for line in self._lines if self.flow is Flow.DRAINING else ():
+                while line.has_interrupted and (replica := self._with_room(usable, line.peek())):
+                    self._send(line.pop(), replica)
+            while self._unprepared:
+                job = self._unprepared.popitem(last=False)[1]
+                self._send(job, idlest(usable, job.rank), run=False)
 
     def _outside_the_lines(self, job: Job) -> OrderedDict[int, Job] | None:
         if self._blame.is_suspect(job):
@@ -129,10 +167,10 @@ class Router:
             self.suspects[job.id] = job
         elif not job.is_bound_to_weights or job.weights_epoch == replica.weights_epoch:
             self._hand_over(job, replica, run)
-        elif same := [r for r in self.replicas.values() if r.weights_epoch == job.weights_epoch]:
+        elif same := [r for r in self.replicas.values() if r.has_weights(job.weights_epoch)]:
             self._hand_over(job, idlest(same, job.rank), run)
         else:
-            self._fail(job, _WEIGHTS_CHANGED)
+            self._fail(job, WEIGHTS_CHANGED)
 
     def _hand_over(self, job: Job, replica: Replica, run: bool) -> None:
         run = run and (job.plan is not None or not job.source.prepare_only)

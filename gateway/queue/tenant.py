@@ -41,6 +41,8 @@ class Tenant:
         self.weight = weight
         self.open_requests = self.requests = self.refusals = 0
         self.prompt_tokens = self.generated_tokens = 0
+        # By trace id, a way to stop each open request that has it.
+        self.traces: dict[str, set[Callable[[], None]]] = {}
         limits = {"requests": requests_per_minute, "tokens": tokens_per_minute}
         self._buckets = {unit: Bucket(limit) for unit, limit in limits.items() if limit}
         self._max_concurrent_requests = max_concurrent_requests

@@ -9,6 +9,7 @@ import time
 
 import PIL.Image
 import pytest
+from transformers import AutoTokenizer
 
 from gateway.api.images import MAX_IMAGE_BYTES, MAX_IMAGES
 from tests.support.asking import CHAT, ask, ask_whole, refusal
@@ -85,6 +86,7 @@ def vision(cpu_vllm):
         '{"do_image_splitting": false}',
         "--limit-mm-per-prompt.image",
         "2",
+        "--enable-rl",
     ]
     with Server(VISION_MODEL, *flags, engine="vllm") as server:
         yield server.wait_until_ready()
@@ -165,3 +167,17 @@ def test_an_answer_about_an_image_is_resumed_without_fetching_it_again(vision, h
     host.asked.clear()
     assert ask_through(vision.worker.kill, vision, questions) == undisturbed
     assert (len(host.asked), vision.replicas) == (2, [("ready", 1)])
+
+
+def test_a_rollout_has_an_image_for_each_prompt(vision):
+    tokenizer = AutoTokenizer.from_pretrained(VISION_MODEL)
+    prompt = "<|im_start|>User:<image>What color is this image?<end_of_utterance>\nAssistant:"
+    images = [base64.b64encode(png(colour)).decode() for colour in ("red", "blue")]
+    body = {"prompts": [prompt] * 2, "images": images, "temperature": 0, "max_tokens": 12}
+    answers = vision.http.post("/generate/", json=body).json()["completion_ids"]
+    red, blue = (tokenizer.decode(ids).lower() for ids in answers)
+    assert ("red" in red, "blue" in blue) == (True, True)
+    for fault in ({"prompts": ["No marker", prompt]}, {"images": ["AAAA"] * 2}, {"images": ["A"]}):
+        assert (
+            vision.http.post("/generate/", json=body | fault).json()["error"]["param"] == "images"
+        )

@@ -6,13 +6,13 @@ import openai
 import pytest
 
 from bench.servers import SIMULATED
-from gateway.api.app import BATCH_ROUTES, ROUTES
+from gateway.api.app import BATCH_ROUTES, RL_ROUTES, ROUTES
 from gateway.api.generating import GENERATING_ROUTES
 from tests.support.asking import COMPLETIONS
 from tests.support.readings import samples
 from tests.support.server import Server, wait_for
 
-PUBLIC = {"/live", "/health", "/version"}
+PUBLIC = {"/live": 200, "/health": 200, "/version": 200, "/health/": 404}  # no --enable-rl
 CONFIG = """\
 api-key = ["sk-plain", "sk-other"]
 admin-key = "sk-admin"
@@ -53,13 +53,13 @@ def complete(server, name, headers=(), **options):
 
 def test_every_route_outside_the_public_list_refuses_a_missing_or_wrong_key(keyed):
     routes = [("POST", path) for path in GENERATING_ROUTES]
-    routes += [route[:2] for route in (*ROUTES, *BATCH_ROUTES)]
-    assert {path for _, path in routes} > PUBLIC
+    routes += [route[:2] for route in (*ROUTES, *BATCH_ROUTES, *RL_ROUTES)]
+    assert {path for _, path in routes} > PUBLIC.keys()
     wrong = [{}, bearer("plai"), bearer("plain2"), {"authorization": "sk-plain"}, {"x-api-key": ""}]
     for method, path in [*routes, ("GET", "/nowhere"), ("GET", "/health/../metrics")]:
         for headers in wrong:
             response = keyed.http.request(method, path.replace("{name:path}", "x"), headers=headers)
-            assert response.status_code == (200 if path in PUBLIC else 401), (path, headers)
+            assert response.status_code == PUBLIC.get(path, 401), (path, headers)
     assert response.json()["error"]["code"] == "invalid_api_key"
     assert response.headers["www-authenticate"] == "Bearer"
 
@@ -90,6 +90,15 @@ def test_only_an_admin_key_restarts_even_from_loopback(keyed):
     by_proxy = {**bearer("admin"), "x-forwarded-for": "203.0.113.9"}
     assert keyed.http.post(restart, headers=by_proxy).status_code == 200
     assert keyed.replicas == [("ready", 0), ("ready", 1)]
+
+
+def test_the_trainers_routes_need_an_admin_key(keyed):
+    for method, path, _ in RL_ROUTES:
+        plain, admin = (
+            keyed.http.request(method, path, headers=bearer(k)) for k in ("plain", "admin")
+        )
+        assert plain.status_code == PUBLIC.get(path, 403)
+        assert "--enable-rl" in admin.json()["error"]["message"]
 
 
 def test_admin_networks_stand_in_for_the_key_on_admin_routes_alone(launch):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from engine_worker.engines.portable.engine import PortableEngine
+from engine_worker.engines.portable.load import load as load_portable
 from engine_worker.loop import EngineLoop, stage
 from shared.errors import StartError
 from shared.prompts import TokenPrompt
@@ -36,7 +36,7 @@ def one_thread(monkeypatch):
 
 
 def load(model, *flags):
-    return PortableEngine(EngineSettings(str(model), "portable", list(flags)))
+    return load_portable(EngineSettings(str(model), "portable", list(flags)))
 
 
 def run_staggered(engine, prompts, sampling=GREEDY, gap=3):

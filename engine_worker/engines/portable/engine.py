@@ -1,6 +1,7 @@
-"""The `Engine` protocol on a transformers model."""
+"""The `Engine` protocol on a transformers model that generates text."""
 
 import logging
+from argparse import Namespace
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from transformers import AutoTokenizer
 from engine_worker.engines.portable.chat import ChatRenderer
 from engine_worker.engines.portable.constraint import Constraint
 from engine_worker.engines.portable.model import Model
-from engine_worker.engines.portable.options import parse_options
+from engine_worker.engines.portable.options import source_of
 from engine_worker.engines.portable.row import Row
 from engine_worker.engines.portable.scheduler import Scheduler
 from engine_worker.engines.protocol import Memory, Ration, Sampled
@@ -20,29 +21,30 @@ from engine_worker.parsing import hermes
 from engine_worker.parsing.think import ThinkParser, opens_think_block
 from engine_worker.planning import Planner
 from engine_worker.text.codec import codec_for
-from shared.capabilities import Capabilities
+from engine_worker.weight_sync.link import GlooLink
+from engine_worker.weight_sync.trainee import Trainee
+from shared.capabilities import Capabilities, Trainable
 from shared.errors import StartError
 from shared.prompts import Prompt
 from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
+from shared.weight_sync import RankOrder
 from shared.wire import Plan
 
 log = logging.getLogger("headrace.worker")
 
 
 class PortableEngine:
-    def __init__(self, settings: EngineSettings) -> None:
-        options = parse_options(settings)
+    def __init__(self, settings: EngineSettings, options: Namespace) -> None:
         self._model = model = Model(settings.model, options)
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            settings.model, revision=options.revision, trust_remote_code=options.trust_remote_code
-        )
+        tokenizer: Any = AutoTokenizer.from_pretrained(settings.model, **source_of(options))
         cache_tokens = options.kv_cache_memory_bytes // model.kv_bytes_per_token
         self._scheduler = Scheduler(options.max_num_batched_tokens, cache_tokens)
         eos_ids = eos_token_ids(model.generation_config, tokenizer.eos_token_id)
         self.codec = codec = codec_for(tokenizer, model.vocab_size, eos_ids)
         self._grammars = codec.grammar_tokenizer and GrammarCompiler(codec.grammar_tokenizer)
+        timeout = settings.weight_sync_timeout
         self.capabilities = Capabilities(
             engine="portable",
             model=settings.model,
@@ -59,7 +61,9 @@ class PortableEngine:
             eos_token_ids=eos_ids,
             sampling_defaults=sampling_defaults(model.generation_config),
             tokenizer_info=codec.info(),
+            trainable=Trainable("gloo", [""], model.tensors) if timeout else None,
         )
+        self._trainee = Trainee(0, GlooLink, model.load_tensor)
         renderer = ChatRenderer(tokenizer, settings.prompts.content_format)
         self._planner = Planner(self.capabilities, codec, settings.prompts, renderer.render)
 
@@ -107,6 +111,13 @@ class PortableEngine:
 
     def close(self) -> None:
         """Everything that this engine holds goes with its process."""
+
+    def tell_ranks(self, order: RankOrder) -> list[str | None]:
+        return [self._trainee.obey(order)]
+
+    def reset_cache(self) -> bool:
+        """A sequence's cache ends with it, so nothing is kept."""
+        return True
 
     def _constraint(self, plan: Plan) -> Constraint | None:
         if not (plan.sampling.grammar and self._grammars):

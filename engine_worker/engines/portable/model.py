@@ -2,14 +2,15 @@
 
 import argparse
 import itertools
-import os
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 from engine_worker.engines.portable.attention import IMPLEMENTATION, Chunk, KvCache
-from engine_worker.engines.portable.options import DTYPES
+from engine_worker.engines.portable.options import dtype_of, source_of
+from engine_worker.weight_sync.tensors import tensors_of
+from shared.capabilities import Tensors
 from shared.errors import StartError
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
@@ -17,17 +18,8 @@ _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 class Model:
     def __init__(self, name: str, options: argparse.Namespace) -> None:
-        if "OMP_NUM_THREADS" not in os.environ:
-            # Compute threads wait for each other, so one that shares a core with the front
-            # would slow them all many times over.
-            torch.set_num_threads(max(1, torch.get_num_threads() - 1))
-        # Most CPUs only emulate the 16-bit types, slowly.
-        auto_dtype = "float32" if options.device == "cpu" else "auto"
         self._network: Any = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=DTYPES.get(options.dtype, auto_dtype),
-            revision=options.revision,
-            trust_remote_code=options.trust_remote_code,
+            name, dtype=dtype_of(options), **source_of(options)
         )
         self.config = self._network.config.get_text_config()
         self.generation_config: dict[str, Any] = self._network.generation_config.to_diff_dict()
@@ -40,6 +32,14 @@ class Model:
         probe = KvCache()
         self.vocab_size: int = self.forward([Chunk(probe, [0])])[0].shape[-1]
         self.kv_bytes_per_token = probe.bytes_per_token
+
+    @property
+    def tensors(self) -> Tensors:
+        return tensors_of(self._network)
+
+    @torch.no_grad()
+    def load_tensor(self, name: str, tensor: torch.Tensor) -> None:
+        self._network.get_parameter(name).copy_(tensor)
 
     @torch.inference_mode()
     def forward(self, chunks: list[Chunk]) -> tuple[torch.Tensor, ...]:

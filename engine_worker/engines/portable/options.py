@@ -1,12 +1,13 @@
 """The portable engine's flags. They have vLLM's names and take the same values."""
 
 import argparse
+from typing import Any
 
 from engine_worker.engines.flags import parse_flags
 from shared.errors import StartError
 from shared.settings import EngineSettings, read_size
 
-DTYPES = {
+_DTYPES = {
     "float32": "float32",
     "float": "float32",
     "float16": "float16",
@@ -18,7 +19,7 @@ DTYPES = {
 def parse_options(settings: EngineSettings) -> argparse.Namespace:
     _refuse_what_needs_vllm(settings)
     parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--dtype", choices=["auto", *DTYPES], default="auto")
+    parser.add_argument("--dtype", choices=["auto", *_DTYPES], default="auto")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--max-model-len", type=length)
     parser.add_argument("--max-num-seqs", type=positive, default=32)
@@ -28,6 +29,15 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
     parser.add_argument("--revision")
     parser.add_argument("--trust-remote-code", action=argparse.BooleanOptionalAction, default=False)
     return parse_flags("portable", parser, settings.flags)
+
+
+def dtype_of(options: argparse.Namespace) -> str:
+    # Most CPUs only emulate the 16-bit types, slowly.
+    return _DTYPES.get(options.dtype, "float32" if options.device == "cpu" else "auto")
+
+
+def source_of(options: argparse.Namespace) -> dict[str, Any]:
+    return {"revision": options.revision, "trust_remote_code": options.trust_remote_code}
 
 
 def _refuse_what_needs_vllm(settings: EngineSettings) -> None:

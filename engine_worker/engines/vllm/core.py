@@ -8,7 +8,6 @@ import os
 import time
 from typing import Any
 
-from vllm import SamplingParams
 from vllm.engine.arg_utils import EngineArgs
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -19,6 +18,7 @@ from engine_worker.engines.protocol import Memory, Ration, Sampled, Scores
 from engine_worker.engines.vllm.cpu_seeds import protect_seeded_prefills
 from engine_worker.engines.vllm.rationing import Rationing
 from engine_worker.engines.vllm.resume import Resumer, teach_runner_to_resume
+from engine_worker.pooling.settings import sentence_settings
 from shared.errors import StartError
 from shared.rank import Rank
 from shared.settings import EngineSettings
@@ -48,7 +48,7 @@ class Core:
     def load_adapter(self, adapter: Any) -> None:
         self._llm.add_lora(adapter)
 
-    def make_request(self, key: int, prompt: Any, params: SamplingParams, adapter: Any) -> Any:
+    def make_request(self, key: int, prompt: Any, params: Any, adapter: Any) -> Any:
         """Runs all of vLLM's own checks, and changes nothing in the engine."""
         request = self._llm.input_processor.process_inputs(
             str(key), prompt, params, supported_tasks=self.tasks, lora_request=adapter
@@ -78,6 +78,19 @@ class Core:
     def memory(self) -> Memory:
         return Memory(self._scheduler.get_kv_cache_usage(), self._rationing.chat_lacks_memory)
 
+    def call_ranks(self, method: str, *arguments: Any) -> list[Any]:
+        """A method of `training.WorkerExtension`."""
+        return list(self._llm.collective_rpc(method, args=arguments))
+
+    def reset_cache(self) -> bool:
+        core = self._client.engine_core
+        if not self._scheduler.has_unfinished_requests():
+            # Steps that overlap keep the memory of ended requests until they have been read.
+            while self._scheduler.has_requests() or core.batch_queue:
+                self._client.get_output()
+            core.reset_encoder_cache()
+        return bool(core.reset_prefix_cache(reset_connector=True))
+
     def close(self) -> None:
         self._client.shutdown()
 
@@ -92,6 +105,8 @@ def _sampled(output: Any) -> Sampled:
     sampled = Sampled(int(output.request_id), output.new_token_ids, ended)
     if output.prefill_stats:
         sampled.cached_tokens = output.prefill_stats.num_cached_tokens
+    if output.pooling_output is not None:
+        sampled.vector = output.pooling_output.float().numpy()
     if output.new_logprobs:
         sampled.scores = _scores(output.new_logprobs)
     if output.new_prompt_logprobs_tensors:
@@ -116,6 +131,13 @@ def _engine_args(settings: EngineSettings) -> EngineArgs:
         raise StartError("--skip-tokenizer-init is not supported: answers are sent as text")
     if settings.adapters:
         args.enable_lora = True
+    activation = sentence_settings(settings.model, args.revision).activation
+    if activation and isinstance(args.hf_overrides, dict):  # vLLM looks only in config.json
+        args.hf_overrides.setdefault("sentence_transformers", {"activation_fn": activation})
+    if settings.weight_sync_timeout:
+        if args.worker_extension_cls or args.enable_lora:
+            raise StartError("--enable-rl cannot be used with adapters or --worker-extension-cls")
+        args.worker_extension_cls = "engine_worker.engines.vllm.training.WorkerExtension"
     args.reasoning_parser = settings.parsers.reasoning_parser or ""
     # The core keeps the first grammar back end that a request picks, so none may pick. llguidance
     # compiles in bounded time, but the grammars that tool parsers write need xgrammar.

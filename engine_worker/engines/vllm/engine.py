@@ -12,59 +12,72 @@ from vllm.lora.request import LoRARequest
 from engine_worker.adapters.cache import adapter_folder
 from engine_worker.engines.protocol import Memory, Ration, Sampled
 from engine_worker.engines.vllm.core import Core, named
+from engine_worker.engines.vllm.media import MediaError
 from engine_worker.engines.vllm.params import ParamsMaker
 from engine_worker.engines.vllm.parsers import Parsers
+from engine_worker.engines.vllm.pooling import describe_pooler, pooling_params, usable_length
 from engine_worker.engines.vllm.renderer import Renderer
 from engine_worker.generation_config import eos_token_ids
 from engine_worker.hub import hub_commit
 from engine_worker.parsing.parser import Parser
-from engine_worker.planning import Planner
+from engine_worker.planning import Planner, field_of
+from engine_worker.pooling.planner import PoolingPlanner
+from engine_worker.pooling.settings import sentence_settings
 from engine_worker.text.codec import codec_for
-from shared.capabilities import Capabilities
+from engine_worker.weight_sync.tensors import tensors_of_saved
+from shared.capabilities import Capabilities, Trainable
 from shared.errors import StartError, invalid
-from shared.prompts import ChatPrompt, Prompt
+from shared.prompts import Prompt, TextPrompt, TokenPrompt
 from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
+from shared.weight_sync import RankOrder
 from shared.wire import Media, Plan
 
 
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         self._core = core = Core(settings)
-        if "generate" not in core.tasks:
-            raise StartError(f"{settings.model!r} is not a model that generates text")
         model, tokenizer = core.config.model_config, core.renderer.get_tokenizer()
         vocab_size = model.get_vocab_size()
         eos_ids = eos_token_ids(model.try_get_generation_config(), core.renderer.get_eos_token_id())
         self.codec = codec_for(tokenizer, vocab_size, eos_ids)
+        tasks, pooler, context = {"completion"}, None, model.max_model_len
+        if "generate" not in core.tasks:
+            tasks, pooler = describe_pooler(model, core.tasks)
+            context = usable_length(model, tokenizer)
+            if (model.encoder_config or {}).get("do_lower_case"):
+                self.codec.fold_case()
         self._renderer = Renderer(core.renderer, settings.prompts.content_format)
         self._parsers = Parsers(settings.parsers, tokenizer, core.config)
-        self._params = ParamsMaker(core.config.structured_outputs_config, self.codec)
+        backend = None if pooler else core.config.structured_outputs_config.backend
+        self._params = ParamsMaker(backend, self.codec)
         self._adapters = _load_adapters(core, settings.adapters)
         self.capabilities = Capabilities(
             engine="vllm",
             model=settings.model,
             revision=hub_commit(settings.model, model.revision),
             on_accelerator=not core.is_on_cpu,
-            tasks=frozenset(
-                {"completion", "chat"} if self._renderer.can_chat() else {"completion"}
-            ),
-            options=OPTIONS | ({"images"} if model.is_multimodal_model else set()),
-            max_model_len=model.max_model_len,
+            tasks=frozenset(tasks | ({"chat"} if self._renderer.can_chat() else set())),
+            options=OPTIONS | self._renderer.media_kinds(),
+            max_model_len=context,
             max_num_seqs=core.config.scheduler_config.max_num_seqs,
             max_logprobs=vocab_size if model.max_logprobs == -1 else model.max_logprobs,
             vocab_size=vocab_size,
             eos_token_ids=eos_ids,
             sampling_defaults=model.get_diff_sampling_param(),
             tokenizer_info=self.codec.info(),
+            pooler=pooler,
+            trainable=_trainable(core) if settings.weight_sync_timeout and not pooler else None,
         )
         # The last plan to be prepared, with the request that was made to check it. Its start
         # usually comes next. Holding the plan keeps its id its own.
         self._checked: dict[int, tuple[Plan, tuple[Any, list[int]]]] = {}
-        self._planner = Planner(
+        self._planner = (PoolingPlanner if pooler else Planner)(
             self.capabilities, self.codec, settings.prompts, self._renderer.render
         )
+        if isinstance(self._planner, PoolingPlanner):
+            self._planner.sentence = sentence_settings(settings.model, model.revision)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         with _blamed_on("messages"):
@@ -73,12 +86,13 @@ class VllmEngine:
             return self._planner.tokenize(prompt)
 
     def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
-        with _blamed_on("messages" if isinstance(prompt, ChatPrompt) else "prompt"):
+        field = _media_field(prompt) or field_of(prompt, sampling)
+        with _blamed_on(field):
             if media := self._media(prompt):
                 ids = self._renderer.expanded_ids(media)
                 plan = replace(self._planner.plan(prompt, sampling, ids), media=media)
                 if len(plan.prompt_ids) < len(ids):
-                    raise invalid("messages", "`messages` with images cannot be truncated.")
+                    raise invalid(field, f"A prompt cannot be truncated when `{field}` has media.")
             else:
                 plan = self._planner.plan(prompt, sampling)
         with _blamed_on("tools"):
@@ -98,10 +112,14 @@ class VllmEngine:
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
         answered = delivered_ids if _has_state(plan.sampling) else []
         in_prompt = [] if answered else delivered_ids
+        if plan.sampling.pooling:
+            params = pooling_params(plan)
+        else:
+            params = self._params.make(plan, len(in_prompt), answered)
         request = self._core.make_request(
             key,
             self._renderer.engine_input(plan, in_prompt),
-            self._params.make(plan, len(in_prompt), answered),
+            params,
             self._adapters[plan.sampling.adapter] if plan.sampling.adapter else None,
         )
         if plan.sampling.grammar:
@@ -123,10 +141,34 @@ class VllmEngine:
     def close(self) -> None:
         self._core.close()
 
+    def tell_ranks(self, order: RankOrder) -> list[str | None]:
+        return self._core.call_ranks("obey_trainer", order)
+
+    def reset_cache(self) -> bool:
+        return self._core.reset_cache()
+
     def _media(self, prompt: Prompt) -> Media | None:
-        if isinstance(prompt, ChatPrompt) and (images := prompt.images):
-            return Media(images, self._planner.tokenize(prompt))
-        return None
+        images, audio = getattr(prompt, "images", []), getattr(prompt, "audio", None)
+        return Media(images, self._planner.tokenize(prompt), audio) if images or audio else None
+
+
+def _trainable(core: Core) -> Trainable:
+    model = core.config.model_config
+    # vLLM repacks these after loading, or derives more from them, so a new tensor would not count.
+    is_recurrent = model.is_hybrid or model.is_attention_free
+    if model.quantization or model.is_moe or model.is_deepseek_mla or is_recurrent:
+        raise StartError(
+            "on vLLM, --enable-rl takes no model that is quantized, or has experts, latent "
+            "attention or recurrent layers"
+        )
+    tensors = tensors_of_saved(model.model, model.revision, model.trust_remote_code)
+    return Trainable("gloo" if core.is_on_cpu else "nccl", core.call_ranks("gpu_uuid"), tensors)
+
+
+def _media_field(prompt: Prompt) -> str | None:
+    if isinstance(prompt, TokenPrompt) and prompt.audio:
+        return "prompt_embeds"
+    return "images" if isinstance(prompt, TextPrompt) and prompt.images else None
 
 
 def _has_state(sampling: Sampling) -> bool:
@@ -143,6 +185,8 @@ def _blamed_on(field: str | None) -> Iterator[None]:
         field = field or getattr(error, "parameter", None)
         what = f"`{field}`" if field else "the request"
         raise invalid(field, f"vLLM refused {what}: {str(error)[:500]}") from error
+    except MediaError as error:
+        raise invalid(field, f"`{field}` has {error}.") from error
 
 
 def _load_adapters(core: Core, sources: dict[str, str]) -> dict[str, LoRARequest]:

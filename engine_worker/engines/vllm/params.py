@@ -1,7 +1,6 @@
 """A plan as vLLM's sampling parameters."""
 
 import json
-from typing import Any
 
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
@@ -14,8 +13,8 @@ from shared.wire import Plan
 
 
 class ParamsMaker:
-    def __init__(self, grammar_config: Any, codec: Codec) -> None:
-        tokenizer = codec.grammar_tokenizer if grammar_config.backend == "guidance" else None
+    def __init__(self, grammar_backend: str | None, codec: Codec) -> None:
+        tokenizer = codec.grammar_tokenizer if grammar_backend == "guidance" else None
         self._guidance = tokenizer and GrammarCompiler(tokenizer)
 
     def check_grammar(self, grammar: Grammar | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from gateway.api.body import decode_fields
 from gateway.api.caller import Caller
 from gateway.api.errors import error_body, status_of
-from gateway.api.reply import Endpoint, Reply
+from gateway.api.reply import Endpoint, Reply, Stream
 from shared.errors import ErrorCode, Failure, RequestError, invalid, unsupported
 
 
@@ -42,7 +42,7 @@ class KeyOwner:
             message = "A row has no `queue_timeout`: it waits until the batch's window ends."
             raise unsupported("queue_timeout", message)
         reply = await endpoint(replace(self._caller, request_id=request_id), fields)
-        if reply.streamed:
+        if isinstance(reply, Stream):
             raise invalid("stream", "A row of a batch cannot have `stream: true`.")
         return reply
 

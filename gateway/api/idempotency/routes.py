@@ -16,7 +16,7 @@ from gateway.api.caller import Caller
 from gateway.api.idempotency.recording import Reader
 from gateway.api.idempotency.store import Entry, KeyStore
 from gateway.api.keep_alive import COMMENT_BETWEEN_IDS, KeepAlive
-from gateway.api.reply import Endpoint, Reply
+from gateway.api.reply import Endpoint, EventStream, Reply
 from shared.errors import INTERNAL_FAULT, ErrorCode, RequestError, invalid
 
 log = logging.getLogger("headrace")
@@ -83,7 +83,7 @@ async def _record(keys: KeyStore, entry: Entry, making_reply: Awaitable[Reply]) 
     # A failure is not kept, so that a retry gets a new try.
     try:
         reply = await making_reply
-        recording.is_stream = reply.streamed
+        recording.is_stream = isinstance(reply, EventStream)
         if not await reply.send_to(send):
             keys.forget(entry)
     except Exception as error:

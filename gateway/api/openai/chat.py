@@ -7,12 +7,13 @@ from gateway.api.caller import Caller
 from gateway.api.openai import logprobs
 from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.encoder import ChoiceEncoder, Json
-from gateway.api.openai.jobs import check_copies, generation_for
+from gateway.api.openai.jobs import generation_for
 from gateway.api.openai.request import Count, GenerationRequest
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.openai.tools import forcing_grammar
 from gateway.api.options import check_logprob_count
-from gateway.api.reply import Reply
+from gateway.api.order import check_copies
+from gateway.api.reply import EventStream, Reply
 from gateway.api.service import Service
 from gateway.queue.events import join_calls
 from shared.errors import invalid, unsupported
@@ -28,7 +29,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
 
 
 async def create_chat_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
-    service, model = caller.resolve(fields.pop("model", None), for_chat=True)
+    service, model = caller.resolve_for("completion", fields.pop("model", None), for_chat=True)
     refuse_ruled_out(fields, service.settings.disabled_options)
     conversation = take(fields, Conversation)
     body = convert(fields, ChatRequest)
@@ -47,7 +48,9 @@ async def create_chat_completion(caller: Caller, fields: dict[str, Any]) -> Repl
     if body.echo and last.role == encoder.role:
         encoder.echo = "\n".join(part for part in last.content if isinstance(part, str))
         check_copies("echo", len(encoder.echo), body.n)
-    return Reply(generation, encoder, body.stream, caller.keep_alive_seconds)
+    if body.stream:
+        return EventStream(generation, encoder, caller.keep_alive_seconds)
+    return Reply(generation, encoder)
 
 
 def _options(body: ChatRequest, prompt: ChatPrompt, service: Service, model: str) -> dict[str, Any]:

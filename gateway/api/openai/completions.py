@@ -13,7 +13,7 @@ from gateway.api.openai.jobs import MAX_SEQUENCES, generation_for
 from gateway.api.openai.request import Count, GenerationRequest, Int32
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.options import check_logprob_count
-from gateway.api.reply import Reply
+from gateway.api.reply import EventStream, Reply
 from shared.errors import invalid
 from shared.outputs import Output
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
@@ -29,7 +29,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 
 
 async def create_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
-    service, model = caller.resolve(fields.pop("model", None))
+    service, model = caller.resolve_for("completion", fields.pop("model", None))
     refuse_ruled_out(fields, service.settings.disabled_options)
     body = convert(fields, CompletionRequest)
     check_logprob_count("logprobs", body.logprobs, service.dispatcher.require_engine())
@@ -37,7 +37,9 @@ async def create_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
     prompts, options = _prompts(body), _options(body)
     generation = generation_for(caller, service, model, request_id, body, prompts, options)
     encoder = CompletionEncoder(generation, body, service.settings, request_id, model)
-    return Reply(generation, encoder, body.stream, caller.keep_alive_seconds)
+    if body.stream:
+        return EventStream(generation, encoder, caller.keep_alive_seconds)
+    return Reply(generation, encoder)
 
 
 def _options(body: CompletionRequest) -> dict[str, Any]:

@@ -82,8 +82,8 @@ async def chat_prompt(body: Conversation, service: Service, model: str) -> ChatP
     if not template and "chat" not in engine.tasks:
         raise unsupported(
             "messages",
-            "This model has no chat template for `messages`. Use /v1/completions, or start the "
-            "server with --chat-template.",
+            "This model has no chat template for `messages`. Send plain text, as to "
+            "/v1/completions, or start the server with --chat-template.",
         )
     if body.continue_final_message and body.add_generation_prompt:
         message = "`continue_final_message` and `add_generation_prompt` cannot both be true."

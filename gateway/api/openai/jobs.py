@@ -4,8 +4,8 @@ from typing import Any
 
 from gateway.api.caller import Caller
 from gateway.api.openai.request import GenerationRequest
-from gateway.api.options import check_logprob_count, field_of, settle_sampling
-from gateway.api.request_log import log_request
+from gateway.api.options import check_logprob_count, field_of
+from gateway.api.order import Order
 from gateway.api.service import Service
 from gateway.queue.beam_search import NOT_WITH_BEAMS, BeamSearch
 from gateway.queue.best_of import BestOf
@@ -16,8 +16,6 @@ from shared.prompts import Prompt
 from shared.sampling import NEUTRAL
 
 MAX_SEQUENCES = 1024
-# For what each sequence carries a copy of.
-MAX_COPIED_BYTES = 64 * 2**20
 
 
 def generation_for(
@@ -29,7 +27,7 @@ def generation_for(
     prompts: list[Prompt],
     options: dict[str, Any],
 ) -> Generation:
-    settings, dispatcher = service.settings, service.dispatcher
+    dispatcher = service.dispatcher
     engine = dispatcher.require_engine()
     width = body.best_of or body.n
     if width < body.n:
@@ -39,23 +37,15 @@ def generation_for(
         raise invalid(
             field, f"`{field}` times the number of prompts may be at most {MAX_SEQUENCES}."
         )
-    if grammar := options.get("grammar"):
-        check_copies(grammar.field, len(grammar.source), len(prompts) * width)
     check_logprob_count("prompt_logprobs", body.prompt_logprobs, engine)
-    if model in settings.adapters:
-        options["adapter"] = model
-    if salt := caller.cache_salt(body.cache_salt):
-        options["cache_salt"] = salt
-    without_defaults = settings.disabled_options
+    without_defaults = service.settings.disabled_options
     if body.use_beam_search:
         _check_beams(body, options, width, engine)
         without_defaults = without_defaults.union(NOT_WITH_BEAMS)
     elif body.length_penalty != 1:
         raise invalid("length_penalty", "`length_penalty` needs `use_beam_search`.")
-    sampling = settle_sampling(options, engine, without_defaults)
-    if settings.log_requests:
-        log_request(request_id, prompts, sampling, body.n, settings.max_log_len)
-    claim = caller.claim(body.service_tier == "flex", body.priority, body.queue_timeout)
+    order = Order(caller, service, model, request_id, body, prompts, width)
+    claim, sampling = order.claim, order.sampling(options, without_defaults)
     if body.use_beam_search:
         return BeamSearch(dispatcher, claim, prompts, sampling, body.n, width, body.length_penalty)
     if width > body.n:
@@ -63,12 +53,6 @@ def generation_for(
     return Generation(
         dispatcher, claim, prompts, sampling, jobs_per_prompt=body.n, streamed=body.stream
     )
-
-
-def check_copies(field: str, size: int, sequences: int) -> None:
-    if size * sequences > MAX_COPIED_BYTES:
-        limit = f"{MAX_COPIED_BYTES} bytes in all"
-        raise invalid(field, f"`{field}` is too large for {sequences} sequences: {limit}.")
 
 
 def _check_beams(

@@ -1,5 +1,6 @@
-"""The request fields that chat and completions share."""
+"""The request fields that several routes share."""
 
+import functools
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -24,23 +25,27 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationRequest(Struct, kw_only=True):
+class QueuedRequest(Struct, kw_only=True):
     request_id: Phrase | None = None
     user: str | None = None  # it identifies the caller's own user, and changes no answer
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool | None = None
-
     service_tier: Literal["auto", "default", "flex", "scale", "priority"] | None = None
     priority: Int64 = 0
     queue_timeout: Annotated[float, Meta(gt=0, le=86_400)] | None = None
+    cache_salt: Phrase | None = None
+    truncate_prompt_tokens: CountOrOff | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
+    def options(self) -> dict[str, Any]:
+        """What the client set, under the names of `Sampling`."""
+        if self.truncate_prompt_tokens == 0:
+            field = "truncate_prompt_tokens"
+            raise invalid(field, f"`{field}` of 0 leaves no prompt.")
+        names = _same_names(self.__struct_fields__)
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+class SamplingRequest(QueuedRequest, kw_only=True):
     n: Choices = 1
-    best_of: Choices | None = None
-    use_beam_search: bool = False
-    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
-
     max_completion_tokens: Count | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -59,20 +64,15 @@ class GenerationRequest(Struct, kw_only=True):
     logit_bias: Annotated[LogitBias, Meta(max_length=1024)] | None = None
     allowed_token_ids: Annotated[list[Int32], Meta(min_length=1, max_length=1024)] | None = None
     bad_words: Phrases | None = None
-    cache_salt: Phrase | None = None
     stop: Phrase | Phrases | None = None
     stop_token_ids: Annotated[list[Int32], Meta(max_length=64)] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
-    truncate_prompt_tokens: CountOrOff | None = None
-    truncation_side: Literal["left", "right"] | None = None
-    prompt_logprobs: Count | None = None
 
     def options(self) -> dict[str, Any]:
-        """What the client set, under the names of `Sampling`."""
-        options = {name: value for name in _SAME_NAME if (value := getattr(self, name)) is not None}
+        options = super().options()
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         if self.stop is not None:
@@ -80,10 +80,6 @@ class GenerationRequest(Struct, kw_only=True):
             options["stop"] = [stop for stop in stops if stop]
         if grammar := grammar_of(self.response_format, self.structured_outputs):
             options["grammar"] = grammar
-        if self.truncate_prompt_tokens == 0:
-            raise invalid(
-                "truncate_prompt_tokens", "`truncate_prompt_tokens` of 0 leaves no prompt."
-            )
         # vLLM's clients write -1 for "off".
         if self.top_k == -1:
             options["top_k"] = 0
@@ -92,4 +88,20 @@ class GenerationRequest(Struct, kw_only=True):
         return options
 
 
-_SAME_NAME = OPTIONS.intersection(GenerationRequest.__struct_fields__)
+class GenerationRequest(SamplingRequest, kw_only=True):
+    """A chat or a completion."""
+
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    best_of: Choices | None = None
+    use_beam_search: bool = False
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
+    prompt_logprobs: Count | None = None
+
+
+@functools.cache
+def _same_names(fields: tuple[str, ...]) -> frozenset[str]:
+    """Each dialect has its own meaning for the two that are left out."""
+    return OPTIONS.intersection(fields) - {"echo", "logprobs"}

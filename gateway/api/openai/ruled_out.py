@@ -7,6 +7,10 @@ from shared.errors import unsupported
 # OpenAI's and vLLM's, each with the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
+    "embed_dtype": ("float32",),
+    "endianness": ("native", "little"),
+    "padding": ("do_not_pad",),
+    "normalize": (),
     "early_stopping": (False,),
     "functions": ([],),
     "function_call": ("none",),
@@ -24,6 +28,7 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
 }
 _INSTEAD = {
+    "normalize": "use_activation",
     "functions": "tools",
     "function_call": "tool_choice",
     **{name: "structured_outputs" for name in _NOT_BUILT if name.startswith("guided_")},
@@ -48,6 +53,10 @@ def refuse_ruled_out(fields: dict[str, Any], disabled: frozenset[str]) -> None:
         if fields.pop(name) not in _NOT_BUILT[name]:
             instead = f" Use `{_INSTEAD[name]}`." if name in _INSTEAD else ""
             raise unsupported(name, f"`{name}` is not supported.{instead}")
+    refuse_disabled(fields, disabled)
+
+
+def refuse_disabled(fields: dict[str, Any], disabled: frozenset[str]) -> None:
     for name in fields.keys() & disabled:
         # A chat's `logprobs: false` asks for nothing, where a completion's `logprobs: 0` does.
         is_off = name == "logprobs" and fields[name] is False

@@ -1,0 +1,43 @@
+"""What vLLM mixes into each of its workers under --enable-rl, before it loads the model."""
+
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.platforms import current_platform
+
+from engine_worker.engines.vllm.nccl import NcclLink
+from engine_worker.weight_sync.link import GlooLink
+from engine_worker.weight_sync.trainee import Trainee
+from shared.weight_sync import RankOrder
+
+if current_platform.is_cpu():
+    # Or each weight would be packed for a kernel and thrown away, with nothing left to update.
+    LinearBase._cpu_skip_gemm_dispatch = True
+
+
+class WorkerExtension:
+    def gpu_uuid(self: Any) -> str:
+        if current_platform.is_cpu():
+            return ""
+        properties = torch.get_device_module(self.device).get_device_properties(self.device)
+        return str(getattr(properties, "uuid", ""))
+
+    def obey_trainer(self, order: RankOrder) -> str | None:
+        return self._trainee.obey(order)
+
+    @cached_property
+    def _trainee(self: Any) -> Trainee:
+        model = self.get_model()
+
+        @torch.no_grad()
+        def load(name: str, tensor: torch.Tensor) -> None:
+            model.load_weights([(name, tensor)])
+
+        if not current_platform.is_cpu():
+            return Trainee(self.rank, partial(NcclLink, self.device), load)
+        for layer in model.modules():
+            if hasattr(layer, "cpu_linear"):  # the head is packed all the same, but kept
+                layer.cpu_linear = torch.nn.functional.linear
+        return Trainee(self.rank, GlooLink, load)

@@ -1,0 +1,1 @@
+"""What all engines share for models that make one vector of a prompt."""

@@ -1,0 +1,114 @@
+"""What the pooling routes share: their inputs, their jobs and the envelope of their replies."""
+
+import struct
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from msgspec.json import encode
+
+from gateway.api.body import take
+from gateway.api.openai.conversation import Conversation, chat_prompt
+from gateway.api.openai.request import Int32, QueuedRequest
+from gateway.api.openai.ruled_out import refuse_ruled_out
+from gateway.api.order import Order
+from gateway.api.reply import Reply
+from gateway.api.service import Service
+from gateway.queue.events import Delta
+from gateway.queue.generation import Generation
+from gateway.queue.usage import Usage
+from shared.errors import invalid
+from shared.prompts import Prompt, TextPrompt, TokenPrompt
+from shared.sampling import Pooling
+
+MAX_INPUTS = 2048  # OpenAI's
+
+# From each prompt's vector, as float32, to the fields of the reply that are the route's own.
+Present = Callable[[list[bytes]], dict[str, Any]]
+
+
+class PoolingRequest(QueuedRequest, kw_only=True):
+    truncation_side: Literal["left", "right"] | None = "right"
+    use_activation: bool | None = None
+
+
+class _Inputs(Struct):
+    input: str | Annotated[list[Int32 | str | list[Int32]], Meta(min_length=1)]
+    add_special_tokens: bool = True
+
+
+async def take_inputs(fields: dict[str, Any], service: Service, model: str) -> list[Prompt]:
+    """Text, ids or a chat, or a list of one of those."""
+    refuse_ruled_out(fields, disabled=frozenset())
+    if "messages" in fields and "input" in fields:
+        raise invalid("input", "Give `input` or `messages`, not both.")
+    if chats := _chats_in(fields.get("messages") or fields.get("input")):
+        check_count("messages", len(chats))
+        fields.pop("input", None)
+        fields.setdefault("add_generation_prompt", False)
+        bodies = [take({**fields, "messages": chat}, Conversation) for chat in chats]
+        for name in Conversation.__struct_fields__:
+            fields.pop(name, None)
+        return [await chat_prompt(body, service, model) for body in bodies]
+    body = take(fields, _Inputs)
+    items = [body.input] if isinstance(body.input, str) else body.input
+    if ids := [item for item in items if isinstance(item, int)]:
+        if len(ids) < len(items):
+            raise invalid("input", "`input` mixes token ids with whole inputs.")
+        return [TokenPrompt(ids)]
+    check_count("input", len(items))
+    return [
+        TokenPrompt(item)
+        if isinstance(item, list)
+        else TextPrompt(str(item), body.add_special_tokens)
+        for item in items
+    ]
+
+
+def check_count(field: str, count: int) -> None:
+    if count > MAX_INPUTS:
+        raise invalid(field, f"`{field}` may list at most {MAX_INPUTS} items.")
+
+
+def pooled(order: Order, pooling: Pooling, present: Present) -> Reply:
+    sampling = order.sampling({**order.body.options(), "pooling": pooling})
+    generation = Generation(
+        order.service.dispatcher,
+        order.claim,
+        order.prompts,
+        sampling,
+        jobs_per_prompt=1,
+        streamed=False,
+    )
+    header = {"id": order.request_id, "created": int(time.time()), "model": order.model}
+    return Reply(generation, _Encoder(generation, header, present))
+
+
+def numbers(vector: bytes) -> tuple[float, ...]:
+    return struct.unpack(f"<{len(vector) // 4}f", vector)
+
+
+def _chats_in(value: Any) -> list[Any]:
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, list) and first and isinstance(first[0], dict):
+        return list(value)
+    return [value] if isinstance(first, dict) else []
+
+
+class _Encoder:
+    def __init__(self, generation: Generation, header: dict[str, Any], present: Present) -> None:
+        self._generation = generation
+        self._header = header
+        self._present = present
+        self._cached_tokens = 0
+
+    def whole(self, deltas: list[Delta]) -> bytes:
+        self._cached_tokens = sum(delta.output.cached_tokens for delta in deltas)
+        own = self._present([delta.output.vector or b"" for delta in deltas])
+        tokens = self._generation.prompt_tokens
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return encode({**self._header, **own, "usage": usage})
+
+    def usage(self) -> Usage:
+        return Usage(self._generation.prompt_tokens, self._cached_tokens, 0)

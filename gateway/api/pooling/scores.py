@@ -1,0 +1,159 @@
+"""POST /score and /rerank. A cross-encoder reads each pair, and an embedder each text."""
+
+from collections.abc import Callable
+from operator import mul
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.json import encode
+
+from gateway.api.body import convert, take
+from gateway.api.caller import Caller
+from gateway.api.openai.conversation import ChatMessage, Conversation, chat_prompt
+from gateway.api.openai.request import Count
+from gateway.api.openai.ruled_out import refuse_ruled_out
+from gateway.api.order import Order, check_copies
+from gateway.api.pooling.common import MAX_INPUTS, PoolingRequest, numbers, pooled
+from gateway.api.reply import Reply
+from gateway.api.service import Service
+from shared.errors import invalid, unsupported
+from shared.prompts import Passages, Prompt
+from shared.sampling import Pooling
+
+# vLLM's names for the two sides of /score.
+_SIDES = {"queries": ("text_1", "data_1"), "documents": ("text_2", "data_2", "items")}
+
+
+class Document(Struct):
+    """As Cohere's and Jina's clients may send one."""
+
+    text: str
+
+
+_Texts = str | Annotated[list[str | Document], Meta(min_length=1, max_length=MAX_INPUTS)]
+
+
+class Pairs(Struct):
+    queries: _Texts
+    documents: _Texts
+
+
+class Ranking(Struct):
+    query: str
+    documents: _Texts
+    top_n: Count = 0
+    return_documents: bool = True
+
+
+class ScoringRequest(PoolingRequest, kw_only=True):
+    max_tokens_per_query: Count = 0
+    max_tokens_per_doc: Count = 0
+    instruction: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+async def score(caller: Caller, fields: dict[str, Any]) -> Reply:
+    for side, others in _SIDES.items():
+        for name in fields.keys() & others:
+            if side in fields:
+                raise invalid(name, f"`{name}` is another name for `{side}`, and one is enough.")
+            fields[side] = fields.pop(name)
+    pairs = take(fields, Pairs)
+    queries, documents = _texts(pairs.queries), _texts(pairs.documents)
+    if len(queries) not in (1, len(documents)):
+        raise invalid("queries", "`queries` must be one text, or as many as `documents`.")
+
+    def present(scores: list[float]) -> dict[str, Any]:
+        data = [{"index": i, "object": "score", "score": value} for i, value in enumerate(scores)]
+        return {"object": "list", "data": data}
+
+    return await _scored(caller, fields, queries, documents, present)
+
+
+async def rerank(caller: Caller, fields: dict[str, Any]) -> Reply:
+    ranking = take(fields, Ranking)
+    documents = _texts(ranking.documents)
+
+    def present(scores: list[float]) -> dict[str, Any]:
+        best = sorted(range(len(scores)), key=lambda index: -scores[index])[: ranking.top_n or None]
+        results = [{"index": index, "relevance_score": scores[index]} for index in best]
+        if not ranking.return_documents:
+            return {"results": results}
+        texts = [{"document": {"text": documents[index]}} for index in best]
+        return {
+            "results": [{**result, **text} for result, text in zip(results, texts, strict=True)]
+        }
+
+    return await _scored(caller, fields, [ranking.query], documents, present)
+
+
+async def _scored(
+    caller: Caller,
+    fields: dict[str, Any],
+    queries: list[str],
+    documents: list[str],
+    present: Callable[[list[float]], dict[str, Any]],
+) -> Reply:
+    service, model = caller.resolve_for("score", fields.pop("model", None))
+    refuse_ruled_out(fields, disabled=frozenset())
+    body = convert(fields, ScoringRequest)
+    reads_pairs = "score" in service.dispatcher.require_engine().tasks
+    has_template = reads_pairs and bool(service.settings.chat.template)
+    _refuse_unused(body, has_template)
+    order = Order(caller, service, model, f"score-{body.request_id or caller.request_id}", body, [])
+    if not reads_pairs:
+        order.prompts += [Passages([text], [body.max_tokens_per_query]) for text in queries]
+        order.prompts += [Passages([text], [body.max_tokens_per_doc]) for text in documents]
+        pooling = Pooling("embed", use_activation=True)
+        return pooled(order, pooling, lambda vectors: present(_cosines(vectors, len(queries))))
+    if len(queries) == 1:
+        check_copies("query", len(queries[0]), len(documents))
+    check_copies(
+        "instruction", len(encode([body.instruction, body.chat_template_kwargs])), len(documents)
+    )
+    for index, document in enumerate(documents):
+        pair = [queries[index % len(queries)], document]
+        order.prompts.append(
+            await _templated(pair, body, service, model)
+            if has_template
+            else Passages(pair, [body.max_tokens_per_query, body.max_tokens_per_doc])
+        )
+    pooling = Pooling("classify", use_activation=body.use_activation)
+    return pooled(order, pooling, lambda vectors: present([numbers(v)[0] for v in vectors]))
+
+
+def _refuse_unused(body: ScoringRequest, has_template: bool) -> None:
+    limits, variables = (
+        ("max_tokens_per_query", "max_tokens_per_doc"),
+        ("instruction", "chat_template_kwargs"),
+    )
+    for name in limits if has_template else variables:
+        if getattr(body, name):
+            fault = "cannot be used with" if has_template else "needs a cross-encoder with"
+            raise unsupported(name, f"`{name}` {fault} a --chat-template.")
+
+
+async def _templated(pair: list[str], body: ScoringRequest, service: Service, model: str) -> Prompt:
+    """A reranker made from a language model wants its pair inside a prompt."""
+    instruction = {"instruction": body.instruction} if body.instruction else {}
+    conversation = Conversation(
+        messages=[ChatMessage("query", pair[0]), ChatMessage("document", pair[1])],
+        add_generation_prompt=False,
+        add_special_tokens=True,
+        chat_template_kwargs=instruction | body.chat_template_kwargs,
+    )
+    return await chat_prompt(conversation, service, model)
+
+
+def _cosines(vectors: list[bytes], query_count: int) -> list[float]:
+    """The vectors have length 1, and the queries' come first."""
+    queries = list(map(numbers, vectors[:query_count]))
+    return [
+        sum(map(mul, queries[index % query_count], numbers(document)))
+        for index, document in enumerate(vectors[query_count:])
+    ]
+
+
+def _texts(given: str | list[str | Document]) -> list[str]:
+    items = [given] if isinstance(given, str) else given
+    return [item if isinstance(item, str) else item.text for item in items]

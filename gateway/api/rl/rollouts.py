@@ -1,0 +1,95 @@
+"""POST /generate/: many prompts in, and the ids of their answers out."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.json import encode
+from starlette.requests import Request
+
+from gateway.api.body import convert_exactly, read_fields, take
+from gateway.api.caller import Caller
+from gateway.api.images import decode_image
+from gateway.api.openai.request import SamplingRequest
+from gateway.api.openai.ruled_out import refuse_disabled
+from gateway.api.order import Order, check_copies
+from gateway.api.reply import Reply
+from gateway.api.rl.weights import sync_of
+from gateway.api.service import Service
+from gateway.api.token_level import token_level_options
+from gateway.queue.events import Delta
+from gateway.queue.generation import Generation
+from gateway.queue.usage import Usage
+from shared.capabilities import Capabilities
+from shared.errors import RequestError, invalid, unsupported
+from shared.prompts import Prompt, TextPrompt
+from shared.sampling import Grammar
+
+MAX_SEQUENCES = 32_768  # the queue's own limit holds too
+MAX_REGEX_CHARS = 2**17
+
+
+class Rollout(Struct):
+    """Every other field is a sampling option."""
+
+    prompts: Annotated[list[str], Meta(min_length=1)]
+    images: list[str | None] = []
+    guided_decoding_regex: Annotated[str, Meta(max_length=MAX_REGEX_CHARS)] = ""
+    generation_kwargs: dict[str, Any] = {}
+
+
+async def generate(service: Service, caller: Caller, request: Request) -> Reply:
+    fields = await read_fields(request)
+    rollout = take(fields, Rollout)
+    fields |= {name: v for name, v in rollout.generation_kwargs.items() if v is not None}
+    refuse_disabled(fields, service.settings.disabled_options)
+    body = convert_exactly(fields, SamplingRequest)
+    if len(rollout.prompts) * body.n > MAX_SEQUENCES:
+        raise invalid("n", f"`n` times the number of `prompts` may be at most {MAX_SEQUENCES}.")
+    options = token_level_options(body)
+    if regex := rollout.guided_decoding_regex:
+        options.setdefault("grammar", Grammar("regex", regex, "guided_decoding_regex"))
+
+    dispatcher = service.dispatcher
+    await sync_of(service).end_update()
+    # Other replicas could answer, but the trainer must hear of it: its group is gone too.
+    if staleness := dispatcher.updates.staleness:
+        raise RequestError.of(staleness)
+    prompts = _prompts(rollout, body.n, dispatcher.require_engine())
+    order = Order(caller, service, service.name, caller.request_id, body, prompts, body.n)
+    generation = Generation(
+        dispatcher,
+        order.claim,
+        prompts,
+        order.sampling(options),
+        jobs_per_prompt=body.n,
+        streamed=False,
+    )
+    return Reply(generation, _Encoder(generation))
+
+
+def _prompts(rollout: Rollout, n: int, engine: Capabilities) -> list[Prompt]:
+    if rollout.images and len(rollout.images) != len(rollout.prompts):
+        raise invalid("images", "`images` must have one entry for each of `prompts`.")
+    if any(rollout.images) and "images" not in engine.options:
+        raise unsupported("images", f"This model on the {engine.engine} engine takes no `images`.")
+    prompts: list[Prompt] = []
+    for text, image in zip(
+        rollout.prompts, rollout.images or [None] * len(rollout.prompts), strict=True
+    ):
+        images = [decode_image("images", image)] if image else []
+        check_copies("images", sum(len(image.data) for image in images), n)
+        prompts.append(TextPrompt(text, images=images))
+    return prompts
+
+
+class _Encoder:
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._answers: list[list[int]] = []
+
+    def whole(self, deltas: list[Delta]) -> bytes:
+        self._answers = [delta.output.token_ids for delta in deltas]
+        return encode({"completion_ids": self._answers})
+
+    def usage(self) -> Usage:
+        return Usage(self._generation.prompt_tokens, 0, sum(map(len, self._answers)))
