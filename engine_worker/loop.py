@@ -45,6 +45,7 @@ class EngineLoop:
         self._outputs: list[Output] = []
         self._aborts = 0
         self._blank_steps = 0
+        self._reads_bulk = False
 
     @property
     def idle(self) -> bool:
@@ -52,7 +53,7 @@ class EngineLoop:
 
     @property
     def load(self) -> Load:
-        return Load(len(self._sequences), self._memory.kv_usage)
+        return Load(len(self._sequences), self._memory.kv_usage, self._reads_bulk)
 
     @property
     def is_advancing(self) -> bool:
@@ -112,9 +113,12 @@ class EngineLoop:
         seconds = self._clock() - started
         if any(sampled.token_ids or sampled.vector is not None for sampled in samples):
             self._pacer.note_step(seconds)
+        self._reads_bulk = False
         if ration and all(rank.is_bulk for rank in readers):
-            wanted_more = len(rationed) > ration.tokens or (bool(readers) and ration.may_start)
-            self._pacer.adjust(seconds, wanted_more)
+            self._reads_bulk = bool(readers) and ration.may_start
+            self._pacer.adjust(
+                seconds, wanted_more=len(rationed) > ration.tokens or self._reads_bulk
+            )
         return samples
 
     def _read(self, samples: list[Sampled]) -> None:

@@ -131,6 +131,7 @@ class Prepared(Struct, array_like=True, tag=True):
 class Load(Struct, array_like=True, frozen=True):
     running: int  # jobs that have a slot
     kv_usage: float  # from 0 to 1
+    reads_bulk: bool = False  # a bulk prompt had its ration, which yields no token to show for it
 
 
 class Step(Struct, array_like=True, tag=True):

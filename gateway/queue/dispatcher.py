@@ -20,7 +20,7 @@ from shared.errors import ErrorCode, Failure, RequestError
 from shared.outputs import Output
 from shared.wire import Plan, Prepared, Step, Verdict
 
-# Bulk work that gets no token for this long, while chats do, is overdue.
+# Bulk work that gets no further for this long, while chats do, is overdue.
 OVERDUE_SECONDS = 10
 
 _LOADING = Failure(ErrorCode.MODEL_LOADING, "The model is still loading.")
@@ -130,6 +130,8 @@ class Dispatcher:
                 self._forget_if_gone(replica.aborting.popleft())
             held = len(self._jobs)
             self._deliver(replica, step.outputs)
+            if step.load.reads_bulk:
+                self._starved_seconds = 0
             replica.note_step(step.load, finishes=held - len(self._jobs))
             self._router.route()
 

@@ -116,7 +116,9 @@ def test_a_worker_that_is_frozen_while_it_loads_is_replaced(launch, tmp_path):
     server = launch("echo", "--gate", str(gate), "--stall-timeout", "1").wait_until_ready()
     gate.unlink()
     (first := server.worker).kill()
-    wait_for(lambda: set(server.workers) - {first}).pop().suspend()
+    second = wait_for(lambda: set(server.workers) - {first}).pop()
+    wait_for(lambda: "engine_worker" in second.cmdline())  # until then, the front waits in its fork
+    second.suspend()
     gate.touch()
     assert ask(server, max_tokens=5).only.text == "Hello"
 

@@ -66,7 +66,9 @@ def test_a_chats_prompt_has_the_step_to_itself(monkeypatch):
     worker.step()
     chat = worker.add(Rank.INTERACTIVE, prompt_tokens=50)
     assert worker.step() == (pytest.approx(STEP_SECONDS + 0.05), [chat], [])
+    assert not worker.loop.load.reads_bulk
     assert worker.step()[1] == [chat, answering]
+    assert worker.loop.load.reads_bulk
 
 
 @pytest.mark.parametrize(("slots", "for_bulk"), [(1, 1), (4, 3), (32, 30)])

@@ -8,6 +8,7 @@ from gateway.queue.tenant import Claim, Tenant
 from shared.errors import RequestError
 from shared.prompts import TokenPrompt
 from shared.sampling import Sampling
+from shared.wire import Load, Step
 from tests.support.model_worker import ModelWorker, answer, new_dispatcher
 
 ENDLESS = 10**6
@@ -144,6 +145,18 @@ def test_slow_bulk_work_is_not_promoted_when_no_chat_is_in_its_way(a):
     queue.workers[0].verdicts()
     queue.dispatcher.tick(OVERDUE_SECONDS)
     assert job.attempt == 1
+
+
+@pytest.mark.parametrize("reads_bulk", [False, True])
+def test_a_long_bulk_prompt_is_not_overdue_while_it_is_being_read(a, reads_bulk):
+    queue = Queue(slots=1)
+    queue.submit(a, 900)
+    bulk = queue.submit(a, 3, is_bulk=True)
+    for _ in range(OVERDUE_SECONDS):
+        queue.turn(1)
+        queue.dispatcher.on_step(Step(queue.workers[0].id, [], Load(1, 0, reads_bulk)))
+        queue.dispatcher.tick(1)
+    assert bulk.rank.is_bulk == reads_bulk
 
 
 def test_bulk_work_is_refused_first(a):
