@@ -65,7 +65,7 @@ WORKLOADS = {
     for workload in (
         Workload("stream", concurrency=128, requests=384, max_tokens=256, stream=True),
         Workload("short", concurrency=256, requests=6144, max_tokens=1, stream=False),
-        Workload("passages", 16, requests=96, max_tokens=0, stream=False, inputs=32, words=60),
+        Workload("passages", 16, requests=768, max_tokens=0, stream=False, inputs=32, words=60),
         Workload("queries", 128, requests=6144, max_tokens=0, stream=False, inputs=1, words=8),
     )
 }

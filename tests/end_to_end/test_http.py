@@ -188,11 +188,15 @@ def test_a_prompt_limit_a_role_and_no_prompt_in_the_log(launch):
 
 def test_only_listed_origins_may_call(launch):
     flags = ["--allowed-origins", '["https://chat.example"]', "--allowed-methods", "post"]
+    flags += ["--allowed-headers", '["x-mine"]']
     server = launch("echo", *flags, "--allow-credentials").wait_until_ready()
     asked = {"origin": "https://chat.example", "access-control-request-method": "POST"}
     headers = server.http.options(CHAT, headers=asked).headers
     assert headers["access-control-allow-methods"] == "POST"
     assert headers["access-control-allow-credentials"] == "true"
+    for name, status in (("x-mine", 200), ("x-other", 400)):
+        wanted = {"access-control-request-headers": name}
+        assert server.http.options(CHAT, headers=asked | wanted).status_code == status
     for body in ({"messages": HELLO, "max_tokens": 1, "stream": True}, {}):
         response = server.http.post(CHAT, json=body, headers={"origin": asked["origin"]})
         assert response.headers["access-control-allow-origin"] == asked["origin"]
