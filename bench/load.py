@@ -111,6 +111,6 @@ def _counts_of(status: int, reply: bytes, stream: bool) -> tuple[_Usage, int]:
             raise _BadReplyError("stream cut off")
         reply = events[-2]
     payload = msgspec.json.decode(reply, type=_Payload)
-    if payload.usage is None:
+    if payload.usage is None or (payload.usage.completion_tokens is None and not payload.data):
         raise _BadReplyError("no usage")
     return payload.usage, len(payload.data)
