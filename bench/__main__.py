@@ -20,7 +20,7 @@ from bench.failover import measure_failover
 from bench.fairness import measure_fairness
 from bench.load import run_load
 from bench.mixed import SCENARIOS, measure_mixed
-from bench.one_layer import write_one_layer_embedder, write_one_layer_model
+from bench.one_layer import write_one_layer_model
 from bench.overload import measure_overload
 from bench.queue_cost import measure_queue_cost
 from bench.routing import measure_routing
@@ -51,21 +51,20 @@ def _load(args: argparse.Namespace) -> int:
 
 
 def _compare(args: argparse.Namespace) -> int:
-    workloads, flags, write = _workloads(args), ENGINE_FLAGS, write_one_layer_model
-    if any(workload.inputs for workload in workloads):
+    workloads, flags = _workloads(args), ENGINE_FLAGS
+    if embeds := any(workload.inputs for workload in workloads):
         if not all(workload.inputs for workload in workloads):
             raise ServerError("chats and embeddings need different models: compare them in turn")
         # vLLM would take float16, which a CPU only emulates.
         flags = ["--max-num-seqs", "256", *([] if args.venv else ["--dtype", "float32"])]
-        write = write_one_layer_embedder
-    with _model_or_one_layer(args, write) as model:
+    with _model_or_one_layer(args, embeds) as model:
         print(compare(_setup(args, model, flags), workloads, args.rounds))
     return 0
 
 
 def _batch_speed(args: argparse.Namespace) -> int:
     workload = Workload("batch", 2 * args.slots, args.rows, args.max_tokens, stream=False)
-    with _model_or_one_layer(args, write_one_layer_model) as model:
+    with _model_or_one_layer(args) as model:
         setup = _setup(args, model, ["--max-model-len", "2048", "--max-num-seqs", str(args.slots)])
         print(measure_batch_speed(setup, workload, args.rounds))
     return 0
@@ -118,10 +117,10 @@ def _failover(args: argparse.Namespace) -> int:
 
 
 @contextlib.contextmanager
-def _model_or_one_layer(args: argparse.Namespace, write: Callable[[Path], None]) -> Iterator[str]:
+def _model_or_one_layer(args: argparse.Namespace, embeds: bool = False) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         if args.model is None:
-            write(Path(folder))
+            write_one_layer_model(Path(folder), embeds)
         yield args.model or folder
 
 

@@ -2,11 +2,11 @@
 
 import json
 from itertools import takewhile
+from typing import Any
 
 from msgspec.structs import replace
 
 from engine_worker.planning import Planner, field_of
-from engine_worker.pooling.settings import SentenceSettings
 from engine_worker.text.framing import Framed
 from shared.errors import unsupported
 from shared.prompts import ChatPrompt, Message, Passages, Prompt, TextPrompt
@@ -18,7 +18,9 @@ _NOT_VARIABLES = {"add_generation_prompt", "restore_suffix", "truncation", "max_
 
 
 class PoolingPlanner(Planner):
-    sentence = SentenceSettings(None, None)
+    def __init__(self, *planner: Any, template_options: dict[str, Any] | None) -> None:
+        super().__init__(*planner)
+        self._template_options = template_options
 
     def tokenize(self, prompt: Prompt, must_fit: bool = False) -> list[int]:
         return self._frame(self._templated(prompt), must_fit, field_of(prompt)).ids
@@ -43,7 +45,7 @@ class PoolingPlanner(Planner):
         return Plan(ids, sampling, 0, pair_start=types.index(1) if 1 in types else None)
 
     def _templated(self, prompt: Prompt) -> Prompt:
-        options = self.sentence.template_options
+        options = self._template_options
         if options is None or not isinstance(prompt, TextPrompt | Passages):
             return prompt
         if isinstance(prompt, Passages) and any(prompt.limits):

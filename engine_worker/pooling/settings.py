@@ -2,24 +2,23 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from transformers.utils.hub import cached_file
 
 
-class SentenceSettings(NamedTuple):
-    # If text goes through the chat template, the options for that.
-    template_options: dict[str, Any] | None
-    activation: str | None  # a cross-encoder's, as the full name of a class
-
-
-def sentence_settings(model: str, revision: str | None) -> SentenceSettings:
+def template_options(model: str, revision: str | None) -> dict[str, Any] | None:
+    """None unless text goes through the chat template."""
     module = saved_json(model, "sentence_bert_config.json", revision)
-    options = (module.get("processing_kwargs") or {}).get("chat_template", {})
-    return SentenceSettings(
-        options if "message" in (module.get("modality_config") or {}) else None,
-        saved_json(model, "config_sentence_transformers.json", revision).get("activation_fn"),
-    )
+    if "message" not in (module.get("modality_config") or {}):
+        return None
+    return dict((module.get("processing_kwargs") or {}).get("chat_template", {}))
+
+
+def saved_activation(model: str, revision: str | None) -> str | None:
+    """A cross-encoder's, as the full name of a class."""
+    settings: dict[str, str] = saved_json(model, "config_sentence_transformers.json", revision)
+    return settings.get("activation_fn")
 
 
 def saved_json(model: str, name: str, revision: str | None) -> Any:

@@ -1,7 +1,6 @@
 """Text to token ids and back, over a model's tokenizer. Several threads use it at once."""
 
 import logging
-from functools import cached_property
 from typing import Any
 
 from llguidance import LLTokenizer
@@ -16,14 +15,18 @@ _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _NEEDS_TOKENIZER_FILE = "a pooling model needs a tokenizer that has a tokenizer.json form"
 
 
-def codec_for(tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> "Codec":
+def codec_for(
+    tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int], generates: bool = True
+) -> "Codec":
     if hasattr(tokenizer, "backend_tokenizer"):
-        return _RustCodec(tokenizer, vocab_size, eos_token_ids)
+        return _RustCodec(tokenizer, vocab_size, eos_token_ids, generates)
     return Codec(tokenizer)
 
 
 class Codec:
     """Works with any tokenizer of transformers or vLLM. Ids that it lacks decode to nothing."""
+
+    grammar_tokenizer: LLTokenizer | None = None
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -35,10 +38,6 @@ class Codec:
             [*tokenizer.all_special_ids, *(token for token in added if added[token].special)]
         )
         self.special_tokens = {self._names[t]: t for t in self.special_ids if t in self._names}
-
-    @cached_property
-    def grammar_tokenizer(self) -> LLTokenizer | None:
-        return None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
@@ -78,26 +77,24 @@ class Codec:
 class _RustCodec(Codec):
     """Goes round transformers' wrapper, which makes a decode eight times slower."""
 
-    def __init__(self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+    def __init__(
+        self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int], generates: bool
+    ) -> None:
         super().__init__(tokenizer)
         # A copy, because the wrapper changes the truncation and padding of its own.
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._vocab_size = max(vocab_size, max(self._names) + 1)
-        self._eos_token_ids = eos_token_ids
-
-    @cached_property
-    def grammar_tokenizer(self) -> LLTokenizer | None:
+        if not generates:
+            return
         try:
-            return LLTokenizer(
+            self.grammar_tokenizer = LLTokenizer(
                 self._backend.to_str(),
-                n_vocab=self._vocab_size,
-                eos_token=sorted(self._eos_token_ids) or None,
+                n_vocab=max(vocab_size, max(self._names) + 1),
+                eos_token=sorted(eos_token_ids) or None,
             )
         except ValueError as error:
             log.warning("Structured output is off, as llguidance lacks this tokenizer: %s", error)
-            return None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.

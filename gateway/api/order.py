@@ -1,13 +1,14 @@
 """What every dialect does between a decoded request and its jobs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from gateway.api.caller import Caller
 from gateway.api.openai.request import QueuedRequest
 from gateway.api.options import settle_sampling
 from gateway.api.request_log import log_request
 from gateway.api.service import Service
+from gateway.queue.generation import Generation
 from gateway.queue.tenant import Claim
 from shared.errors import invalid
 from shared.prompts import Prompt
@@ -15,6 +16,8 @@ from shared.sampling import OPTIONS, Sampling
 
 # For what each sequence carries a copy of.
 MAX_COPIED_BYTES = 64 * 2**20
+
+G = TypeVar("G", bound=Generation)
 
 
 @dataclass(slots=True)
@@ -32,10 +35,18 @@ class Order:
         body = self.body
         return self.caller.claim(body.service_tier == "flex", body.priority, body.queue_timeout)
 
-    def sampling(
-        self, options: dict[str, Any], without_defaults: frozenset[str] = OPTIONS
-    ) -> Sampling:
-        """The model's own defaults apply to no option but those left out of `without_defaults`."""
+    def generation(self, kind: type[G], options: dict[str, Any], streamed: bool = False) -> G:
+        """With none of the model's own sampling defaults."""
+        return kind(
+            self.service.dispatcher,
+            self.claim,
+            self.prompts,
+            self.sampling(options, without_defaults=OPTIONS),
+            jobs_per_prompt=self.jobs_per_prompt,
+            streamed=streamed,
+        )
+
+    def sampling(self, options: dict[str, Any], without_defaults: frozenset[str]) -> Sampling:
         settings, engine = self.service.settings, self.service.dispatcher.require_engine()
         if grammar := options.get("grammar"):
             sequences = len(self.prompts) * self.jobs_per_prompt

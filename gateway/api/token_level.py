@@ -52,14 +52,7 @@ async def generate(caller: Caller, fields: dict[str, Any]) -> Reply:
     trace_id = "" if body.trace_id is None else str(body.trace_id)
     request_id = trace_id or body.request_id or caller.request_id
     order = Order(caller, service, model, request_id, body, [prompt], body.n)
-    generation = Traced(
-        service.dispatcher,
-        order.claim,
-        order.prompts,
-        order.sampling(options),
-        jobs_per_prompt=body.n,
-        streamed=body.stream,
-    )
+    generation = order.generation(Traced, options, body.stream)
     generation.trace_id = trace_id
     return (Stream if body.stream else Reply)(generation, _Encoder(generation))
 

@@ -62,14 +62,12 @@ class WeightSync:
     async def join(self, host: str, port: int, world_size: int, trainer_gpu: str) -> None:
         """A trainer takes the place of any earlier one."""
         async with self._turn():
-            if (
-                not await self._wait_until(lambda: self.is_up or not self._workers())
-                or not self.is_up
-            ):
+            await self._wait_until(lambda: self.is_up or not self._workers())
+            if not self.is_up:
                 raise RequestError.of(self._dispatcher.trouble or NO_ENGINE)
             if world_size != (right := self.world_size + 1):
                 raise invalid("world_size", f"`world_size` must be {right}, with the trainer.")
-            workers = list(filter(None, self._workers()))
+            workers = self._serving()
             if trainer_gpu and any(trainer_gpu in worker.gpu_uuids for worker in workers):
                 field = "client_device_uuid"
                 raise invalid(field, f"`{field}` is a GPU of this server. A trainer needs its own.")
@@ -108,8 +106,7 @@ class WeightSync:
             if self._updates.is_open:
                 await self._end(is_whole=True)
                 return True
-            workers = list(filter(None, self._workers()))
-            return not _trouble(await self._tell(workers, ResetCache()))
+            return not _trouble(await self._tell(self._serving(), ResetCache()))
 
     async def leave(self) -> None:
         async with self._turn():
@@ -132,6 +129,9 @@ class WeightSync:
         return [
             supervisor.worker for supervisor in self._pool.supervisors if not supervisor.failure
         ]
+
+    def _serving(self) -> list[Worker]:
+        return list(filter(None, self._workers()))
 
     async def _join(self, joins: list[Join]) -> None:
         answers = await asyncio.gather(*map(self._order, self._group, joins))
@@ -166,7 +166,7 @@ class WeightSync:
         if not self._updates.is_open:
             return
         self._stop_timing_silence()
-        workers = list(filter(None, self._workers()))
+        workers = self._serving()
         for worker, answer in zip(workers, await self._tell(workers, ResetCache()), strict=True):
             if answer and answer.trouble:
                 log.error("Replacing a worker that cannot empty its cache: %s", answer.trouble)
@@ -184,12 +184,11 @@ class WeightSync:
     async def _order(self, worker: Worker, order: SyncOrder) -> Synced | None:
         return await worker.sync(order, WAITS_PER_ORDER * self._timeout + SPARE_SECONDS)
 
-    async def _wait_until(self, condition: Callable[[], bool]) -> bool:
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._timeout):
                 while not condition():  # noqa: ASYNC110
                     await asyncio.sleep(POLL_SECONDS)
-        return condition()
 
 
 def _trouble(answers: list[Synced | None]) -> str | None:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from engine_worker.engines.portable.chat import ChatRenderer
 from engine_worker.engines.portable.constraint import Constraint
 from engine_worker.engines.portable.model import Model
-from engine_worker.engines.portable.options import source_of
+from engine_worker.engines.portable.options import check_length, source_of
 from engine_worker.engines.portable.row import Row
 from engine_worker.engines.portable.scheduler import Scheduler
 from engine_worker.engines.protocol import Memory, Ration, Sampled
@@ -127,8 +127,7 @@ class PortableEngine:
 
 
 def _context_length(wanted: int | None, trained: int, cache_tokens: int) -> int:
-    if wanted and wanted > trained:
-        raise StartError(f"--max-model-len {wanted} is more than the model's {trained} tokens")
+    check_length(wanted, trained)
     if (wanted or 2) > cache_tokens:
         raise StartError(
             f"--kv-cache-memory-bytes holds only {cache_tokens} tokens: raise it, or lower "

@@ -31,6 +31,11 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
     return parse_flags("portable", parser, settings.flags)
 
 
+def check_length(wanted: int | None, trained: int) -> None:
+    if wanted and wanted > trained:
+        raise StartError(f"--max-model-len {wanted} is more than the model's {trained} tokens")
+
+
 def dtype_of(options: argparse.Namespace) -> str:
     # Most CPUs only emulate the 16-bit types, slowly.
     return _DTYPES.get(options.dtype, "float32" if options.device == "cpu" else "auto")

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from engine_worker.engines.portable.options import dtype_of, source_of
-from engine_worker.pooling.settings import saved_json, sentence_settings
+from engine_worker.pooling.settings import saved_activation, saved_json
 from shared.capabilities import Pooler
 from shared.errors import StartError
 
@@ -34,7 +34,6 @@ class Embedder:
         self.network = network.eval()
         if normalizes := isinstance(self.network[-1], Normalize):
             del self.network[-1]
-        self.sentence = sentence_settings(name, options.revision)
         self.tokenizer = self.network.tokenizer
         self.config = self.network.transformers_model.config
         self.max_length: int = _usable_length(self.network, self.network.max_seq_length)
@@ -57,7 +56,6 @@ class Classifier:
         ).to(options.device)
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name, **source_of(options))
         self.config = config = self.network.config
-        self.sentence = sentence_settings(name, options.revision)
         declared = min(self.tokenizer.model_max_length, config.max_position_embeddings)
         self.max_length = _usable_length(self.network, declared)
         if config.pad_token_id is None:  # a decoder finds each prompt's end by it
@@ -65,7 +63,7 @@ class Classifier:
         labels = [config.id2label[place] for place in range(config.num_labels)]
         self.tasks = frozenset({"classify", "score"} if len(labels) == 1 else {"classify"})
         self.pooler = Pooler(len(labels), labels=labels)
-        self.activate = _activation(config, self.sentence.activation)
+        self.activate = _activation(config, saved_activation(name, options.revision))
 
     def __call__(self, batch: Batch) -> Tensor:
         logits: Tensor = self.network(**batch).logits

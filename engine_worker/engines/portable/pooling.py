@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 
 from engine_worker.engines.portable.chat import ChatRenderer
+from engine_worker.engines.portable.options import check_length
 from engine_worker.engines.portable.poolers import Batch, Classifier, Embedder
 from engine_worker.engines.protocol import Memory, Ration, Sampled
 from engine_worker.hub import hub_commit
 from engine_worker.pooling.planner import PoolingPlanner
+from engine_worker.pooling.settings import template_options
 from engine_worker.text.codec import codec_for
 from shared.capabilities import Capabilities
-from shared.errors import StartError
 from shared.prompts import Prompt
 from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
@@ -37,15 +38,13 @@ class PoolingEngine:
     def __init__(
         self, settings: EngineSettings, options: Namespace, model: Embedder | Classifier
     ) -> None:
-        if (options.max_model_len or 0) > model.max_length:
-            wanted, trained = options.max_model_len, model.max_length
-            raise StartError(f"--max-model-len {wanted} is more than the model's {trained} tokens")
+        check_length(options.max_model_len, model.max_length)
         self._model = model
         self._device = options.device
         self._tokens_per_step: int = options.max_num_batched_tokens
         self._rows: dict[int, _Row] = {}
         vocab_size = model.config.get_text_config().vocab_size
-        self.codec = codec_for(model.tokenizer, vocab_size, frozenset())
+        self.codec = codec_for(model.tokenizer, vocab_size, frozenset(), generates=False)
         self.capabilities = Capabilities(
             engine="portable",
             model=settings.model,
@@ -62,9 +61,12 @@ class PoolingEngine:
         )
         renderer = ChatRenderer(model.tokenizer, settings.prompts.content_format)
         self._planner = PoolingPlanner(
-            self.capabilities, self.codec, settings.prompts, renderer.render
+            self.capabilities,
+            self.codec,
+            settings.prompts,
+            renderer.render,
+            template_options=template_options(settings.model, options.revision),
         )
-        self._planner.sentence = model.sentence
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self._planner.tokenize(prompt)

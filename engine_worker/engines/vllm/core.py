@@ -18,7 +18,7 @@ from engine_worker.engines.protocol import Memory, Ration, Sampled, Scores
 from engine_worker.engines.vllm.cpu_seeds import protect_seeded_prefills
 from engine_worker.engines.vllm.rationing import Rationing
 from engine_worker.engines.vllm.resume import Resumer, teach_runner_to_resume
-from engine_worker.pooling.settings import sentence_settings
+from engine_worker.pooling.settings import saved_activation
 from shared.errors import StartError
 from shared.rank import Rank
 from shared.settings import EngineSettings
@@ -131,7 +131,7 @@ def _engine_args(settings: EngineSettings) -> EngineArgs:
         raise StartError("--skip-tokenizer-init is not supported: answers are sent as text")
     if settings.adapters:
         args.enable_lora = True
-    activation = sentence_settings(settings.model, args.revision).activation
+    activation = saved_activation(settings.model, args.revision)
     if activation and isinstance(args.hf_overrides, dict):  # vLLM looks only in config.json
         args.hf_overrides.setdefault("sentence_transformers", {"activation_fn": activation})
     if settings.weight_sync_timeout:

@@ -22,7 +22,7 @@ from engine_worker.hub import hub_commit
 from engine_worker.parsing.parser import Parser
 from engine_worker.planning import Planner, field_of
 from engine_worker.pooling.planner import PoolingPlanner
-from engine_worker.pooling.settings import sentence_settings
+from engine_worker.pooling.settings import template_options
 from engine_worker.text.codec import codec_for
 from engine_worker.weight_sync.tensors import tensors_of_saved
 from shared.capabilities import Capabilities, Trainable
@@ -41,17 +41,17 @@ class VllmEngine:
         model, tokenizer = core.config.model_config, core.renderer.get_tokenizer()
         vocab_size = model.get_vocab_size()
         eos_ids = eos_token_ids(model.try_get_generation_config(), core.renderer.get_eos_token_id())
-        self.codec = codec_for(tokenizer, vocab_size, eos_ids)
+        generates = "generate" in core.tasks
+        self.codec = codec_for(tokenizer, vocab_size, eos_ids, generates)
         tasks, pooler, context = {"completion"}, None, model.max_model_len
-        if "generate" not in core.tasks:
+        if not generates:
             tasks, pooler = describe_pooler(model, core.tasks)
             context = usable_length(model, tokenizer)
             if (model.encoder_config or {}).get("do_lower_case"):
                 self.codec.fold_case()
         self._renderer = Renderer(core.renderer, settings.prompts.content_format)
         self._parsers = Parsers(settings.parsers, tokenizer, core.config)
-        backend = None if pooler else core.config.structured_outputs_config.backend
-        self._params = ParamsMaker(backend, self.codec)
+        self._params = ParamsMaker(core.config.structured_outputs_config.backend, self.codec)
         self._adapters = _load_adapters(core, settings.adapters)
         self.capabilities = Capabilities(
             engine="vllm",
@@ -73,11 +73,14 @@ class VllmEngine:
         # The last plan to be prepared, with the request that was made to check it. Its start
         # usually comes next. Holding the plan keeps its id its own.
         self._checked: dict[int, tuple[Plan, tuple[Any, list[int]]]] = {}
-        self._planner = (PoolingPlanner if pooler else Planner)(
-            self.capabilities, self.codec, settings.prompts, self._renderer.render
+        planner = self.capabilities, self.codec, settings.prompts, self._renderer.render
+        self._planner = (
+            Planner(*planner)
+            if generates
+            else PoolingPlanner(
+                *planner, template_options=template_options(settings.model, model.revision)
+            )
         )
-        if isinstance(self._planner, PoolingPlanner):
-            self._planner.sentence = sentence_settings(settings.model, model.revision)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         with _blamed_on("messages"):

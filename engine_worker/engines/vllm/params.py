@@ -13,7 +13,7 @@ from shared.wire import Plan
 
 
 class ParamsMaker:
-    def __init__(self, grammar_backend: str | None, codec: Codec) -> None:
+    def __init__(self, grammar_backend: str, codec: Codec) -> None:
         tokenizer = codec.grammar_tokenizer if grammar_backend == "guidance" else None
         self._guidance = tokenizer and GrammarCompiler(tokenizer)
 

@@ -1,28 +1,24 @@
 """POST /v1/completions."""
 
 from functools import cached_property
-from typing import Annotated, Any
-
-from msgspec import Meta
+from typing import Any
 
 from gateway.api.body import convert
 from gateway.api.caller import Caller
 from gateway.api.openai import logprobs
 from gateway.api.openai.encoder import ChoiceEncoder, Json
 from gateway.api.openai.jobs import MAX_SEQUENCES, generation_for
-from gateway.api.openai.request import Count, GenerationRequest, Int32
+from gateway.api.openai.request import Count, GenerationRequest, Prompts, listed_prompts
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.options import check_logprob_count
 from gateway.api.reply import EventStream, Reply
-from shared.errors import invalid
 from shared.outputs import Output
-from shared.prompts import Prompt, TextPrompt, TokenPrompt
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
-    prompt: str | Annotated[list[Int32 | str | list[Int32]], Meta(min_length=1)]
+    prompt: Prompts
     add_special_tokens: bool = True
     echo: bool = False
     logprobs: Count | None = None
@@ -34,7 +30,8 @@ async def create_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
     body = convert(fields, CompletionRequest)
     check_logprob_count("logprobs", body.logprobs, service.dispatcher.require_engine())
     request_id = f"cmpl-{body.request_id or caller.request_id}"
-    prompts, options = _prompts(body), _options(body)
+    prompts = listed_prompts("prompt", body.prompt, body.add_special_tokens, MAX_SEQUENCES)
+    options = _options(body)
     generation = generation_for(caller, service, model, request_id, body, prompts, options)
     encoder = CompletionEncoder(generation, body, service.settings, request_id, model)
     if body.stream:
@@ -51,23 +48,6 @@ def _options(body: CompletionRequest) -> dict[str, Any]:
         if body.logprobs is not None:
             options["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
     return options
-
-
-def _prompts(body: CompletionRequest) -> list[Prompt]:
-    items = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    ids = [item for item in items if isinstance(item, int)]
-    if len(ids) == len(items):
-        return [TokenPrompt(ids)]
-    if ids:
-        raise invalid("prompt", "`prompt` mixes token ids with whole prompts.")
-    if len(items) > MAX_SEQUENCES:
-        raise invalid("prompt", f"`prompt` may list at most {MAX_SEQUENCES} prompts.")
-    return [
-        TokenPrompt(item)
-        if isinstance(item, list)
-        else TextPrompt(str(item), body.add_special_tokens)
-        for item in items
-    ]
 
 
 class CompletionEncoder(ChoiceEncoder):

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from gateway.api.openai.structured import ResponseFormat, StructuredOutputs, grammar_of
 from shared.errors import invalid
+from shared.prompts import Prompt, TextPrompt, TokenPrompt
 from shared.sampling import OPTIONS
 
 Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
@@ -18,6 +19,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Phrase = Annotated[str, Meta(max_length=256)]
 Phrases = Annotated[list[Phrase], Meta(max_length=32)]
 LogitBias = dict[Int32, Annotated[float, Meta(ge=-100, le=100)]]
+Prompts = str | Annotated[list[Int32 | str | list[Int32]], Meta(min_length=1)]
 
 
 class StreamOptions(Struct):
@@ -99,6 +101,24 @@ class GenerationRequest(SamplingRequest, kw_only=True):
     use_beam_search: bool = False
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
     prompt_logprobs: Count | None = None
+
+
+def listed_prompts(
+    field: str, given: Prompts, add_special_tokens: bool, limit: int
+) -> list[Prompt]:
+    """Text or token ids, or a list of either."""
+    items = [given] if isinstance(given, str) else given
+    ids = [item for item in items if isinstance(item, int)]
+    if len(ids) == len(items):
+        return [TokenPrompt(ids)]
+    if ids:
+        raise invalid(field, f"`{field}` mixes token ids with whole {field}s.")
+    if len(items) > limit:
+        raise invalid(field, f"`{field}` may list at most {limit} {field}s.")
+    return [
+        TokenPrompt(item) if isinstance(item, list) else TextPrompt(str(item), add_special_tokens)
+        for item in items
+    ]
 
 
 @functools.cache

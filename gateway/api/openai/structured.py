@@ -9,8 +9,10 @@ from gateway.api.body import MAX_DOCUMENT_BYTES, document
 from shared.errors import invalid, unsupported
 from shared.sampling import Grammar
 
+MAX_SOURCE_CHARS = MAX_DOCUMENT_BYTES // 8  # of a regex or a grammar
+
 _ANY_OBJECT = {"type": "object"}
-_Source = Annotated[str, Meta(min_length=1, max_length=MAX_DOCUMENT_BYTES // 8)]
+_Source = Annotated[str, Meta(min_length=1, max_length=MAX_SOURCE_CHARS)]
 
 
 class JsonSchema(Struct):

@@ -3,14 +3,14 @@
 import struct
 import time
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.json import encode
 
 from gateway.api.body import take
 from gateway.api.openai.conversation import Conversation, chat_prompt
-from gateway.api.openai.request import Int32, QueuedRequest
+from gateway.api.openai.request import Prompts, QueuedRequest, listed_prompts
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.order import Order
 from gateway.api.reply import Reply
@@ -19,7 +19,7 @@ from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from gateway.queue.usage import Usage
 from shared.errors import invalid
-from shared.prompts import Prompt, TextPrompt, TokenPrompt
+from shared.prompts import Prompt
 from shared.sampling import Pooling
 
 MAX_INPUTS = 2048  # OpenAI's
@@ -34,7 +34,7 @@ class PoolingRequest(QueuedRequest, kw_only=True):
 
 
 class _Inputs(Struct):
-    input: str | Annotated[list[Int32 | str | list[Int32]], Meta(min_length=1)]
+    input: Prompts
     add_special_tokens: bool = True
 
 
@@ -44,7 +44,8 @@ async def take_inputs(fields: dict[str, Any], service: Service, model: str) -> l
     if "messages" in fields and "input" in fields:
         raise invalid("input", "Give `input` or `messages`, not both.")
     if chats := _chats_in(fields.get("messages") or fields.get("input")):
-        check_count("messages", len(chats))
+        if len(chats) > MAX_INPUTS:
+            raise invalid("messages", f"`messages` may list at most {MAX_INPUTS} items.")
         fields.pop("input", None)
         fields.setdefault("add_generation_prompt", False)
         bodies = [take({**fields, "messages": chat}, Conversation) for chat in chats]
@@ -52,35 +53,11 @@ async def take_inputs(fields: dict[str, Any], service: Service, model: str) -> l
             fields.pop(name, None)
         return [await chat_prompt(body, service, model) for body in bodies]
     body = take(fields, _Inputs)
-    items = [body.input] if isinstance(body.input, str) else body.input
-    if ids := [item for item in items if isinstance(item, int)]:
-        if len(ids) < len(items):
-            raise invalid("input", "`input` mixes token ids with whole inputs.")
-        return [TokenPrompt(ids)]
-    check_count("input", len(items))
-    return [
-        TokenPrompt(item)
-        if isinstance(item, list)
-        else TextPrompt(str(item), body.add_special_tokens)
-        for item in items
-    ]
-
-
-def check_count(field: str, count: int) -> None:
-    if count > MAX_INPUTS:
-        raise invalid(field, f"`{field}` may list at most {MAX_INPUTS} items.")
+    return listed_prompts("input", body.input, body.add_special_tokens, MAX_INPUTS)
 
 
 def pooled(order: Order, pooling: Pooling, present: Present) -> Reply:
-    sampling = order.sampling({**order.body.options(), "pooling": pooling})
-    generation = Generation(
-        order.service.dispatcher,
-        order.claim,
-        order.prompts,
-        sampling,
-        jobs_per_prompt=1,
-        streamed=False,
-    )
+    generation = order.generation(Generation, {**order.body.options(), "pooling": pooling})
     header = {"id": order.request_id, "created": int(time.time()), "model": order.model}
     return Reply(generation, _Encoder(generation, header, present))
 

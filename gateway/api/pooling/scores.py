@@ -76,13 +76,11 @@ async def rerank(caller: Caller, fields: dict[str, Any]) -> Reply:
 
     def present(scores: list[float]) -> dict[str, Any]:
         best = sorted(range(len(scores)), key=lambda index: -scores[index])[: ranking.top_n or None]
-        results = [{"index": index, "relevance_score": scores[index]} for index in best]
-        if not ranking.return_documents:
-            return {"results": results}
-        texts = [{"document": {"text": documents[index]}} for index in best]
-        return {
-            "results": [{**result, **text} for result, text in zip(results, texts, strict=True)]
-        }
+        results = []
+        for index in best:
+            shown = {"document": {"text": documents[index]}} if ranking.return_documents else {}
+            results.append({"index": index, "relevance_score": scores[index], **shown})
+        return {"results": results}
 
     return await _scored(caller, fields, [ranking.query], documents, present)
 

@@ -1,5 +1,6 @@
 """POST /generate/: many prompts in, and the ids of their answers out."""
 
+from itertools import zip_longest
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -11,6 +12,7 @@ from gateway.api.caller import Caller
 from gateway.api.images import decode_image
 from gateway.api.openai.request import SamplingRequest
 from gateway.api.openai.ruled_out import refuse_disabled
+from gateway.api.openai.structured import MAX_SOURCE_CHARS
 from gateway.api.order import Order, check_copies
 from gateway.api.reply import Reply
 from gateway.api.rl.weights import sync_of
@@ -25,7 +27,6 @@ from shared.prompts import Prompt, TextPrompt
 from shared.sampling import Grammar
 
 MAX_SEQUENCES = 32_768  # the queue's own limit holds too
-MAX_REGEX_CHARS = 2**17
 
 
 class Rollout(Struct):
@@ -33,7 +34,7 @@ class Rollout(Struct):
 
     prompts: Annotated[list[str], Meta(min_length=1)]
     images: list[str | None] = []
-    guided_decoding_regex: Annotated[str, Meta(max_length=MAX_REGEX_CHARS)] = ""
+    guided_decoding_regex: Annotated[str, Meta(max_length=MAX_SOURCE_CHARS)] = ""
     generation_kwargs: dict[str, Any] = {}
 
 
@@ -56,14 +57,7 @@ async def generate(service: Service, caller: Caller, request: Request) -> Reply:
         raise RequestError.of(staleness)
     prompts = _prompts(rollout, body.n, dispatcher.require_engine())
     order = Order(caller, service, service.name, caller.request_id, body, prompts, body.n)
-    generation = Generation(
-        dispatcher,
-        order.claim,
-        prompts,
-        order.sampling(options),
-        jobs_per_prompt=body.n,
-        streamed=False,
-    )
+    generation = order.generation(Generation, options)
     return Reply(generation, _Encoder(generation))
 
 
@@ -73,9 +67,7 @@ def _prompts(rollout: Rollout, n: int, engine: Capabilities) -> list[Prompt]:
     if any(rollout.images) and "images" not in engine.options:
         raise unsupported("images", f"This model on the {engine.engine} engine takes no `images`.")
     prompts: list[Prompt] = []
-    for text, image in zip(
-        rollout.prompts, rollout.images or [None] * len(rollout.prompts), strict=True
-    ):
+    for text, image in zip_longest(rollout.prompts, rollout.images):
         images = [decode_image("images", image)] if image else []
         check_copies("images", sum(len(image.data) for image in images), n)
         prompts.append(TextPrompt(text, images=images))
