@@ -8,6 +8,7 @@ import time
 
 from gateway.api.options import warn_of_dropped_defaults
 from gateway.api.service import Service
+from gateway.settings import ServeSettings
 from shared.capabilities import Capabilities
 
 log = logging.getLogger("headrace")
@@ -15,7 +16,7 @@ log = logging.getLogger("headrace")
 PROGRESS_SECONDS = 15
 
 
-async def announce(url: str | None, services: list[Service], needs_key: bool) -> None:
+async def announce(url: str | None, services: list[Service], settings: ServeSettings) -> None:
     started = time.monotonic()
     loading = {service.pool.first_ready: service for service in services}
     models = ", ".join(service.pool.settings.engine.model for service in services)
@@ -38,9 +39,10 @@ async def announce(url: str | None, services: list[Service], needs_key: bool) ->
             *(service.name, seconds, engine.engine, engine.max_model_len, engine.max_num_seqs),
         )
         if is_first and url:
-            key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
+            key = ' -H "Authorization: Bearer $API_KEY"' if settings.keys else ""
             curl = _curl(url, service.name, engine) + key
-            print(f"\nHeadrace is ready at {url}/v1\n\n  {curl}\n", flush=True)
+            page = f", with a page at {url}/" if settings.has_page else ""
+            print(f"\nHeadrace is ready at {url}/v1{page}\n\n  {curl}\n", flush=True)
 
 
 def _curl(url: str, name: str, engine: Capabilities) -> str:

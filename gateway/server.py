@@ -70,7 +70,7 @@ class Server:
         await self._desk.resume()
         url = None if self._is_private else self.url
         collector = asyncio.create_task(collect_garbage())
-        announcer = asyncio.create_task(announce(url, services, bool(self._settings.keys)))
+        announcer = asyncio.create_task(announce(url, services, self._settings))
         workers = asyncio.create_task(run_pools([service.pool for service in services]))
         http = asyncio.create_task(connections.serve(self._listener.socket))
         drain = asyncio.create_task(self._drain())

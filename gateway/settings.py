@@ -115,3 +115,5 @@ class ServeSettings:
     idempotency_timeout: float
     max_idempotency_bytes: int
     log_level: str
+    has_page: bool
+    has_openapi: bool

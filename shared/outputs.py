@@ -53,3 +53,4 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     prompt_logprobs: list[Position] | None = None
     is_preempted: bool = False  # the job lost its slot, and is the front's to send again
     vector: bytes | None = None  # all that a pooling job gives: little-endian float32
+    reasoning_tokens: int = 0  # with `reasoning`: how many tokens the answer had by its end

@@ -22,11 +22,15 @@ class AnswerParser:
         self._tools = tools
         self._reader = CallReader()
         self._has_called = False
+        self._tokens = 0
 
     def read(self, text: str, token: int, output: Output) -> None:
         last = output.finish is not None
         parsed = self._parser.push(text, token, last) if self._parser else Parsed(text)
-        output.reasoning += parsed.reasoning
+        self._tokens += 1
+        if parsed.reasoning:
+            output.reasoning += parsed.reasoning
+            output.reasoning_tokens = self._tokens
         if (tools := self._tools) is None:
             output.text += parsed.content
             return

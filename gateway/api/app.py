@@ -12,10 +12,10 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from gateway.api import admin, metrics, probes, status, token_level, tokenizer
+from gateway.api.anthropic import messages
 from gateway.api.batches import batches, files
 from gateway.api.batches.owner import KeyOwner
 from gateway.api.caller import Caller
-from gateway.api.errors import error_response
 from gateway.api.gate import RATE_LIMIT_HEADERS, Gate
 from gateway.api.generating import GENERATING_ROUTES
 from gateway.api.idempotency.routes import retriable
@@ -23,7 +23,11 @@ from gateway.api.idempotency.store import KeyStore
 from gateway.api.keyring import Keyring
 from gateway.api.local_guard import LocalGuard
 from gateway.api.openai import models
+from gateway.api.openapi.document import describe
+from gateway.api.page import PAGE_FILES, page_file
+from gateway.api.refusal import refusal
 from gateway.api.request_id import RequestId
+from gateway.api.responses import routes as responses
 from gateway.api.rl import rollouts, weights
 from gateway.api.service import Service
 from gateway.api.unread_body import DiscardUnreadBody
@@ -37,6 +41,10 @@ _Route = tuple[str, str, _Endpoint]
 ROUTES: list[_Route] = [
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.retrieve_model),
+    ("GET", "/v1/responses/{id}", responses.retrieve_response),
+    ("DELETE", "/v1/responses/{id}", responses.delete_response),
+    ("POST", "/v1/responses/{id}/cancel", responses.cancel_response),
+    ("POST", "/v1/messages/count_tokens", messages.count_tokens),
     ("POST", "/tokenize", tokenizer.tokenize),
     ("POST", "/detokenize", tokenizer.detokenize),
     ("GET", "/tokenizer_info", tokenizer.tokenizer_info),
@@ -44,7 +52,6 @@ ROUTES: list[_Route] = [
     ("POST", "/abort", token_level.abort),
     ("POST", "/admin/restart", admin.restart),
     ("GET", "/metrics", metrics.metrics),
-    ("GET", "/status", status.status),
     ("GET", "/live", probes.live),
     ("GET", "/health", probes.health),
     ("GET", "/version", probes.version),
@@ -59,6 +66,7 @@ BATCH_ROUTES = [
     ("GET", "/v1/batches", batches.list_batches),
     ("GET", "/v1/batches/{id}", batches.retrieve_batch),
     ("POST", "/v1/batches/{id}/cancel", batches.cancel_batch),
+    ("GET", "/status", status.status),
 ]
 RL_ROUTES = [
     ("GET", "/health/", weights.health),
@@ -88,7 +96,7 @@ def create_app(
 
     async def call(endpoint: _Endpoint, request: Request) -> Response:
         key, request_id = request.scope["key"], request.scope["request_id"]
-        caller = Caller(services, keyring, key, request_id, settings.keep_alive_seconds)
+        caller = Caller(services, keyring, key, request_id, settings.keep_alive_seconds, answers)
         return await endpoint(caller, request)
 
     routes: list[_Route] = [
@@ -98,10 +106,17 @@ def create_app(
     routes += [(method, path, partial(endpoint, desk)) for method, path, endpoint in BATCH_ROUTES]
     if trained := next((service for service in services if service.weight_sync), None):
         routes += [(method, path, partial(handle, trained)) for method, path, handle in RL_ROUTES]
+    routes += ROUTES
+    if settings.has_page:
+        routes += [("GET", path, partial(page_file, name)) for path, name in PAGE_FILES.items()]
+    if settings.has_openapi:
+        listed = [(method, path) for method, path, _ in routes if not path.startswith("/page/")]
+        own = "GET", "/openapi.json"
+        routes.append((*own, partial(describe, (*listed, own))))
     app = Starlette(
         routes=[
             Route(path, partial(call, endpoint), methods=[method])
-            for method, path, endpoint in [*routes, *ROUTES]
+            for method, path, endpoint in routes
         ],
         exception_handlers={RequestError: _on_error, HTTPException: _on_error, 500: _on_error},
     )
@@ -125,11 +140,11 @@ async def _on_error(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         failure = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
         has_codes = request.scope["path"] in token_level.PATHS
-        return token_level.refusal(failure) if has_codes else error_response(failure)
+        return token_level.refusal(failure) if has_codes else refusal(request.scope, failure)
     code = ErrorCode.METHOD_NOT_ALLOWED if error.status_code == 405 else ErrorCode.ROUTE_NOT_FOUND
     route = f"{request.method} {request.scope['path'][:200]}"
     needs_flag = error.status_code == 404 and request.scope["path"] in (r[1] for r in RL_ROUTES)
     hint = " It comes with --enable-rl." if needs_flag else ""
-    response = error_response(Failure(code, f"This server has no route {route}.{hint}"))
+    response = refusal(request.scope, Failure(code, f"This server has no route {route}.{hint}"))
     response.headers.update(error.headers or {})
     return response

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
+from gateway.api.idempotency.store import KeyStore
 from gateway.api.keyring import Key, Keyring
 from gateway.api.service import Service
 from gateway.queue.tenant import Claim, Tenant
@@ -12,7 +13,7 @@ from shared.errors import ErrorCode, RequestError, invalid, unsupported
 MAX_NAME_LENGTH = 1024
 
 _ROUTES = {
-    "completion": "/v1/chat/completions, /v1/completions, /generate",
+    "completion": "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /generate",
     "embed": "/v1/embeddings",
     "classify": "/classify",
     "score": "/score, /rerank",
@@ -26,6 +27,7 @@ class Caller:
     key: Key
     request_id: str
     keep_alive_seconds: float
+    answers: KeyStore | None = None  # a batch's rows have their own files
 
     @property
     def models(self) -> dict[str, Service]:

@@ -42,6 +42,13 @@ _STATUS = {
 _RETRY_AFTER_SECONDS = {429: 1, 503: 5}
 
 
+class Error(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    code: ErrorCode
+
+
 def status_of(failure: Failure) -> int:
     return _STATUS[failure.code]
 
@@ -49,12 +56,8 @@ def status_of(failure: Failure) -> int:
 def error_body(failure: Failure, **beside: object) -> bytes:
     status = status_of(failure)
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    error = {
-        "message": failure.message,
-        "type": "rate_limit_error" if status == 429 else kind,
-        "param": failure.param,
-        "code": failure.code,
-    }
+    kind = "rate_limit_error" if status == 429 else kind
+    error = Error(failure.message, kind, failure.param, failure.code)
     return msgspec.json.encode({"error": error, **beside})
 
 
@@ -64,7 +67,11 @@ def retry_headers(failure: Failure) -> dict[str, str]:
 
 
 def error_response(failure: Failure, **beside: object) -> Response:
-    status, body = status_of(failure), error_body(failure, **beside)
+    return failure_response(failure, error_body(failure, **beside))
+
+
+def failure_response(failure: Failure, body: bytes) -> Response:
+    status = status_of(failure)
     response = Response(body, status, retry_headers(failure), media_type="application/json")
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"

@@ -7,12 +7,13 @@ from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.api.errors import error_response
 from gateway.api.keyring import Key, Keyring
+from gateway.api.page import PAGE_FILES
+from gateway.api.refusal import refusal
 from gateway.queue.tenant import Tenant
 from shared.errors import ErrorCode, Failure
 
-PUBLIC_PATHS = frozenset({"/live", "/health", "/health/", "/version"})
+PUBLIC_PATHS = frozenset({"/live", "/health", "/health/", "/version", *PAGE_FILES})
 ADMIN_PATHS = frozenset(
     {"/admin/restart", "/generate/", "/get_world_size/", "/reset_prefix_cache/"}
     | {"/init_communicator/", "/update_named_param/", "/close_communicator/"}
@@ -45,7 +46,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         key = self._judge(scope)
         if isinstance(key, Failure):
-            await error_response(key)(scope, receive, send)
+            await refusal(scope, key)(scope, receive, send)
             return
         scope["key"] = key
         if key.tenant.buckets():
@@ -62,7 +63,7 @@ class Gate:
         return key if isinstance(key, Failure) else Failure(ErrorCode.FORBIDDEN, objection)
 
     def _identify(self, scope: Scope) -> Key | Failure:
-        refusal = _NO_KEY
+        failure = _NO_KEY
         for name, value in scope["headers"]:
             if name == b"x-api-key" or (
                 name == b"authorization" and value[:7].lower() == b"bearer "
@@ -71,8 +72,8 @@ class Gate:
                     (value if name == b"x-api-key" else value[7:]).strip()
                 ):
                     return key
-                refusal = _WRONG_KEY
-        return refusal
+                failure = _WRONG_KEY
+        return failure
 
     def _objection_to_address(self, scope: Scope) -> str | None:
         address = ip_address(scope["client"][0])

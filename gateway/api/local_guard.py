@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.api.errors import error_response
+from gateway.api.refusal import refusal
 from shared.errors import ErrorCode, Failure
 
 
@@ -28,7 +28,7 @@ class LocalGuard:
                     f"The {name.decode().title()} header names another machine, and this server "
                     "is for local clients only. See its --host and --allowed-origins flags."
                 )
-                app = error_response(Failure(ErrorCode.FORBIDDEN, message))
+                app = refusal(scope, Failure(ErrorCode.FORBIDDEN, message))
         await app(scope, receive, send)
 
 

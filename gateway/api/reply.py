@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.caller import Caller
-from gateway.api.keep_alive import KeepAlive
+from gateway.api.keep_alive import COMMENT, KeepAlive
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from gateway.queue.usage import Usage
@@ -114,6 +114,7 @@ class Stream(Reply):
 
 class EventStream(Stream):
     content_type = b"text/event-stream; charset=utf-8"
+    filler = COMMENT
 
     def __init__(
         self, generation: Generation, encoder: StreamEncoder, keep_alive_seconds: float
@@ -122,7 +123,7 @@ class EventStream(Stream):
         self._keep_alive_seconds = keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        keep_alive = KeepAlive(send, self._keep_alive_seconds)
+        keep_alive = KeepAlive(send, self._keep_alive_seconds, self.filler)
         try:
             await super().__call__(scope, receive, keep_alive.send)
         finally:

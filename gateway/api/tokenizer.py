@@ -52,7 +52,7 @@ async def tokenize(caller: Caller, request: Request) -> Response:
         body = convert(fields, TokenizeText)
         prompt = TextPrompt(body.prompt, body.add_special_tokens)
     context = service.dispatcher.require_engine().max_model_len
-    answer = await _ask(caller, service, Tokenize(prompt, body.return_token_strs))
+    answer = await ask_tokenizer(caller, service, Tokenize(prompt, body.return_token_strs))
     ids = answer.ids
     return _json(count=len(ids), max_model_len=context, tokens=ids, token_strs=answer.names)
 
@@ -63,7 +63,7 @@ async def detokenize(caller: Caller, request: Request) -> Response:
     engine = service.dispatcher.require_engine()
     for token in (min(body.tokens, default=0), max(body.tokens, default=0)):
         engine.check_token_id("tokens", token)
-    return _json(prompt=(await _ask(caller, service, Detokenize(body.tokens))).text)
+    return _json(prompt=(await ask_tokenizer(caller, service, Detokenize(body.tokens))).text)
 
 
 async def tokenizer_info(caller: Caller, request: Request) -> Response:
@@ -73,7 +73,7 @@ async def tokenizer_info(caller: Caller, request: Request) -> Response:
     return _json(**{**info, "chat_template": template})
 
 
-async def _ask(caller: Caller, service: Service, question: Question) -> Answer:
+async def ask_tokenizer(caller: Caller, service: Service, question: Question) -> Answer:
     events: asyncio.Queue[Event] = asyncio.Queue()
     service.dispatcher.admit(claim := caller.claim(), 1)
     try:

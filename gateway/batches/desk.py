@@ -77,6 +77,10 @@ class Desk:
             run.cancel()
         return batch
 
+    @property
+    def unfinished(self) -> list[Batch]:
+        return [run.batch for run in self._runs.values()]
+
     def trouble_of(self, batch: Batch) -> Problem | None:
         run = self._runs.get(batch.id)
         return run.trouble if run and not batch.has_ended else None

@@ -63,6 +63,7 @@ class Ledger:
             stored.input_tokens + sum(usage.prompt_tokens for usage in usages),
             stored.cached_tokens + sum(usage.cached_tokens for usage in usages),
             stored.output_tokens + sum(usage.generated_tokens for usage in usages),
+            stored.reasoning_tokens + sum(usage.reasoning_tokens for usage in usages),
         )
         return Entry(b"".join(output), b"".join(errors), progress)
 

@@ -80,6 +80,7 @@ class Progress(Struct, frozen=True):
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class Batch(Struct, frozen=True, kw_only=True):

@@ -73,6 +73,11 @@ class Run:
         self._trouble: Problem | None = None
 
     @property
+    def batch(self) -> Batch:
+        """As it was last stored."""
+        return self._batch
+
+    @property
     def trouble(self) -> Problem | None:
         """Why it stands still."""
         outage = self._feeder and self._feeder.outage

@@ -74,6 +74,8 @@ def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) ->
         idempotency_timeout=args.idempotency_timeout,
         max_idempotency_bytes=args.max_idempotency_bytes,
         log_level=args.log_level,
+        has_page=not args.disable_page,
+        has_openapi=not args.disable_fastapi_docs,
     )
 
 

@@ -21,6 +21,7 @@ COMMON_ENGINE_FLAGS = {
 # The others can differ between the models of a config file.
 SERVER_FLAGS = {
     *("config", "host", "port", "state-dir", "log-level", "uvicorn-log-level"),
+    *("disable-page", "disable-fastapi-docs"),
     *("api-key", "admin-key", "admin-networks", "sse-keep-alive-interval"),
     *("shutdown-timeout", "send-timeout", "idempotency-timeout", "max-idempotency-bytes"),
     *("max-batch-rows", "max-file-bytes", "max-storage-bytes"),
@@ -80,6 +81,8 @@ def _add_server(add: Any) -> None:
     )
     levels = ["debug", "info", "warning", "error"]
     add("--log-level", type=str.lower, choices=levels, default="info", help="default: %(default)s")
+    add("--disable-page", **_SWITCH, help="serve no page at /")
+    add("--disable-fastapi-docs", **_SWITCH, help="serve no /openapi.json")
 
 
 def _add_engine(add: Any) -> None:
@@ -182,7 +185,7 @@ def _add_reliability(add: Any) -> None:
         type=values.size,
         default="256M",
         metavar="N",
-        help="memory for answers that are kept for retries (default: %(default)s)",
+        help="memory for stored responses, and answers kept for retries (default: %(default)s)",
     )
 
 

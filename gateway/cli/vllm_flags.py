@@ -11,7 +11,7 @@ from shared.errors import StartError
 _HARMLESS_SWITCHES = (
     *("enable-prompt-tokens-details", "enable-tokenizer-info-endpoint", "enable-log-deltas"),
     *("disable-uvicorn-access-log", "disable-log-stats", "disable-log-requests"),
-    *("disable-fastapi-docs", "disable-frontend-multiprocessing", "log-error-stack"),
+    *("disable-frontend-multiprocessing", "log-error-stack"),
     "enable-request-id-headers",
 )
 _HARMLESS_VALUES = ("disable-access-log-for-endpoints",)

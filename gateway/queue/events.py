@@ -48,6 +48,7 @@ def merge(outputs: list[Output]) -> Output:
         calls=[call for output in outputs for call in output.calls or ()] or None,
         logprobs=[place for output in outputs for place in output.logprobs or ()] or None,
         prompt_logprobs=first.prompt_logprobs,
+        reasoning_tokens=max([output.reasoning_tokens for output in outputs]),
     )
 
 

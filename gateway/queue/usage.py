@@ -7,3 +7,4 @@ class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    reasoning_tokens: int = 0

@@ -1,9 +1,9 @@
 """/v1/batches."""
 
 import re
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Struct, field
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -17,25 +17,25 @@ from gateway.api.batches.listing import (
 from gateway.api.body import convert, read_fields
 from gateway.api.caller import Caller
 from gateway.api.generating import GENERATING_ROUTES
+from gateway.api.openai.request import Metadata
 from gateway.batches.desk import Desk
 from gateway.batches.records import Batch, Status, new_id, now
 from gateway.batches.store import Store
 from shared.errors import invalid
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-_Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
 
 
-class _Creation(Struct):
+class NewBatch(Struct):
     input_file_id: str
     endpoint: str
     completion_window: str = "24h"
-    metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
+    metadata: Metadata | None = None
     output_expires_after: ExpiresAfter = field(default_factory=ExpiresAfter)
 
 
 async def create_batch(desk: Desk, caller: Caller, request: Request) -> Response:
-    body = convert(await read_fields(request), _Creation)
+    body = convert(await read_fields(request), NewBatch)
     if body.endpoint not in GENERATING_ROUTES:
         raise invalid("endpoint", f"`endpoint` must be one of {', '.join(GENERATING_ROUTES)}.")
     created_at = now()
@@ -72,6 +72,11 @@ async def cancel_batch(desk: Desk, caller: Caller, request: Request) -> Response
     return json_response(_shown(desk, batch))
 
 
+def request_counts(batch: Batch) -> dict[str, int]:
+    output, errors = batch.progress.output, batch.progress.errors
+    return {"total": batch.total, "completed": output.rows, "failed": errors.rows}
+
+
 def _seconds(window: str) -> int:
     found = re.fullmatch(r"([0-9]{1,9}) ?([smhd])", window.strip().lower())
     if not found or not 0 < (seconds := int(found[1]) * _UNIT_SECONDS[found[2]]) <= MAX_SECONDS:
@@ -98,12 +103,12 @@ def _shown(desk: Desk, batch: Batch) -> dict[str, Any]:
         "created_at": batch.created_at,
         "expires_at": batch.expires_at,
         **{f"{s}_at": batch.times.get(s) for s in Status if s != Status.VALIDATING},
-        "request_counts": {"total": batch.total, "completed": output.rows, "failed": errors.rows},
+        "request_counts": request_counts(batch),
         "usage": {
             "input_tokens": progress.input_tokens,
             "input_tokens_details": {"cached_tokens": progress.cached_tokens},
             "output_tokens": progress.output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},  # they are not counted apart
+            "output_tokens_details": {"reasoning_tokens": progress.reasoning_tokens},
             "total_tokens": progress.input_tokens + progress.output_tokens,
         },
         "metadata": batch.metadata,

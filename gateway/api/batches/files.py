@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from typing import Any, BinaryIO, Literal
 from urllib.parse import quote
 
-from msgspec import Struct
+from msgspec import Struct, field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
@@ -25,9 +25,9 @@ MAX_LISTED = 10_000
 DOWNLOAD_PIECE_BYTES = 256 * 1024
 
 
-class _Fields(Struct):
+class FileFields(Struct):
     purpose: Literal["batch"]
-    expires_after: ExpiresAfter
+    expires_after: ExpiresAfter = field(default_factory=ExpiresAfter)
 
 
 async def upload_file(desk: Desk, caller: Caller, request: Request) -> Response:
@@ -98,7 +98,7 @@ async def _find(desk: Desk, caller: Caller, request: Request) -> File:
     return await storage.call(Store.file, caller.key.owner, request.path_params["id"])
 
 
-def _read_fields(raw: dict[str, bytes]) -> _Fields:
+def _read_fields(raw: dict[str, bytes]) -> FileFields:
     text = {name: value.decode(errors="replace").strip() for name, value in raw.items()}
     if text.get("purpose") != "batch":
         raise invalid(
@@ -106,7 +106,7 @@ def _read_fields(raw: dict[str, bytes]) -> _Fields:
         )
     names = ExpiresAfter.__struct_fields__
     expiry = {name: value for name in names if (value := text.get(f"expires_after[{name}]"))}
-    return convert({"purpose": "batch", "expires_after": expiry}, _Fields)
+    return convert({"purpose": "batch", "expires_after": expiry}, FileFields)
 
 
 def _shown(file: File) -> dict[str, Any]:

@@ -20,15 +20,15 @@ class ExpiresAfter(Struct):
     anchor: Literal["created_at"] = "created_at"
 
 
-class _Paging(Struct):
+class Paging(Struct):
     after: str | None = None
     limit: Annotated[int, Meta(ge=1)] | None = None
     order: Literal["asc", "desc"] = "desc"
 
 
 def page_of(request: Request, default_limit: int, max_limit: int) -> Page:
-    names = _Paging.__struct_fields__
-    paging = convert({n: v for n in names if (v := request.query_params.get(n))}, _Paging)
+    names = Paging.__struct_fields__
+    paging = convert({n: v for n in names if (v := request.query_params.get(n))}, Paging)
     if (limit := paging.limit or default_limit) > max_limit:
         raise invalid("limit", f"`limit` may be at most {max_limit}.")
     return Page(paging.after, limit, paging.order == "asc")

@@ -16,6 +16,7 @@ PIECE_BYTES = 64 * 1024
 @dataclass(eq=False)
 class Reader:
     position: int = 0
+    wants_ids: bool = True
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -52,9 +53,12 @@ class Recording:
             return piece
         found = self._data.find(_EVENT_END, start + PIECE_BYTES)
         end = None if found < 0 else found + len(_EVENT_END)
-        events = bytes(self._data[start:end]).split(_EVENT_END)
+        piece = bytes(self._data[start:end])
+        if not reader.wants_ids:
+            reader.position += len(piece)
+            return piece
         named = []
-        for event in events[:-1]:
+        for event in piece.split(_EVENT_END)[:-1]:
             reader.position += len(event) + len(_EVENT_END)
             named.append(b"id: %b-%d\n%b\n\n" % (self._name.encode(), reader.position, event))
         return b"".join(named)
@@ -66,6 +70,10 @@ class Recording:
         position = int(place)
         is_an_end = position <= self.length and self._data.endswith(_EVENT_END, 0, position)
         return position if is_an_end else None
+
+    def position_after_text(self, text: bytes) -> int | None:
+        found = self._data.find(text)
+        return None if found < 0 else found + len(text)
 
     def leave(self, reader: Reader) -> None:
         self.readers.remove(reader)

@@ -1,8 +1,9 @@
-"""The answers that wait for a retry, bounded in bytes and in time."""
+"""Answers that wait for a retry, and stored responses, within one limit of bytes."""
 
 import asyncio
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from gateway.api.idempotency.recording import Recording
 from shared.errors import ErrorCode, RequestError
@@ -13,8 +14,11 @@ ENTRY_BYTES = 4096
 
 @dataclass(eq=False)
 class Entry:
+    # Such a one is made whether or not anyone reads it, and then kept until its room is needed.
+    is_lasting: ClassVar[bool] = False
+
     key: str
-    fingerprint: bytes
+    fingerprint: bytes = b""
     recording: Recording = field(default_factory=Recording)
     size: int = 0
     maker: asyncio.Task[None] | None = None
@@ -37,15 +41,19 @@ class KeyStore:
             raise RequestError(ErrorCode.IDEMPOTENCY_CONFLICT, message)
         return entry
 
-    def create(self, key: str, fingerprint: bytes) -> Entry:
-        self._entries[key] = entry = Entry(key, fingerprint)
-        if not self.grow(entry, ENTRY_BYTES):
+    def use(self, key: str) -> Entry | None:
+        if key in self._sent:
+            self._sent.move_to_end(key)
+        return self._entries.get(key)
+
+    def add(self, entry: Entry, size: int, instead: str) -> None:
+        self._entries[entry.key] = entry
+        if not self.grow(entry, ENTRY_BYTES + size):
             raise RequestError(
                 ErrorCode.QUEUE_FULL,
-                f"Answers that wait for a retry take up all of {self._max_bytes} bytes. Try again "
-                "later, or without an `Idempotency-Key`.",
+                f"Answers that are yet to be read leave no room in {self._max_bytes} bytes. Try "
+                f"again later, or {instead}.",
             )
-        return entry
 
     def holds(self, entry: Entry) -> bool:
         return self._entries.get(entry.key) is entry
@@ -54,9 +62,10 @@ class KeyStore:
         """If there is no room, the entry loses its key, and only clients it has can read on."""
         if not self.holds(entry):
             return False
-        while self._bytes + size > self._max_bytes and self._sent:
+        fits_alone = entry.size + size <= self._max_bytes
+        while fits_alone and self._bytes + size > self._max_bytes and self._sent:
             self.forget(next(iter(self._sent.values())))
-        if self._bytes + size > self._max_bytes:
+        if self._bytes + size > self._max_bytes or not self.holds(entry):
             self.forget(entry)
             return False
         entry.size += size
@@ -75,17 +84,27 @@ class KeyStore:
             entry.expiry.cancel()
             entry.expiry = None
 
+    def on_made(self, entry: Entry) -> None:
+        entry.maker = None
+        if entry.is_lasting:
+            self.on_departure(entry, has_all=False)
+
     def on_departure(self, entry: Entry, has_all: bool) -> None:
         if has_all and self.holds(entry):
             self._sent[entry.key] = entry
-        if entry.recording.readers:
+        is_settled = entry.is_lasting and (entry.maker or entry.key in self._sent)
+        if entry.recording.readers or is_settled:
             return
+        self.on_arrival(entry)
         if self.holds(entry):
             entry.expiry = asyncio.get_running_loop().call_later(self._timeout, self._end, entry)
         else:
             self._end(entry)
 
     def _end(self, entry: Entry) -> None:
+        if entry.is_lasting and self.holds(entry):
+            self._sent[entry.key] = entry
+            return
         self.forget(entry)
         if entry.maker:
             entry.maker.cancel()

@@ -63,18 +63,24 @@ def _options(body: ChatRequest, prompt: ChatPrompt, service: Service, model: str
         options["logprobs"] = body.top_logprobs
     elif body.top_logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
+    if body.use_beam_search and prompt.tools and prompt.tools.mode != "none":
+        raise unsupported("tools", "`tools` cannot be used with `use_beam_search`.")
+    add_chat_options(options, prompt, service, model)
+    return options
+
+
+def add_chat_options(
+    options: dict[str, Any], prompt: ChatPrompt, service: Service, model: str
+) -> None:
+    """Those that follow from the model's profile and the chat's tools."""
     if stops := service.settings.chat.profiles.for_name(model).stop:
         options["stop"] = [*options.get("stop", ()), *stops]
-    if prompt.tools and prompt.tools.mode != "none":
-        if body.use_beam_search:
-            raise unsupported("tools", "`tools` cannot be used with `use_beam_search`.")
-        # A forced call has no content, so a format for the content has nothing to hold.
-        if grammar := forcing_grammar(prompt.tools):
-            if "grammar" in options and options["grammar"].field == "structured_outputs":
-                message = "`structured_outputs` cannot be used with a forced tool call."
-                raise invalid("structured_outputs", message)
-            options["grammar"] = grammar
-    return options
+    # A forced call has no content, so a format for the content has nothing to hold.
+    if prompt.tools and (grammar := forcing_grammar(prompt.tools)):
+        if "grammar" in options and options["grammar"].field == "structured_outputs":
+            message = "`structured_outputs` cannot be used with a forced tool call."
+            raise invalid("structured_outputs", message)
+        options["grammar"] = grammar
 
 
 class ChatEncoder(ChoiceEncoder):

@@ -48,6 +48,7 @@ class ChoiceEncoder(ABC):
         self._token_name = logprobs.token_id if as_ids else logprobs.token_text
         self._tokens_sent: dict[int, int] = {}  # by choice
         self._cached_tokens = 0
+        self._reasoning_tokens: dict[int, int] = {}
 
     @abstractmethod
     def content(self, index: int, output: Output, is_first: bool) -> Json:
@@ -99,7 +100,8 @@ class ChoiceEncoder(ABC):
 
     def usage(self) -> Usage:
         generated = sum(self._tokens_sent.values())
-        return Usage(self._generation.prompt_tokens, self._cached_tokens, generated)
+        reasoning = sum(self._reasoning_tokens.values())
+        return Usage(self._generation.prompt_tokens, self._cached_tokens, generated, reasoning)
 
     def _choice(self, delta: Delta) -> Json | None:
         """None for tokens that the client would see no trace of."""
@@ -108,6 +110,8 @@ class ChoiceEncoder(ABC):
         self._tokens_sent[index] = (sent or 0) + len(output.token_ids)
         if sent is None and index % self._generation.choices_per_prompt == 0:
             self._cached_tokens += output.cached_tokens
+        if output.reasoning_tokens:
+            self._reasoning_tokens[index] = output.reasoning_tokens
         content = self.content(index, output, sent is None)
         has_news = (
             output.text or output.finish or output.logprobs or output.calls or output.reasoning
@@ -126,8 +130,11 @@ class ChoiceEncoder(ABC):
         return b"data: " + encode({**self._header, "object": self.chunk_object})[:-1] + b","
 
     def _usage(self) -> Json:
-        prompt, cached, generated = self.usage()
-        return {**_counts(prompt, generated), "prompt_tokens_details": {"cached_tokens": cached}}
+        prompt, cached, generated, reasoning = self.usage()
+        usage = {**_counts(prompt, generated), "prompt_tokens_details": {"cached_tokens": cached}}
+        if reasoning:
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
 
 
 def _counts(prompt: int, completion: int) -> Json:

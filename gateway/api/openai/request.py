@@ -19,6 +19,10 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Phrase = Annotated[str, Meta(max_length=256)]
 Phrases = Annotated[list[Phrase], Meta(max_length=32)]
 LogitBias = dict[Int32, Annotated[float, Meta(ge=-100, le=100)]]
+Metadata = Annotated[
+    dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]],
+    Meta(max_length=16),
+]
 Prompts = str | Annotated[list[Int32 | str | list[Int32]], Meta(min_length=1)]
 
 

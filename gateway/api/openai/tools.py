@@ -14,9 +14,11 @@ MAX_TOOLS = 512
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
+ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
+
 
 class Function(Struct, omit_defaults=True):
-    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None

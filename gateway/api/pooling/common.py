@@ -33,7 +33,7 @@ class PoolingRequest(QueuedRequest, kw_only=True):
     use_activation: bool | None = None
 
 
-class _Inputs(Struct):
+class Inputs(Struct):
     input: Prompts
     add_special_tokens: bool = True
 
@@ -52,7 +52,7 @@ async def take_inputs(fields: dict[str, Any], service: Service, model: str) -> l
         for name in Conversation.__struct_fields__:
             fields.pop(name, None)
         return [await chat_prompt(body, service, model) for body in bodies]
-    body = take(fields, _Inputs)
+    body = take(fields, Inputs)
     return listed_prompts("input", body.input, body.add_special_tokens, MAX_INPUTS)
 
 

@@ -1,0 +1,126 @@
+"""An answer as a message, or as the events that build one."""
+
+from typing import Any
+
+import msgspec
+from msgspec.json import encode
+
+from gateway.api.anthropic.errors import error_body
+from gateway.api.anthropic.prompt import Thinking, signature_for
+from gateway.api.turn.blocks import Block, BlockEncoder
+from gateway.queue.events import Delta
+from gateway.queue.generation import Generation
+from shared.errors import Failure
+
+PING = b'event: ping\ndata: {"type":"ping"}\n\n'
+
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessageEncoder(BlockEncoder):
+    def __init__(
+        self,
+        generation: Generation,
+        request_id: str,
+        model: str,
+        thinking: Thinking,
+        stop_sequences: list[str],
+    ) -> None:
+        super().__init__(generation, shows_reasoning=thinking.is_on)
+        self._request_id = request_id
+        self._model = model
+        self._hides_thinking = thinking.display == "omitted"
+        self._stop_sequences = stop_sequences
+
+    def whole(self, deltas: list[Delta]) -> bytes:
+        self.chunks(deltas)
+        return encode(self._message())
+
+    def opening(self) -> bytes:
+        return _event("message_start", message=self._message())
+
+    def closing(self) -> bytes:
+        last = _event("message_delta", delta=self._stop(), usage=self._usage())
+        return last + _event("message_stop")
+
+    def failure(self, failure: Failure) -> bytes:
+        return b"event: error\ndata: %b\n\n" % error_body(failure, self._request_id)
+
+    def _began(self, block: Block) -> bytes:
+        return _event("content_block_start", index=block.index, content_block=self._shown(block))
+
+    def _grew(self, block: Block, piece: str) -> bytes:
+        if block.kind == "reasoning" and self._hides_thinking:
+            return b""
+        return _delta(block, *_DELTAS[block.kind], piece)
+
+    def _ended(self, block: Block) -> bytes:
+        stop = _event("content_block_stop", index=block.index)
+        if block.kind != "reasoning":
+            return stop
+        return _delta(block, "signature_delta", "signature", self._shown(block)["signature"]) + stop
+
+    def _message(self) -> dict[str, Any]:
+        return {
+            "id": f"msg_{self._request_id}",
+            "type": "message",
+            "role": "assistant",
+            "model": self._model,
+            "content": list(map(self._shown, self._blocks)),
+            **self._stop(),
+            "usage": self._usage(),
+        }
+
+    def _shown(self, block: Block) -> dict[str, Any]:
+        text = block.text
+        if block.kind == "text":
+            return {"type": "text", "text": text}
+        if block.kind == "call":
+            arguments = _object(text)
+            return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+        shown, hidden = ("", text) if self._hides_thinking else (text, "")
+        return {"type": "thinking", "thinking": shown, "signature": text and signature_for(hidden)}
+
+    def _stop(self) -> dict[str, str | None]:
+        finish, reason, sequence = self._finish, None, None
+        if finish and finish.reason == "length":
+            plan = self._generation.plan_of(0)
+            is_cut = plan.max_tokens < (plan.sampling.max_tokens or 0)
+            reason = "model_context_window_exceeded" if is_cut else "max_tokens"
+        elif finish and self._calls:
+            reason = "tool_use"
+        elif finish and finish.stop_reason in self._stop_sequences:
+            reason, sequence = "stop_sequence", str(finish.stop_reason)
+        elif finish:
+            reason = "end_turn"
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _usage(self) -> dict[str, Any]:
+        usage = self.usage()
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.generated_tokens,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens},
+        }
+
+
+def _event(name: str, **fields: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **fields}))
+
+
+def _delta(block: Block, kind: str, field: str, piece: str) -> bytes:
+    return _event("content_block_delta", index=block.index, delta={"type": kind, field: piece})
+
+
+def _object(arguments: str) -> dict[str, msgspec.Raw]:
+    """Arguments that were cut off have no place in this API. The stop reason tells of them."""
+    try:
+        return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return {}

@@ -1,0 +1,106 @@
+"""Makes a reply into its entry's recording, and plays that to a client."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from gateway.api.idempotency.recording import Reader
+from gateway.api.idempotency.store import Entry, KeyStore
+from gateway.api.keep_alive import COMMENT_BETWEEN_IDS, KeepAlive
+from gateway.api.reply import EventStream, Reply
+from shared.errors import INTERNAL_FAULT, RequestError
+
+log = logging.getLogger("headrace")
+
+
+async def record(keys: KeyStore, entry: Entry, making_reply: Awaitable[Reply]) -> None:
+    recording = entry.recording
+
+    async def send(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            recording.head = message
+            recording.write(b"", is_last=False)
+            return
+        is_kept = keys.grow(entry, len(message["body"]))
+        recording.write(message["body"], is_last=not message.get("more_body"))
+        if not is_kept:
+            if not recording.readers:
+                raise asyncio.CancelledError
+            await recording.discard_when_read()
+
+    # A failure is not kept, so that a retry gets a new try.
+    try:
+        reply = await making_reply
+        recording.is_stream = isinstance(reply, EventStream)
+        if not await reply.send_to(send) and not entry.is_lasting:
+            keys.forget(entry)
+    except Exception as error:
+        if not isinstance(error, RequestError):
+            log.exception("A reply could not be made")
+        recording.refusal = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
+        recording.write(b"", is_last=True)
+        keys.forget(entry)
+    finally:
+        keys.on_made(entry)
+
+
+class Playback(Response):
+    def __init__(
+        self, keys: KeyStore, entry: Entry, position: int, keep_alive_seconds: float
+    ) -> None:
+        self._keep_alive_seconds = keep_alive_seconds
+        self._keys = keys
+        self._entry = entry
+        self._reader = Reader(position, wants_ids=not entry.is_lasting)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        leaving = asyncio.ensure_future(_disconnect(receive))
+        leaving.add_done_callback(lambda _: self._reader.has_news.set())
+        keep_alive = KeepAlive(send, self._keep_alive_seconds, COMMENT_BETWEEN_IDS)
+        try:
+            await self._attend(send, keep_alive.send, has_left=leaving.done)
+        finally:
+            keep_alive.stop()
+            leaving.cancel()
+
+    async def send_to(self, send: Send) -> bool:
+        return await self._attend(send, send, has_left=bool)
+
+    async def _attend(self, send: Send, send_stream: Send, has_left: Callable[[], bool]) -> bool:
+        entry, has_all = self._entry, False
+        entry.recording.readers.add(self._reader)
+        self._keys.on_arrival(entry)
+        try:
+            has_all = await self._play(send, send_stream, has_left)
+        finally:
+            entry.recording.leave(self._reader)
+            self._keys.on_departure(entry, has_all)
+        return has_all
+
+    async def _play(self, send: Send, send_stream: Send, has_left: Callable[[], bool]) -> bool:
+        recording, reader, has_begun = self._entry.recording, self._reader, False
+        while not has_left():
+            reader.has_news.clear()
+            if recording.head and not has_begun:
+                has_begun = True
+                send = send_stream if recording.is_stream else send
+                await send(recording.head)
+            elif reader.position < recording.length:
+                piece = recording.read(reader)
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            elif recording.refusal:
+                raise RequestError.of(recording.refusal)
+            elif recording.is_complete:
+                await send({"type": "http.response.body"})
+                return True
+            else:
+                await reader.has_news.wait()
+        return False
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,80 @@
+"""Replies to a request with `background: true`, whose job goes on without its client."""
+
+import asyncio
+import logging
+
+from starlette.types import Receive, Scope, Send
+
+from gateway.api.idempotency.playback import Playback, record
+from gateway.api.reply import EventStream, Reply
+from gateway.api.responses.encoder import ResponseEncoder
+from gateway.api.responses.stored import StoredResponse
+from gateway.queue.generation import Generation
+from gateway.queue.usage import Usage
+from shared.errors import INTERNAL_FAULT, Failure, RequestError
+
+log = logging.getLogger("headrace")
+
+
+class Receipt(Reply):
+    """The response as it stands once its prompt is accepted."""
+
+    def __init__(
+        self, generation: Generation, encoder: ResponseEncoder, stored: StoredResponse
+    ) -> None:
+        super().__init__(generation, encoder)
+        self._stored = stored
+        self._refusal: Failure | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.send_to(send)
+
+    async def whole(self) -> tuple[bytes, Usage]:
+        stored = self._stored
+        stored.maker = asyncio.create_task(self._make())
+        await stored.has_begun.wait()
+        if self._refusal:
+            raise RequestError.of(self._refusal)
+        return stored.body, self._encoder.usage()
+
+    async def _make(self) -> None:
+        stored = self._stored
+        try:
+            await super().whole()
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                log.exception("A response could not be made")
+            if not stored.has_begun.is_set():  # after that, the stored response tells of it
+                self._refusal = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
+        finally:
+            stored.has_begun.set()
+            stored.store.on_made(stored)
+
+
+class RecordedStream(EventStream):
+    """Its first client reads the recording, as any later one does."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        encoder: ResponseEncoder,
+        keep_alive_seconds: float,
+        stored: StoredResponse,
+    ) -> None:
+        super().__init__(generation, encoder, keep_alive_seconds)
+        self._live = EventStream(generation, encoder, keep_alive_seconds)
+        self._stored = stored
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._start()(scope, receive, send)
+
+    async def send_to(self, send: Send) -> bool:
+        return await self._start().send_to(send)
+
+    def _start(self) -> Playback:
+        async def reply() -> Reply:
+            return self._live
+
+        stored = self._stored
+        stored.maker = asyncio.create_task(record(stored.store, stored, reply()))
+        return Playback(stored.store, stored, 0, self._keep_alive_seconds)

@@ -1,0 +1,89 @@
+"""The items of `input`, and the conversation that they make."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from gateway.api.openai.conversation import ChatMessage
+from gateway.api.responses.tools import ResponseTool, flat_name
+from gateway.api.turn.history import History, Parts, image
+from shared.errors import invalid, unsupported
+
+_TEXTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+# What tools that are never offered here did, in a conversation that began on another server.
+_RECORD_ENDINGS = ("_call", "_output", "_list_tools", "_approval_request", "_approval_response")
+
+
+class ItemPart(Struct, omit_defaults=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: str | None = None
+
+
+class Item(Struct, omit_defaults=True):
+    type: str | None = None
+    id: str | None = None
+    role: Literal["user", "assistant", "system", "developer"] | None = None
+    content: str | list[ItemPart] | None = None
+    summary: list[ItemPart] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: str | dict[str, Any] | None = None
+    input: str | None = None
+    output: str | list[ItemPart] | dict[str, Any] | None = None
+    tools: list[ResponseTool] | None = None
+
+    @property
+    def is_reference(self) -> bool:
+        return self.type == "item_reference" or (self.type is self.role is None and bool(self.id))
+
+
+def messages_of(instructions: str | None, items: list[Item]) -> list[ChatMessage]:
+    history = History()
+    history.instruct(_parts(instructions))
+    for item in items:
+        match kind := item.type or "message":
+            case "message" if item.role in ("system", "developer"):
+                history.instruct(_parts(_needed(item, "content")))
+            case "message":
+                history.say(_needed(item, "role"), _parts(_needed(item, "content")))
+            case "reasoning":
+                texts = _parts(item.content or item.summary)
+                history.reason("\n".join(text for text in texts if isinstance(text, str)))
+            case "function_call":
+                history.call(_needed(item, "call_id"), _name(item), item.arguments or "")
+            case "custom_tool_call":
+                history.call(_needed(item, "call_id"), _name(item), {"input": item.input or ""})
+            case "function_call_output" | "custom_tool_call_output":
+                history.result(_needed(item, "call_id"), _parts(_needed(item, "output")))
+            case _ if kind != "additional_tools" and not kind.endswith(_RECORD_ENDINGS):
+                raise unsupported("input", f"{kind[:80]!r} items in `input` are not supported.")
+    return history.messages()
+
+
+def _parts(content: str | list[ItemPart] | dict[str, Any] | None) -> Parts:
+    if isinstance(content, dict):
+        raise invalid("input", "A tool's output in `input` must be text or a list of parts.")
+    if not isinstance(content, list):
+        return [content] if content else []
+    parts: Parts = []
+    for part in content:
+        if part.type == "input_image":
+            parts.append(image(_needed(part, "image_url")))
+        elif part.type in (*_TEXTS, "refusal"):
+            parts.append(_needed(part, "refusal" if part.type == "refusal" else "text"))
+        else:
+            raise unsupported("input", f"{part.type[:80]!r} parts in `input` are not supported.")
+    return parts
+
+
+def _name(call: Item) -> str:
+    return flat_name(call.namespace, _needed(call, "name"))
+
+
+def _needed(holder: Item | ItemPart, name: str) -> Any:
+    if (value := getattr(holder, name)) is None:
+        raise invalid("input", f"In `input`, one {holder.type or 'message'} has no `{name}`.")
+    return value

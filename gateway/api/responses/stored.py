@@ -1,0 +1,144 @@
+"""A response as it is kept, in the store that also holds answers for retries."""
+
+import asyncio
+from dataclasses import dataclass, field
+from types import TracebackType
+
+import msgspec
+from msgspec.json import decode, encode
+
+from gateway.api.body import MAX_BODY_BYTES
+from gateway.api.caller import Caller
+from gateway.api.idempotency.store import Entry, KeyStore
+from gateway.api.responses.encoder import ResponseEncoder, response_id_in
+from gateway.api.responses.items import Item
+from gateway.api.turn.order import fields_renamed
+from gateway.queue.generation import Generation
+from shared.errors import INTERNAL_FAULT, ErrorCode, Failure, RequestError, invalid
+
+OWN_NAMES = {
+    "messages": "input",
+    "response_format": "text.format",
+    "max_tokens": "max_output_tokens",
+    "json_schema.schema": "schema",
+}
+
+_CANCELLED = Failure(ErrorCode.CLIENT_LEFT, "The response was cancelled.")
+
+
+class _Output(msgspec.Struct):
+    output: list[Item]
+
+
+@dataclass(eq=False, kw_only=True)
+class StoredResponse(Entry):
+    """It has the whole conversation, so that it can be continued when earlier ones have gone."""
+
+    is_lasting = True
+
+    store: KeyStore
+    history: bytes  # the items before the answer
+    is_background: bool
+    running: tuple[Generation, ResponseEncoder] | None
+    has_begun: asyncio.Event = field(default_factory=asyncio.Event)
+    _body: bytes = b""
+
+    @property
+    def body(self) -> bytes:
+        return encode(self.running[1].response()) if self.running else self._body
+
+    @property
+    def is_in_progress(self) -> bool:
+        return self.running is not None and self.running[1].status == "in_progress"
+
+    def output(self) -> list[Item]:
+        return decode(self.body, type=_Output).output
+
+    def cancel(self) -> None:
+        if self.running and self.is_in_progress:
+            generation, encoder = self.running
+            encoder.failure_met = _CANCELLED
+            generation.abandon(_CANCELLED)
+
+    def begin(self) -> None:
+        self.store.add(self, len(self.history), instead="with `store: false`")
+        self.has_begun.set()
+
+    def end(self, error: BaseException | None) -> None:
+        assert self.running
+        encoder = self.running[1]
+        if self.store.holds(self):
+            if self.is_in_progress:
+                encoder.failure_met = _failure(error)
+            self._body = self.body
+            self.store.grow(self, len(self._body))
+        self.running = None
+        self.store.on_departure(self, has_all=not self.is_background)
+
+
+class ResponseGeneration(Generation):
+    stored: StoredResponse | None = None
+
+    async def accepted(self) -> None:
+        with fields_renamed(OWN_NAMES):
+            await super().accepted()
+        if self.stored:
+            self.stored.begin()
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        super().__exit__(kind, error, traceback)
+        if self.stored:
+            self.stored.end(error)
+
+
+def key_of(caller: Caller, response_id: str) -> str:
+    """No `Idempotency-Key` has this form, and no other API key can reach it."""
+    return f"{caller.key.tenant.name}\0\0{response_id}"
+
+
+def find(caller: Caller, response_id: str, field: str | None = None) -> StoredResponse:
+    stored = caller.answers and caller.answers.use(key_of(caller, response_id))
+    if not isinstance(stored, StoredResponse):
+        where = f" of `{field}`" if field else ""
+        raise RequestError(
+            ErrorCode.NOT_FOUND,
+            f"This server does not hold the response {response_id[:80]!r}{where}. Responses are "
+            "kept in memory until it is needed for others, and only with `store: true`.",
+            field,
+        )
+    return stored
+
+
+def whole_history(caller: Caller, previous_id: str | None, items: list[Item]) -> list[Item]:
+    """With what `previous_response_id` and references to items stand for."""
+    history: list[Item] = []
+    size = 0
+    if previous_id:
+        previous = find(caller, previous_id, name := "previous_response_id")
+        if previous.is_in_progress:
+            raise invalid(name, f"The response of `{name}` is still in progress.")
+        history = decode(previous.history, type=list[Item]) + previous.output()
+        size = len(previous.history)
+    outputs: dict[str, dict[str | None, Item]] = {}
+    for item in items:
+        if item.is_reference:
+            if (response_id := response_id_in(item.id or "")) not in outputs:
+                outputs[response_id] = {
+                    i.id: i for i in find(caller, response_id, "input").output()
+                }
+            if (found := outputs[response_id].get(item.id)) is None:
+                raise invalid("input", f"`input` refers to an item that {response_id} lacks.")
+            item = found
+            size += len(encode(item))
+        if size > MAX_BODY_BYTES:
+            raise invalid("input", f"With its history, `input` is over {MAX_BODY_BYTES} bytes.")
+        history.append(item)
+    return history
+
+
+def _failure(error: BaseException | None) -> Failure:
+    if isinstance(error, RequestError):
+        return error.failure
+    return _CANCELLED if isinstance(error, asyncio.CancelledError) else INTERNAL_FAULT

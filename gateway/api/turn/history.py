@@ -1,0 +1,78 @@
+"""Joins the pieces of a conversation into messages that any chat template takes."""
+
+from typing import Any
+
+from gateway.api.openai.conversation import (
+    MAX_MESSAGES,
+    CalledFunction,
+    ChatMessage,
+    ContentPart,
+    ToolCall,
+)
+from shared.errors import invalid
+
+# Text, or an image.
+Parts = list[ContentPart | str]
+
+
+def image(url: str) -> ContentPart:
+    return ContentPart("image_url", image_url=url)
+
+
+class History:
+    """Many templates want one system message, first, and then roles that alternate."""
+
+    def __init__(self) -> None:
+        self._instructions: list[str] = []
+        self._messages: list[ChatMessage] = []
+        self._result_images: Parts = []
+
+    def instruct(self, parts: Parts) -> None:
+        """Later instructions stay in place as the user's, which also keeps the cached prefix."""
+        if self._messages or not all(isinstance(part, str) for part in parts):
+            self.say("user", parts)
+        else:
+            self._instructions += [part for part in parts if isinstance(part, str) and part]
+
+    def say(self, role: str, parts: Parts) -> None:
+        if parts:
+            content = self._open(role).content
+            assert isinstance(content, list)
+            content += parts
+
+    def reason(self, text: str) -> None:
+        if text:
+            message = self._open("assistant")
+            message.reasoning = f"{message.reasoning}\n{text}" if message.reasoning else text
+
+    def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
+        message = self._open("assistant")
+        message.tool_calls = message.tool_calls or []
+        message.tool_calls.append(ToolCall(CalledFunction(name, arguments), call_id))
+
+    def result(self, call_id: str, parts: Parts) -> None:
+        """Templates look for images in the user's messages, so those follow the results."""
+        texts: Parts = [part for part in parts if isinstance(part, str)]
+        self._messages.append(ChatMessage("tool", texts, tool_call_id=call_id))
+        self._result_images += [part for part in parts if not isinstance(part, str)]
+
+    def messages(self) -> list[ChatMessage]:
+        self._show_result_images()
+        if not self._messages and not self._instructions:
+            raise invalid("messages", "`messages` has nothing to answer.")
+        if len(self._messages) >= MAX_MESSAGES:
+            raise invalid("messages", f"`messages` must come to fewer than {MAX_MESSAGES} turns.")
+        if not self._instructions:
+            return self._messages
+        return [ChatMessage("system", "\n\n".join(self._instructions)), *self._messages]
+
+    def _open(self, role: str) -> ChatMessage:
+        self._show_result_images()
+        if not self._messages or self._messages[-1].role != role:
+            self._messages.append(ChatMessage(role, []))
+        return self._messages[-1]
+
+    def _show_result_images(self) -> None:
+        if self._result_images:
+            self._messages.append(ChatMessage("user", self._result_images))
+            self._result_images = []
