@@ -35,6 +35,20 @@ def server(engine):
 
 
 @pytest.fixture(scope="session")
+def scripted(engine, tmp_path_factory):
+    """A model that thinks, speaks and calls two tools, on each real engine."""
+    from tests.support.scripted_model import SCRIPT, write_scripted_model
+
+    folder = tmp_path_factory.mktemp("scripted")
+    vocab_size = write_scripted_model(folder, SCRIPT)
+    flags = ["--enable-auto-tool-choice", "--tool-call-parser=hermes", "--reasoning-parser=qwen3"]
+    seamed = f"tests.support.seamed_engines:{engine}_engine"
+    with Server(str(folder), *(flags if engine == "vllm" else []), engine=seamed) as server:
+        server.last_id = vocab_size - 1
+        yield server.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
 def echo():
     """A shared server on the echo engine, for what does not depend on a model."""
     with Server("echo", engine=ECHO) as running:

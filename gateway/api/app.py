@@ -56,7 +56,7 @@ ROUTES: list[_Route] = [
     ("GET", "/health", probes.health),
     ("GET", "/version", probes.version),
 ]
-BATCH_ROUTES = [
+DESK_ROUTES = [
     ("POST", "/v1/files", files.upload_file),
     ("GET", "/v1/files", files.list_files),
     ("GET", "/v1/files/{id}", files.retrieve_file),
@@ -103,7 +103,7 @@ def create_app(
         ("POST", path, partial(retriable, answers, endpoint))
         for path, endpoint in GENERATING_ROUTES.items()
     ]
-    routes += [(method, path, partial(endpoint, desk)) for method, path, endpoint in BATCH_ROUTES]
+    routes += [(method, path, partial(endpoint, desk)) for method, path, endpoint in DESK_ROUTES]
     if trained := next((service for service in services if service.weight_sync), None):
         routes += [(method, path, partial(handle, trained)) for method, path, handle in RL_ROUTES]
     routes += ROUTES

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from bench.servers import SIMULATED
-from gateway.api.app import BATCH_ROUTES, RL_ROUTES, ROUTES
+from gateway.api.app import DESK_ROUTES, RL_ROUTES, ROUTES
 from gateway.api.generating import GENERATING_ROUTES
 from tests.support.asking import COMPLETIONS
 from tests.support.readings import samples
@@ -53,7 +53,7 @@ def complete(server, name, headers=(), **options):
 
 def test_every_route_outside_the_public_list_refuses_a_missing_or_wrong_key(keyed):
     routes = [("POST", path) for path in GENERATING_ROUTES]
-    routes += [route[:2] for route in (*ROUTES, *BATCH_ROUTES, *RL_ROUTES)]
+    routes += [route[:2] for route in (*ROUTES, *DESK_ROUTES, *RL_ROUTES)]
     assert {path for _, path in routes} > PUBLIC.keys()
     wrong = [{}, bearer("plai"), bearer("plain2"), {"authorization": "sk-plain"}, {"x-api-key": ""}]
     for method, path in [*routes, ("GET", "/nowhere"), ("GET", "/health/../metrics")]:

@@ -70,6 +70,10 @@ def test_status_shows_the_queue_by_class(launch):
         wait_for(lambda: load(server) == (1, 2))
         status = server.http.get("/status").json()
     replica = {"state": "ready", "restarts": 0, "slots": 1, "running": 1, "kv_cache_usage": 0}
+    [model] = status["models"]
+    gaps, first = model.pop("inter_token_latency"), model.pop("time_to_first_token")
+    assert (first["count"], gaps["count"]) == (1, model.pop("generated_tokens") - 1)
+    assert first["seconds"] > 0
     assert status["models"] == [
         {
             "name": "echo",
@@ -77,6 +81,7 @@ def test_status_shows_the_queue_by_class(launch):
             "replicas": [replica],
             "interactive": {"waiting": 0, "started": 1, "queued_tokens": 0},
             "bulk": {"waiting": 2, "started": 0, "queued_tokens": 3},
+            "prompt_tokens": 6,
         }
     ]
     assert [(key["name"], key["open_requests"]) for key in status["keys"]] == [("anonymous", 2)]

@@ -6,39 +6,15 @@ import openai
 import pytest
 
 from tests.support.asking import HELLO, ask, refused_field
-from tests.support.scripted_model import write_scripted_model
+from tests.support.scripted_model import CALLS, SCRIPT
 from tests.support.seamed_engines import SEAMED
-from tests.support.server import Server
 from tests.support.smollm import force
 
-SCRIPT = [
-    *("<think>", "Snow, ", "perhaps?", "</think>", "Let me look."),
-    *("<tool_call>", '\n{"name": "get_wea', 'ther", "arguments": {"city": "To', 'kyo }"}}\n'),
-    *("</tool_call>", '\n<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool', "_call>"),
-]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo"]}}, "required": ["city"]}
 TOOLS = [
     {"type": "function", "function": {"name": "get_weather", "parameters": CITY}},
     {"type": "function", "function": {"name": "get_time"}},
 ]
-CALLS = [("get_weather", {"city": "Tokyo }"}), ("get_time", {})]
-
-
-@pytest.fixture(scope="module")
-def scripted(engine, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scripted")
-    vocab_size = write_scripted_model(folder, SCRIPT)
-    flags = [
-        "--enable-auto-tool-choice",
-        "--tool-call-parser",
-        "hermes",
-        "--reasoning-parser",
-        "qwen3",
-    ]
-    seamed = f"tests.support.seamed_engines:{engine}_engine"
-    with Server(str(folder), *(flags if engine == "vllm" else []), engine=seamed) as server:
-        server.last_id = vocab_size - 1
-        yield server.wait_until_ready()
 
 
 def calls_of(choice):

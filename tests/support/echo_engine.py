@@ -119,7 +119,7 @@ class EchoEngine:
             time.sleep(1)
         tokens = itertools.islice(itertools.cycle(prompt), len(delivered_ids), None)
         # With `cache_salt: "die at 3"`, the worker is killed when it has sent three tokens.
-        seam = int((plan.sampling.cache_salt or "").removeprefix("die at ") or 0)
+        seam = int((plan.sampling.cache_salt or "").partition("die at ")[2] or 0)
         if len(delivered_ids) < seam:
             tokens = itertools.chain(itertools.islice(tokens, seam), iter(_die, None))
         return key, prompt, tokens

@@ -9,6 +9,12 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from tests.support.smollm import END, MODEL
 
 WIDTH = 64
+SCRIPT = [
+    *("<think>", "Snow, ", "perhaps?", "</think>", "Let me look."),
+    *("<tool_call>", '\n{"name": "get_wea', 'ther", "arguments": {"city": "To', 'kyo }"}}\n'),
+    *("</tool_call>", '\n<tool_call>\n{"name": "get_time", "arguments": {}}\n</tool', "_call>"),
+]
+CALLS = [("get_weather", {"city": "Tokyo }"}), ("get_time", {})]
 
 
 def write_scripted_model(folder, pieces):

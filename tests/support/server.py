@@ -139,6 +139,15 @@ class Server:
             lines = response.iter_lines()
             yield (_payload(line) for line in lines if line not in ("", ": keep-alive"))
 
+    @contextlib.contextmanager
+    def named_events(self, path, body=None, **options):
+        """For the dialects whose events each have a name. Without a body, it is a GET."""
+        method, body = ("POST", {**body, "stream": True}) if body else ("GET", None)
+        with self.http.stream(method, path, json=body, **options) as response:
+            assert response.status_code == 200, response.read()
+            lines = (line for line in response.iter_lines() if line.startswith(("event", "data")))
+            yield (_named(name, _payload(data)) for name, data in zip(lines, lines, strict=True))
+
     def _wait_for_log(self, pattern):
         def found():
             assert self.process.poll() is None, self.log
@@ -150,3 +159,8 @@ class Server:
 def _payload(line):
     assert line.startswith("data: ")
     return "[DONE]" if line == "data: [DONE]" else json.loads(line[6:], parse_constant=pytest.fail)
+
+
+def _named(name, payload):
+    assert name == f"event: {payload['type']}"
+    return payload

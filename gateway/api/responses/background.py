@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.idempotency.playback import Playback, record
-from gateway.api.reply import EventStream, Reply
+from gateway.api.reply import EventStream, Reply, Stream
 from gateway.api.responses.encoder import ResponseEncoder
 from gateway.api.responses.stored import StoredResponse
 from gateway.queue.generation import Generation
@@ -23,6 +23,7 @@ class Receipt(Reply):
         self, generation: Generation, encoder: ResponseEncoder, stored: StoredResponse
     ) -> None:
         super().__init__(generation, encoder)
+        self._unseen = Stream(generation, encoder)  # so that a poll or a cancel finds the text
         self._stored = stored
         self._refusal: Failure | None = None
 
@@ -40,7 +41,7 @@ class Receipt(Reply):
     async def _make(self) -> None:
         stored = self._stored
         try:
-            await super().whole()
+            await self._unseen.send_to(_discard)
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("A response could not be made")
@@ -78,3 +79,7 @@ class RecordedStream(EventStream):
         stored = self._stored
         stored.maker = asyncio.create_task(record(stored.store, stored, reply()))
         return Playback(stored.store, stored, 0, self._keep_alive_seconds)
+
+
+async def _discard(message: Message) -> None:
+    """The stored response reads the encoder itself."""

@@ -138,7 +138,7 @@ class ResponseEncoder(BlockEncoder):
             events += self._about(block, "content_part.done", part=part)
         return events + self._event("output_item.done", output_index=block.index, item=item)
 
-    def _event(self, name: str, **fields: Any) -> bytes:
+    def _event(self, name: str, /, **fields: Any) -> bytes:
         kind = f"response.{name}"
         start = b"event: %b\ndata: %b," % (kind.encode(), encode({"type": kind, **fields})[:-1])
         return start + event_ending(next(self._numbers))

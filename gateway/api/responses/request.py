@@ -62,6 +62,10 @@ class ResponseRequest(TurnRequest, kw_only=True):
             message = f"`include` has {_LOGPROBS}. For logprobs, use /v1/chat/completions."
             raise unsupported("include", message)
 
+    @property
+    def is_read_as_it_grows(self) -> bool:
+        return self.stream or self.background
+
 
 def refuse_not_built(fields: dict[str, Any]) -> None:
     for name in fields.keys() & _NOT_BUILT.keys():

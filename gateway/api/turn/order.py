@@ -23,6 +23,10 @@ class TurnRequest(SamplingRequest, kw_only=True):
     n: Literal[1] = 1
     stream: bool = False
 
+    @property
+    def is_read_as_it_grows(self) -> bool:
+        return self.stream
+
 
 async def generation_for_turn(
     kind: type[G],
@@ -43,7 +47,12 @@ async def generation_for_turn(
     order = Order(caller, service, model, request_id, body, [prompt])
     sampling = order.sampling(options, disabled)
     return kind(
-        service.dispatcher, order.claim, [prompt], sampling, jobs_per_prompt=1, streamed=body.stream
+        service.dispatcher,
+        order.claim,
+        [prompt],
+        sampling,
+        jobs_per_prompt=1,
+        streamed=body.is_read_as_it_grows,
     )
 
 
