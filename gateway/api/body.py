@@ -55,6 +55,8 @@ def convert(fields: dict[str, Any], body_type: type[Body]) -> Body:
         return msgspec.convert(fields, body_type, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise invalid(_field_in(str(error)), str(error).replace("`$.", "`")) from None
+    except RecursionError:
+        raise invalid(None, "The body is nested too deeply.") from None
 
 
 def convert_exactly(fields: dict[str, Any], body_type: type[Body]) -> Body:

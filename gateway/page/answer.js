@@ -23,7 +23,7 @@ export class Answer {
   async run(request, onChange) {
     const { signal } = this.#stopping;
     const body = { ...request, background: true, stream: true };
-    let reply = await call("v1/responses", { method: "POST", body });
+    let reply = await call("v1/responses", { method: "POST", body, signal });
     let pause = 250;
     for (let heardAt = performance.now(); !signal.aborted; ) {
       try {
@@ -33,13 +33,13 @@ export class Answer {
         for await (const event of events(reply)) {
           [heardAt, pause] = [performance.now(), 250];
           if (LAST_EVENTS.includes(event.type)) return event.response;
-          if (signal.aborted) return null;
           this.#note(event);
           onChange();
         }
       } catch (error) {
         if (error instanceof Refusal) throw error;
       }
+      if (signal.aborted) return null;
       if (!this.#id || performance.now() - heardAt > RECONNECT_MS) throw new Error("no connection");
       [reply, this.isReconnecting] = [null, true];
       onChange();
@@ -49,7 +49,7 @@ export class Answer {
     return null;
   }
 
-  // The stream then ends by itself, with the token counts.
+  // The stream then ends by itself, with the token counts. If the server cannot, closing it does.
   stop() {
     this.#isStopWanted = true;
     if (!this.#id) return;

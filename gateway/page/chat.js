@@ -7,6 +7,7 @@ import { markdown } from "./markdown.js";
 
 const [turns, message, model] = ["turns", "message", "model"].map(byId);
 const ENDINGS = { cancelled: "stopped", incomplete: "cut off at the token limit" };
+const RETRY_MS = 2000;
 let history = [];
 let answer = null;
 
@@ -19,6 +20,7 @@ export async function listModels() {
     showTrouble(null);
   } catch (error) {
     showTrouble(error);
+    if (!(error instanceof Refusal)) setTimeout(listModels, RETRY_MS);
   }
 }
 

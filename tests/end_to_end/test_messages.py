@@ -93,7 +93,8 @@ def test_each_stop_reason(echo, simulated):
 def test_a_call_that_is_cut_off_says_so(echo):
     body = {"messages": [user(text(TURN))], "tools": TOOLS, "max_tokens": TURN.index("sky") + 3}
     reply = echo.http.post(MESSAGES, json=body).json()
-    assert (reply["content"][-1]["input"], reply["stop_reason"]) == ({}, "max_tokens")
+    assert reply["content"][-1]["input"] == {"INVALID_JSON": '{"at": "s'}
+    assert reply["stop_reason"] == "max_tokens"
 
 
 def test_what_agents_send_reaches_the_prompt_in_order(simulated):
@@ -210,3 +211,17 @@ def test_a_batch_runs_messages(echo):
     )
     [result] = batches.lines(batch.output_file_id)
     assert result["response"]["body"]["content"] == [text("abc")]
+
+
+@pytest.mark.parametrize("arguments", ['{"at": sky}', "[1]"])
+def test_arguments_that_are_no_object_reach_the_tool_as_text(echo, arguments):
+    call = f'<tool_call>{{"name": "look", "arguments": {arguments}}}</tool_call>\0'
+    assert message(echo, call, 999, tools=TOOLS).content[0].input == {"INVALID_JSON": arguments}
+
+
+def test_search_results_do_not_nest(echo):
+    block = text("a")
+    for _ in range(400):
+        block = {"type": "search_result", "source": "s", "content": [block]}
+    reply = echo.http.post(MESSAGES, json={"messages": [user(block)], "max_tokens": 1})
+    assert reply.status_code == 400

@@ -161,3 +161,12 @@ def test_a_batch_runs_responses_and_stores_none(echo):
     assert (said(response), response["store"]) == ([("message", "abc")], False)
     assert refused["response"]["body"]["error"]["param"] == "background"
     assert echo.http.get(f"{RESPONSES}/{response['id']}").status_code == 404
+
+
+def test_past_calls_of_hosted_tools_are_skipped_whatever_their_shape(echo):
+    items = [
+        {"type": "mcp_list_tools", "tools": [{"name": "a b", "input_schema": {}}]},
+        {"type": "shell_call_output", "output": [{"stdout": "", "outcome": {"type": "exit"}}]},
+        {"role": "user", "content": "abc\0"},
+    ]
+    assert said(respond(echo, input=items)) == [("message", "abc")]

@@ -186,3 +186,25 @@ def test_a_retry_with_its_idempotency_key_gets_the_same_response(responses):
         headers = {"Idempotency-Key": str(key)}
         first, again = (create(responses, "a", extra_headers=headers, **options) for _ in "12")
         assert first.id == again.id == responses.retrieve(first.id).id
+
+
+def test_a_background_stream_is_replayed_by_its_key_unless_it_failed(echo):
+    def streamed(text):
+        body = {"input": text, "max_output_tokens": 6, "background": True}
+        with echo.named_events(RESPONSES, body, headers={"Idempotency-Key": text}) as stream:
+            return list(stream)[-1]["response"]
+
+    assert streamed("stream again") == streamed("stream again")
+    first, again = streamed("give up"), streamed("give up")
+    assert first["status"] == "failed"
+    assert first["id"] != again["id"]
+
+
+def test_what_can_never_fit_is_refused_and_an_output_that_does_not_says_so(launch):
+    flags = "--max-idempotency-bytes", "10000", "--step-seconds", "0"
+    http = launch("echo", *flags).wait_until_ready().http
+    body = {"input": "x", "max_output_tokens": 9000, "background": True}
+    assert http.post(RESPONSES, json={**body, "instructions": "x" * 9000}).status_code == 413
+    path = f"{RESPONSES}/{http.post(RESPONSES, json=body).json()['id']}"
+    wait_for(lambda: http.get(path).json()["status"] != "in_progress")
+    assert "no room" in http.get(path).json()["error"]["message"]

@@ -45,6 +45,7 @@ def test_thinking_that_was_not_shown_comes_back_in_its_signature():
 def test_a_last_message_of_the_assistants_is_continued():
     assert conversation(("user", "a"), ("assistant", "b")).continue_final_message
     assert not conversation(("user", "a"), ("assistant", "")).continue_final_message
+    assert not conversation(("user", "a"), ("assistant", "b"), ("user", "")).continue_final_message
 
 
 def test_a_deferred_tool_is_offered_once_a_result_names_it():

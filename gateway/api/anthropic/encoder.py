@@ -54,14 +54,17 @@ class MessageEncoder(BlockEncoder):
         return _event("content_block_start", index=block.index, content_block=self._shown(block))
 
     def _grew(self, block: Block, piece: str) -> bytes:
-        if block.kind == "reasoning" and self._hides_thinking:
+        # Clients parse arguments as they come, and fail on bad JSON. So those are sent when whole.
+        if block.kind == "call" or (block.kind == "reasoning" and self._hides_thinking):
             return b""
         return _delta(block, *_DELTAS[block.kind], piece)
 
     def _ended(self, block: Block) -> bytes:
         stop = _event("content_block_stop", index=block.index)
-        if block.kind != "reasoning":
+        if block.kind == "text":
             return stop
+        if block.kind == "call":
+            return _delta(block, *_DELTAS["call"], encode(_object(block.text)).decode()) + stop
         return _delta(block, "signature_delta", "signature", self._shown(block)["signature"]) + stop
 
     def _message(self) -> dict[str, Any]:
@@ -118,9 +121,9 @@ def _delta(block: Block, kind: str, field: str, piece: str) -> bytes:
     return _event("content_block_delta", index=block.index, delta={"type": kind, field: piece})
 
 
-def _object(arguments: str) -> dict[str, msgspec.Raw]:
-    """Arguments that were cut off have no place in this API. The stop reason tells of them."""
+def _object(arguments: str) -> dict[str, Any]:
+    """The API allows only an object. Other text is wrapped, so the tool can say what is wrong."""
     try:
-        return msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
+        return msgspec.json.decode(arguments or "{}", type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
-        return {}
+        return {"INVALID_JSON": arguments}

@@ -114,7 +114,7 @@ def conversation_of(prompt: MessagesPrompt) -> Conversation:
         ],
         tool_choice=_choice(policy),
         parallel_tool_calls=not policy.disable_parallel_tool_use,
-        continue_final_message=last.role == "assistant"
+        continue_final_message=prompt.messages[-1].role == last.role == "assistant"
         and bool(last.content)
         and not last.tool_calls,
         reasoning_effort=prompt.output_config.effort if thinks else None,
@@ -156,6 +156,12 @@ class _Reader:
             return [part for block in content for part in self._parts_of(block)]
         return [content] if content else []
 
+    def _leaves(self, content: str | list[ContentBlock] | dict[str, Any] | None) -> Parts:
+        if isinstance(content, list) and any(b.type not in ("text", "image") for b in content):
+            message = "A document or search result in `messages` can hold only text and images."
+            raise invalid("messages", message)
+        return self._parts(content)
+
     def _parts_of(self, block: ContentBlock) -> Parts:
         match block.type, block.source:
             case "text", _:
@@ -165,9 +171,9 @@ class _Reader:
             case "image", Source(type="url", url=str(url)):
                 return [image(url)]
             case "document", Source(type="text" | "content") as source:
-                return self._parts(block.title) + self._parts(source.data or source.content)
+                return self._parts(block.title) + self._leaves(source.data or source.content)
             case "search_result", str(source):
-                return [f"{block.title or ''} ({source})", *self._parts(block.content)]
+                return [f"{block.title or ''} ({source})", *self._leaves(block.content)]
             case "tool_reference", _:
                 self.hidden_tools.discard(name := _needed(block, "tool_name"))
                 return [f"The tool {name} can now be called."]

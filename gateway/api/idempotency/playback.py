@@ -1,8 +1,9 @@
 """Makes a reply into its entry's recording, and plays that to a client."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -55,30 +56,34 @@ class Playback(Response):
         self._keys = keys
         self._entry = entry
         self._reader = Reader(position, wants_ids=not entry.is_lasting)
+        self._has_all = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         leaving = asyncio.ensure_future(_disconnect(receive))
         leaving.add_done_callback(lambda _: self._reader.has_news.set())
         keep_alive = KeepAlive(send, self._keep_alive_seconds, COMMENT_BETWEEN_IDS)
         try:
-            await self._attend(send, keep_alive.send, has_left=leaving.done)
+            with self._attending():
+                self._has_all = await self._play(send, keep_alive.send, has_left=leaving.done)
         finally:
             keep_alive.stop()
             leaving.cancel()
 
-    async def send_to(self, send: Send) -> bool:
-        return await self._attend(send, send, has_left=bool)
+    async def copy_to(self, send: Send) -> None:
+        """For another recording. That is no client, so the entry stays unread."""
+        with self._attending():
+            await self._play(send, send, has_left=bool)
 
-    async def _attend(self, send: Send, send_stream: Send, has_left: Callable[[], bool]) -> bool:
-        entry, has_all = self._entry, False
+    @contextlib.contextmanager
+    def _attending(self) -> Iterator[None]:
+        entry = self._entry
         entry.recording.readers.add(self._reader)
         self._keys.on_arrival(entry)
         try:
-            has_all = await self._play(send, send_stream, has_left)
+            yield
         finally:
             entry.recording.leave(self._reader)
-            self._keys.on_departure(entry, has_all)
-        return has_all
+            self._keys.on_departure(entry, self._has_all)
 
     async def _play(self, send: Send, send_stream: Send, has_left: Callable[[], bool]) -> bool:
         recording, reader, has_begun = self._entry.recording, self._reader, False
@@ -94,7 +99,7 @@ class Playback(Response):
             elif recording.refusal:
                 raise RequestError.of(recording.refusal)
             elif recording.is_complete:
-                await send({"type": "http.response.body"})
+                await send({"type": "http.response.body", "body": b""})
                 return True
             else:
                 await reader.has_news.wait()

@@ -47,6 +47,11 @@ class KeyStore:
         return self._entries.get(key)
 
     def add(self, entry: Entry, size: int, instead: str) -> None:
+        if size and ENTRY_BYTES + size > self._max_bytes:
+            message = (
+                f"This is too large for a store of {self._max_bytes} bytes. Send it {instead}."
+            )
+            raise RequestError(ErrorCode.BODY_TOO_LARGE, message)
         self._entries[entry.key] = entry
         if not self.grow(entry, ENTRY_BYTES + size):
             raise RequestError(
@@ -60,13 +65,17 @@ class KeyStore:
 
     def grow(self, entry: Entry, size: int) -> bool:
         """If there is no room, the entry loses its key, and only clients it has can read on."""
-        if not self.holds(entry):
+        has_grown = self.try_to_grow(entry, size)
+        if not has_grown and self.holds(entry):
+            self.forget(entry)
+        return has_grown
+
+    def try_to_grow(self, entry: Entry, size: int) -> bool:
+        if not self.holds(entry) or entry.size + size > self._max_bytes:
             return False
-        fits_alone = entry.size + size <= self._max_bytes
-        while fits_alone and self._bytes + size > self._max_bytes and self._sent:
+        while self._bytes + size > self._max_bytes and self._sent:
             self.forget(next(iter(self._sent.values())))
         if self._bytes + size > self._max_bytes or not self.holds(entry):
-            self.forget(entry)
             return False
         entry.size += size
         self._bytes += size

@@ -55,6 +55,8 @@ class Receipt(Reply):
 class RecordedStream(EventStream):
     """Its first client reads the recording, as any later one does."""
 
+    _encoder: ResponseEncoder
+
     def __init__(
         self,
         generation: Generation,
@@ -70,7 +72,8 @@ class RecordedStream(EventStream):
         await self._start()(scope, receive, send)
 
     async def send_to(self, send: Send) -> bool:
-        return await self._start().send_to(send)
+        await self._start().copy_to(send)
+        return self._encoder.status != "failed"
 
     def _start(self) -> Playback:
         async def reply() -> Reply:

@@ -91,6 +91,9 @@ class ResponseEncoder(BlockEncoder):
             "usage": None if status == "in_progress" else self._usage(),
         }
 
+    def without_output(self, failure: Failure) -> Json:
+        return self.response() | {"status": "failed", "error": _error(failure), "output": []}
+
     def whole(self, deltas: list[Delta]) -> bytes:
         self.chunks(deltas)
         return encode(self.response())

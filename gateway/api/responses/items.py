@@ -40,6 +40,16 @@ class Item(Struct, omit_defaults=True):
         return self.type == "item_reference" or (self.type is self.role is None and bool(self.id))
 
 
+def without_hosted_fields(item: Any) -> Any:
+    """Those of hosted tools' items have shapes of their own, and are never read."""
+    kind = item.get("type") if isinstance(item, dict) else None
+    return {"type": kind} if isinstance(kind, str) and _is_hosted(kind) else item
+
+
+def _is_hosted(kind: str) -> bool:
+    return kind.endswith(_RECORD_ENDINGS) and not kind.startswith(("function_", "custom_tool_"))
+
+
 def messages_of(instructions: str | None, items: list[Item]) -> list[ChatMessage]:
     history = History()
     history.instruct(_parts(instructions))
@@ -58,7 +68,7 @@ def messages_of(instructions: str | None, items: list[Item]) -> list[ChatMessage
                 history.call(_needed(item, "call_id"), _name(item), {"input": item.input or ""})
             case "function_call_output" | "custom_tool_call_output":
                 history.result(_needed(item, "call_id"), _parts(_needed(item, "output")))
-            case _ if kind != "additional_tools" and not kind.endswith(_RECORD_ENDINGS):
+            case _ if kind != "additional_tools" and not _is_hosted(kind):
                 raise unsupported("input", f"{kind[:80]!r} items in `input` are not supported.")
     return history.messages()
 

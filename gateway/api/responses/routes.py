@@ -16,7 +16,7 @@ from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.reply import EventStream, Reply
 from gateway.api.responses.background import Receipt, RecordedStream
 from gateway.api.responses.encoder import ResponseEncoder, event_ending
-from gateway.api.responses.items import Item, messages_of
+from gateway.api.responses.items import Item, messages_of, without_hosted_fields
 from gateway.api.responses.request import ResponseRequest, refuse_not_built
 from gateway.api.responses.stored import (
     OWN_NAMES,
@@ -111,6 +111,8 @@ def _body(caller: Caller, fields: dict[str, Any]) -> ResponseRequest:
         raise invalid(
             "input", "This route takes `input`. For `messages`, use /v1/chat/completions."
         )
+    if isinstance(fields.get("input"), list):
+        fields["input"] = list(map(without_hosted_fields, fields["input"]))
     body = convert(fields, ResponseRequest)
     if caller.answers is None:
         body.store = False

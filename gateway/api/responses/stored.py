@@ -24,6 +24,7 @@ OWN_NAMES = {
 }
 
 _CANCELLED = Failure(ErrorCode.CLIENT_LEFT, "The response was cancelled.")
+_NO_ROOM = Failure(ErrorCode.STORAGE_FULL, "The store of responses had no room for the output.")
 
 
 class _Output(msgspec.Struct):
@@ -61,7 +62,8 @@ class StoredResponse(Entry):
             generation.abandon(_CANCELLED)
 
     def begin(self) -> None:
-        self.store.add(self, len(self.history), instead="with `store: false`")
+        self._body = self.body
+        self.store.add(self, len(self.history) + len(self._body), instead="with `store: false`")
         self.has_begun.set()
 
     def end(self, error: BaseException | None) -> None:
@@ -70,8 +72,10 @@ class StoredResponse(Entry):
         if self.store.holds(self):
             if self.is_in_progress:
                 encoder.failure_met = _failure(error)
-            self._body = self.body
-            self.store.grow(self, len(self._body))
+            body = self.body
+            if not self.store.try_to_grow(self, len(body) - len(self._body)):
+                body = encode(encoder.without_output(_NO_ROOM))
+            self._body = body
         self.running = None
         self.store.on_departure(self, has_all=not self.is_background)
 
@@ -131,8 +135,7 @@ def whole_history(caller: Caller, previous_id: str | None, items: list[Item]) ->
             if (found := outputs[response_id].get(item.id)) is None:
                 raise invalid("input", f"`input` refers to an item that {response_id} lacks.")
             item = found
-            size += len(encode(item))
-        if size > MAX_BODY_BYTES:
+        if (size := size + len(encode(item))) > MAX_BODY_BYTES:
             raise invalid("input", f"With its history, `input` is over {MAX_BODY_BYTES} bytes.")
         history.append(item)
     return history

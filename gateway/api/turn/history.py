@@ -26,6 +26,7 @@ class History:
         self._instructions: list[str] = []
         self._messages: list[ChatMessage] = []
         self._result_images: Parts = []
+        self._thoughts: dict[int, list[str]] = {}  # by the place of their message
 
     def instruct(self, parts: Parts) -> None:
         """Later instructions stay in place as the user's, which also keeps the cached prefix."""
@@ -42,8 +43,8 @@ class History:
 
     def reason(self, text: str) -> None:
         if text:
-            message = self._open("assistant")
-            message.reasoning = f"{message.reasoning}\n{text}" if message.reasoning else text
+            self._open("assistant")
+            self._thoughts.setdefault(len(self._messages) - 1, []).append(text)
 
     def call(self, call_id: str, name: str, arguments: str | dict[str, Any]) -> None:
         message = self._open("assistant")
@@ -62,6 +63,8 @@ class History:
             raise invalid("messages", "`messages` has nothing to answer.")
         if len(self._messages) >= MAX_MESSAGES:
             raise invalid("messages", f"`messages` must come to fewer than {MAX_MESSAGES} turns.")
+        for place, thoughts in self._thoughts.items():
+            self._messages[place].reasoning = "\n".join(thoughts)
         if not self._instructions:
             return self._messages
         return [ChatMessage("system", "\n\n".join(self._instructions)), *self._messages]
