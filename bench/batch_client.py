@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from bench.servers import ServerError
+from bench.errors import BenchError
 
 ROUTE = "/v1/chat/completions"
 POLL_SECONDS = 0.1
@@ -58,7 +58,7 @@ class BatchClient(contextlib.AbstractAsyncContextManager["BatchClient"]):
     async def _follow(self, batch: Any, is_done: Callable[[Any], object]) -> Any:
         while not is_done(batch):
             if batch["errors"]:
-                raise ServerError(f"the run is void: {batch['errors']['data'][0]}")
+                raise BenchError(f"the run is void: {batch['errors']['data'][0]}")
             self.phase = batch["status"]
             await asyncio.sleep(POLL_SECONDS)
             batch = await self._call("GET", f"/v1/batches/{batch['id']}")

@@ -12,7 +12,8 @@ from pathlib import Path
 import uvloop
 
 from bench.batch_client import ROUTE, BatchClient, write_rows
-from bench.servers import Server, ServerError, running_simulated
+from bench.errors import BenchError
+from bench.servers import Server, running_simulated
 from bench.simulated import answer_to
 
 # An engine so quick that the front and the disk set the pace.
@@ -35,7 +36,7 @@ def _measure(size: int) -> list[str]:
         with running_simulated([*ENGINE, "--state-dir", folder]) as server:
             seconds, memory, chats = uvloop.run(_run(server, requests, results))
         if sorted(_numbers_of_right_answers(results)) != list(range(size)):
-            raise ServerError("not every row has exactly one result, with the right text")
+            raise BenchError("not every row has exactly one result, with the right text")
         return [
             f"{size:,}",
             f"{requests.stat().st_size / 1e6:,.0f} MB",

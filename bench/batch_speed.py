@@ -13,10 +13,14 @@ from pathlib import Path
 import uvloop
 
 from bench.batch_client import BatchClient, write_rows
-from bench.compare import COMMANDS, Setup
-from bench.load import run_load
-from bench.servers import STAY_LOCAL, ServerError, running
-from bench.workloads import Workload
+from bench.compare.servers import HEADRACE
+from bench.compare.setup import Setup
+from bench.errors import BenchError
+from bench.load.run import run_load
+from bench.load.script import write_script
+from bench.load.target import Target
+from bench.load.workloads import Workload
+from bench.servers import STAY_LOCAL
 
 PEER = "vllm run-batch"
 
@@ -24,15 +28,16 @@ PEER = "vllm run-batch"
 def measure_batch_speed(setup: Setup, workload: Workload, rounds: int) -> str:
     """Each run has a fresh engine and no warm-up, as the peer can have none."""
     ways = [("batch", _as_batch), ("client", _as_requests), (PEER, _by_peer)]
+    bodies = [conversation.turns[0] for conversation in write_script(workload, setup.model, 0)]
     rates: dict[str, list[float]] = defaultdict(list)
     for number in range(rounds):
         turn = number % len(ways)
         for name, run in ways[turn:] + ways[:turn]:
             with tempfile.TemporaryDirectory() as folder:
-                write_rows(Path(folder, "in.jsonl"), workload.bodies(setup.model, seed=0))
+                write_rows(Path(folder, "in.jsonl"), bodies)
                 seconds, tokens = run(setup, workload, Path(folder))
-            if tokens != workload.requests * workload.max_tokens:
-                raise ServerError(f"the run is void, as {name} gave {tokens} tokens")
+            if tokens != sum(body["max_tokens"] for body in bodies):
+                raise BenchError(f"the run is void, as {name} gave {tokens} tokens")
             rates[name].append(tokens / seconds)
             print(f"Round {number + 1}, {name}: {tokens / seconds:,.0f} tokens/s", file=sys.stderr)
     medians = {name: statistics.median(own) for name, own in rates.items()}
@@ -51,13 +56,13 @@ def _as_batch(setup: Setup, workload: Workload, folder: Path) -> tuple[float, in
             await client.run(folder / "in.jsonl", folder / "out.jsonl")
         return time.perf_counter() - started
 
-    with running(_serve(setup, folder), setup.bin_dir, setup.environment) as server:
+    with HEADRACE.start(setup, "--state-dir", str(folder)) as server:
         return uvloop.run(run(server.url)), _tokens_in(folder / "out.jsonl")
 
 
 def _as_requests(setup: Setup, workload: Workload, folder: Path) -> tuple[float, int]:
-    with running(_serve(setup, folder), setup.bin_dir, setup.environment) as server:
-        result = uvloop.run(run_load(server.url, workload, setup.model, seed=0))
+    with HEADRACE.start(setup, "--state-dir", str(folder)) as server:
+        result = run_load(Target(server.url), workload).main
     return result.seconds, result.completion_tokens
 
 
@@ -76,12 +81,8 @@ def _by_peer(setup: Setup, workload: Workload, folder: Path) -> tuple[float, int
             if b"Reading batch from" in line:
                 started = time.time()
     if started is None or not output.exists():
-        raise ServerError(f"{PEER} failed:\n{''.join(log)}")
+        raise BenchError(f"{PEER} failed:\n{''.join(log)}")
     return output.stat().st_mtime - started, _tokens_in(output)
-
-
-def _serve(setup: Setup, folder: Path) -> list[str]:
-    return [*COMMANDS["headrace"], setup.model, "--state-dir", str(folder), *setup.flags]
 
 
 def _tokens_in(results: Path) -> int:

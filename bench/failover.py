@@ -4,13 +4,15 @@ import asyncio
 import itertools
 import statistics
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
 import uvloop
 
-from bench.servers import Server, ServerError, running
+from bench.compare.servers import HEADRACE
+from bench.compare.setup import Setup
+from bench.errors import BenchError
+from bench.servers import Server
 
 PROMPT_TOKENS = 100
 EVENTS_BEFORE = 30
@@ -23,11 +25,9 @@ class _Round(NamedTuple):
     gap: float  # the median
 
 
-def measure_failover(
-    command: list[str], bin_dir: Path, environment: dict[str, str], streams: int, rounds: int
-) -> str:
+def measure_failover(setup: Setup, streams: int, rounds: int) -> str:
     measured = []
-    with running([*command, "--replicas", "2"], bin_dir, environment) as server:
+    with HEADRACE.start(setup, "--replicas", "2") as server:
         for number in range(rounds):
             server.wait_until_whole(2)
             measured.append(uvloop.run(_round(server, streams, number)))
@@ -58,13 +58,13 @@ async def _round(server: Server, streams: int, number: int) -> _Round:
                     victim.kill()
                     killed_at = time.monotonic()
         if b"[DONE]" not in last:
-            raise ServerError(f"a stream did not survive: {last!r}")
+            raise BenchError(f"a stream did not survive: {last!r}")
 
     started = time.monotonic()
     async with aiohttp.ClientSession(server.url, raise_for_status=True) as session:
         await asyncio.gather(*(stream(session, index) for index in range(streams)))
     if not killed_at or any(times[-1] < killed_at for times in arrivals):
-        raise ServerError("the round is void, as a stream ended before the kill")
+        raise BenchError("the round is void, as a stream ended before the kill")
     steps = [pair for times in arrivals for pair in itertools.pairwise(times)]
     return _Round(
         pause=max(end - start for start, end in steps if end > killed_at),

@@ -7,7 +7,8 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from bench.servers import ServerError, running_simulated
+from bench.errors import BenchError
+from bench.servers import running_simulated
 
 SLOTS = 16
 CLIENTS = {"heavy": 200, "light": 20}
@@ -20,7 +21,7 @@ def measure_fairness(samples: int) -> str:
         served = uvloop.run(_offer(server.url, samples))
     heavy, light = (sum(counts) for counts in served.values())
     if not all(count for counts in served.values() for count in counts):
-        raise ServerError("the run is void, as a key was not served at all for a time")
+        raise BenchError("the run is void, as a key was not served at all for a time")
     worst = max(max(pair) / min(pair) for pair in zip(*served.values(), strict=True))
     return (
         f"Tokens served in {samples * SAMPLE_SECONDS} s: {heavy:,} to the key with "

@@ -7,8 +7,8 @@ from collections import Counter
 import aiohttp
 import uvloop
 
+from bench.load.script import WORDS
 from bench.servers import running_simulated
-from bench.workloads import WORDS
 
 REPLICAS = 4
 CLIENTS = 48

@@ -11,13 +11,16 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from bench.errors import BenchError
+
 START_LIMIT_SECONDS = 900
+LOG_END_CHARS = 8000
 
 # For vLLM's CPU build on a small machine, where the engine shares cores with server and client.
 CPU_ENVIRONMENT = {
@@ -32,10 +35,6 @@ SIMULATED = "bench.simulated:SimulatedEngine"
 ROOT = Path(__file__).parent.parent
 
 
-class ServerError(Exception):
-    pass
-
-
 @dataclass(frozen=True)
 class Server:
     url: str
@@ -46,32 +45,39 @@ class Server:
         deadline = time.monotonic() + START_LIMIT_SECONDS
         while _states(self.url) != ["ready"] * replicas or len(self.front.children()) != replicas:
             if time.monotonic() > deadline or "failed" in _states(self.url):
-                raise ServerError(f"the replicas are {_states(self.url)}")
+                raise BenchError(f"the replicas are {_states(self.url)}")
             time.sleep(0.1)
 
 
 @contextlib.contextmanager
 def running(command: list[str], bin_dir: Path, environment: dict[str, str]) -> Iterator[Server]:
+    port = _free_port()
+    address = ["--host", "127.0.0.1", "--port", str(port)]
+    with started([*command, *address], bin_dir, environment) as (process, last_words):
+        if not _becomes_healthy(url := f"http://127.0.0.1:{port}", process):
+            raise BenchError(f"{command[0]} did not start:\n{last_words()}")
+        yield Server(url, psutil.Process(process.pid))
+
+
+@contextlib.contextmanager
+def started(
+    command: list[str], bin_dir: Path, environment: dict[str, str], *descriptors: int
+) -> Iterator[tuple[subprocess.Popen[bytes], Callable[[], str]]]:
+    """A process, and a way to read the end of its output."""
     program, *arguments = command
     if not (bin_dir / program).exists():
-        raise ServerError(f"{bin_dir} has no `{program}`; see docs/performance.md")
-    port = _free_port()
-    with tempfile.TemporaryFile() as log:
+        raise BenchError(f"{bin_dir} has no `{program}`; see docs/performance.md")
+    with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
-            [bin_dir / program, *arguments, "--host", "127.0.0.1", "--port", str(port)],
+            [bin_dir / program, *arguments],
             stdout=log,
             stderr=log,
             env={"PYTHONPATH": str(ROOT), **STAY_LOCAL, **environment, **os.environ},
             start_new_session=True,
+            pass_fds=descriptors,
         )
         try:
-            url = f"http://127.0.0.1:{port}"
-            if not _becomes_healthy(url, process):
-                log.seek(0)
-                raise ServerError(
-                    f"{program} did not start:\n{log.read().decode(errors='replace')}"
-                )
-            yield Server(url, psutil.Process(process.pid))
+            yield process, lambda: Path(log.name).read_text(errors="replace")[-LOG_END_CHARS:]
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -1,7 +1,7 @@
 import uvloop
+from bench.workloads import Workload
 
 from bench.load import run_load
-from bench.workloads import Workload
 
 
 def test_tokens_are_counted_in_both_modes(echo):

@@ -1,0 +1,1 @@
+"""Headrace against its peers, on the same engine, flags and requests."""

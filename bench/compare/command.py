@@ -1,0 +1,56 @@
+"""The `compare` command."""
+
+import argparse
+
+from bench.compare.contenders import bare_engine, server
+from bench.compare.reports import compare_report
+from bench.compare.rounds import run_rounds
+from bench.compare.servers import HEADRACE, PEERS
+from bench.compare.setup import add_setup_flags, chosen_setup
+from bench.errors import BenchError
+from bench.load.flags import add_workload_flags, chosen_workloads
+from bench.report.report import add_output_flags, publish
+
+DEFAULT_WORKLOADS = ["stream", "short"]
+
+
+def add_compare(parser: argparse.ArgumentParser) -> None:
+    """start Headrace and its peers, and load them in turn"""
+    add = parser.add_argument
+    add(
+        "--peer",
+        nargs="+",
+        action="extend",
+        choices=[*PEERS, "bare"],
+        help="default: vllm. With transformers, Headrace runs its portable engine",
+    )
+    add("--together", action="store_true", help="start each only once, if they all fit in memory")
+    add_setup_flags(parser, model=None)
+    add_workload_flags(parser, " and ".join(DEFAULT_WORKLOADS))
+    add_output_flags(parser)
+    parser.set_defaults(run=_compare)
+
+
+def _compare(args: argparse.Namespace) -> int:
+    peers = list(dict.fromkeys(args.peer or ["vllm"]))
+    engine = "portable" if "transformers" in peers else "vllm"
+    if engine == "portable":
+        if len(peers) > 1:
+            raise BenchError("transformers has another engine than the rest: compare it alone")
+        args.ignore_eos = False  # it refuses the field
+    workloads = chosen_workloads(args, DEFAULT_WORKLOADS)
+    if len(embeds := {workload.route == "embedding" for workload in workloads}) > 1:
+        raise BenchError("chats and embeddings need different models: compare them in turn")
+    flags = ["--max-num-seqs", "256"] if engine == "vllm" else []
+    if embeds == {False}:
+        flags += ["--max-model-len", "2048"]
+    elif not args.venv:
+        flags += ["--dtype", "float32"]  # vLLM would take float16, which a CPU only emulates
+    with chosen_setup(args, flags, engine, embeds == {True}) as setup:
+        contenders = [server(HEADRACE, setup, args.processes)] + [
+            server(PEERS[n], setup, args.processes) if n in PEERS else bare_engine(setup, workloads)
+            for n in peers
+        ]
+        results = run_rounds(contenders, workloads, args.rounds, args.seed, args.together)
+    publish(compare_report(results, args.model or "one random layer"), args)
+    return int(bool(results.void))

@@ -1,0 +1,35 @@
+"""How each server is started, with the settings that make it fastest."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from bench.compare.setup import Setup
+from bench.servers import Server, running
+
+_VLLM = ["vllm", "serve", "{model}", "--disable-uvicorn-access-log", "--disable-log-stats"]
+
+
+@dataclass(frozen=True)
+class Launcher:
+    label: str
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+
+    def start(self, setup: Setup, *flags: str) -> contextlib.AbstractContextManager[Server]:
+        command = [word.format(model=setup.model, engine=setup.engine) for word in self.command]
+        environment = setup.environment | self.environment
+        return running([*command, *flags, *setup.flags], setup.bin_dir, environment)
+
+
+HEADRACE = Launcher("headrace", ["headrace", "serve", "{model}", "--engine", "{engine}"])
+VLLM = Launcher("vllm serve", _VLLM)
+PEERS = {
+    "vllm": VLLM,
+    # With cores to spare, one Python front is what limits it.
+    "vllm-4": Launcher("vllm serve, 4 fronts", [*_VLLM, "--api-server-count", "4"]),
+    "rust": Launcher("vllm serve, Rust front", _VLLM, {"VLLM_USE_RUST_FRONTEND": "1"}),
+    "transformers": Launcher(
+        "transformers serve",
+        ["transformers", "serve", "{model}", "--continuous-batching", "--log-level", "warning"],
+    ),
+}

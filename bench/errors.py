@@ -1,0 +1,5 @@
+"""What ends a benchmark with one line and no traceback."""
+
+
+class BenchError(Exception):
+    pass

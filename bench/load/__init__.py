@@ -1,0 +1,1 @@
+"""The load harness. It drives any OpenAI-compatible server."""

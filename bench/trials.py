@@ -1,0 +1,130 @@
+"""The commands that each put one of Headrace's own claims to the test."""
+
+import argparse
+
+from bench import values
+from bench.batch_scale import measure_batch_scale
+from bench.batch_speed import measure_batch_speed
+from bench.ceiling import CASES, measure_ceiling
+from bench.chaos import FORGETFUL, run_chaos
+from bench.compare.setup import SMALL_MODEL, add_setup_flags, chosen_setup
+from bench.failover import measure_failover
+from bench.fairness import measure_fairness
+from bench.load.flags import add_processes_flag
+from bench.load.lengths import Lengths
+from bench.load.workloads import Workload
+from bench.mixed import SCENARIOS, measure_mixed
+from bench.overload import measure_overload
+from bench.queue_cost import measure_queue_cost
+from bench.report.report import add_output_flags, publish
+from bench.routing import measure_routing
+from bench.servers import SIMULATED
+
+Parser = argparse.ArgumentParser
+Args = argparse.Namespace
+
+
+def add_ceiling(parser: Parser) -> None:
+    """find the tokens, requests and open streams that one front can carry"""
+
+    def run(args: Args) -> int:
+        report = measure_ceiling(args.case or list(CASES), args.processes)
+        publish(report, args)
+        return int(any(m.run.has_errors for own in report.results.values() for m in own))
+
+    parser.add_argument("--case", nargs="+", choices=CASES, help="default: each")
+    add_processes_flag(parser)
+    add_output_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def add_mixed(parser: Parser) -> None:
+    """time chats beside bulk work, on Headrace and `vllm serve`"""
+
+    def run(args: Args) -> None:
+        with chosen_setup(args, []) as setup:
+            print(measure_mixed(setup, args.scenario or list(SCENARIOS), args.rounds))
+
+    parser.add_argument("--scenario", nargs="+", choices=SCENARIOS, help="default: each")
+    add_setup_flags(parser, SMALL_MODEL)
+    parser.set_defaults(run=run)
+
+
+def add_batch_speed(parser: Parser) -> None:
+    """time a batch against `vllm run-batch`"""
+
+    def run(args: Args) -> None:
+        tokens, slots = Lengths(args.max_tokens), args.slots
+        rows = Workload(
+            "batch", args.rows, 2 * slots, stream=False, prefix_words=88, max_tokens=tokens
+        )
+        with chosen_setup(args, ["--max-model-len=2048", f"--max-num-seqs={slots}"]) as setup:
+            print(measure_batch_speed(setup, rows, args.rounds))
+
+    _add_counts(parser, rows=2048, max_tokens=64, slots=256)
+    add_setup_flags(parser, model=None)
+    parser.set_defaults(run=run)
+
+
+def add_batch_scale(parser: Parser) -> None:
+    """run very large batches on the simulated engine, beside chats"""
+    sizes = [10**5, 10**6]
+    parser.add_argument(
+        "--rows", type=values.count, nargs="+", default=sizes, help=f"default: {sizes}"
+    )
+    parser.set_defaults(run=lambda args: print(measure_batch_scale(args.rows)))
+
+
+def add_fairness(parser: Parser) -> None:
+    """count what two keys get when one offers ten times the load"""
+    parser.set_defaults(run=lambda _: print(measure_fairness(samples=10)))
+
+
+def add_overload(parser: Parser) -> None:
+    """offer ten times the capacity, and time the queue's own work"""
+
+    def run(args: Args) -> int:
+        report = measure_overload(args.seconds)
+        print(report, measure_queue_cost(), sep="\n\n")
+        return int(bool(report.problems))
+
+    _add_counts(parser, seconds=60)
+    parser.set_defaults(run=run)
+
+
+def add_routing(parser: Parser) -> None:
+    """count cache hits with and without routing by prefix"""
+    parser.set_defaults(run=lambda _: print(measure_routing()))
+
+
+def add_chaos(parser: Parser) -> None:
+    """check every token through kills, freezes, reloads and disconnects"""
+
+    def run(args: Args) -> int:
+        engine = FORGETFUL if args.break_resume else SIMULATED
+        print(report := run_chaos(engine, args.requests, args.faults, args.seed))
+        return int(bool(report.problems))
+
+    _add_counts(parser, requests=10_000, faults=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--break-resume", action="store_true", help="to see the check fail")
+    parser.set_defaults(run=run)
+
+
+def add_failover(parser: Parser) -> None:
+    """measure the pause of streams when one of two replicas is killed"""
+
+    def run(args: Args) -> None:
+        with chosen_setup(args, [], args.engine) as setup:
+            print(measure_failover(setup, args.streams, args.rounds))
+
+    parser.add_argument("--engine", default=SIMULATED, help="default: the simulated engine")
+    _add_counts(parser, streams=4)
+    add_setup_flags(parser, SMALL_MODEL, rounds=5)
+    parser.set_defaults(run=run)
+
+
+def _add_counts(parser: Parser, **defaults: int) -> None:
+    for name, default in defaults.items():
+        flag, told = f"--{name.replace('_', '-')}", f"default: {default}"
+        parser.add_argument(flag, type=values.count, default=default, metavar="N", help=told)

@@ -1,0 +1,46 @@
+"""The CPU time and memory of each of a server's processes, over a run."""
+
+import contextlib
+from dataclasses import dataclass
+
+import psutil
+
+_ENGINE_SIGNS = ("engine_worker", "EngineCore", "VLLM::Worker", "bare_engine")
+_NAMES = {"vllm-rs": "Rust front", "APIServer": "API server", "resource_tracker": "helper"}
+
+
+@dataclass
+class ProcessUsage:
+    name: str
+    is_engine: bool  # all others count as the front
+    cpu_seconds: float = 0
+    peak_mib: float = 0
+
+
+class UsageWatch:
+    def __init__(self, root: psutil.Process) -> None:
+        self._watched = {
+            process: (_describe(process, process == root), _cpu_seconds(process))
+            for process in (root, *root.children(recursive=True))
+        }
+
+    def look(self) -> list[ProcessUsage]:
+        """Memory is the resident size, at the highest that any look has seen."""
+        for process, (usage, cpu_before) in self._watched.items():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                usage.cpu_seconds = _cpu_seconds(process) - cpu_before
+                usage.peak_mib = max(usage.peak_mib, process.memory_info().rss / 2**20)
+        return [usage for usage, _ in self._watched.values()]
+
+
+def _describe(process: psutil.Process, is_root: bool) -> ProcessUsage:
+    command = " ".join(process.cmdline()[:5])
+    if any(sign in command for sign in _ENGINE_SIGNS):
+        return ProcessUsage("engine", is_engine=True)
+    name = next((name for sign, name in _NAMES.items() if sign in command), "other")
+    return ProcessUsage("main" if is_root else name, is_engine=False)
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
