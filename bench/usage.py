@@ -36,7 +36,9 @@ class UsageWatch:
 def _describe(process: psutil.Process, is_root: bool) -> ProcessUsage:
     command = " ".join(process.cmdline()[:5])
     if any(sign in command for sign in _ENGINE_SIGNS):
-        return ProcessUsage("engine", is_engine=True)
+        # A worker's lifeline is a fork of it that sleeps.
+        is_lifeline = "engine_worker" in command and process.num_threads() == 1
+        return ProcessUsage("helper" if is_lifeline else "engine", is_engine=True)
     name = next((name for sign, name in _NAMES.items() if sign in command), "other")
     return ProcessUsage("main" if is_root else name, is_engine=False)
 

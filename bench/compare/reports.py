@@ -15,7 +15,7 @@ _Rounds = list[Measurement]
 
 def compare_report(results: Results, model: str) -> Report:
     measured = {workload: own for workload, own in results.measured.items() if own}
-    rates, costs, processes, warnings = [], [], [], {}
+    rates, costs, processes, warnings = [], [], [], dict[str, str | None]()
     for workload, by_server in measured.items():
         ours = by_server.get("headrace")
         for server, rounds in by_server.items():
@@ -53,7 +53,7 @@ def _speed(rounds: _Rounds, ours: _Rounds | None) -> dict[str, str]:
 
 
 def _cost(rounds: _Rounds) -> dict[str, str]:
-    row = {}
+    row: dict[str, str] = {}
     has_front = len({process.is_engine for process in rounds[0].processes}) > 1
     parts: dict[str, Callable[[ProcessUsage], bool]] = {
         "Front": lambda p: not p.is_engine,

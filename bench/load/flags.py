@@ -40,13 +40,13 @@ def add_workload_flags(parser: argparse.ArgumentParser, default: str) -> None:
     add("--rate", type=values.rate, help="arrivals a second, in an open loop")
     add(
         "--burstiness",
-        type=values.within(float, 0, 20),
+        type=values.within(float, 0.0, 20),
         metavar="B",
         help="the deviation of gaps over their mean: 0 is steady, 1 Poisson (default), 3 bursty",
     )
     add(
         "--chats-beside",
-        type=values.within(float, 0, 1000),
+        type=values.within(float, 0.0, 1000),
         metavar="RATE",
         help="send the workload as bulk work, and time this many short chats a second beside it",
     )

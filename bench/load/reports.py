@@ -120,5 +120,5 @@ def _sweep_plots(trials: list[Trial], share: float) -> list[Lines]:
             f"p{rank}": (list(spreads), [1000 * s.percentiles[rank] for s in spreads.values()])
             for rank in (50, round(100 * share))
         }
-        plots.append(Lines(f"{MEASURES[measure]}, ms", across, dict(lines), 1000 * limit, True))
+        plots.append(Lines(f"{MEASURES[measure]}, ms", across, lines, 1000 * limit, True))
     return plots

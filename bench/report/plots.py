@@ -1,7 +1,7 @@
 """Rows of small plots, as SVG."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ _GREY = "#a8b1bf"
 class Lines:
     title: str
     x_label: str
-    lines: dict[str, tuple[Sequence[float], Sequence[float]]]
+    lines: Mapping[str, tuple[Sequence[float], Sequence[float]]]
     goal: float | None = None
     has_points: bool = False
 
