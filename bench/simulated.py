@@ -51,6 +51,9 @@ class ByteCodec:
     def spell(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
+    def fixed_text(self, token: int) -> str:
+        return chr(token) if 0 < token < 128 else ""
+
     def names(self, ids: list[int]) -> list[str]:
         return [chr(token) for token in ids]
 

@@ -34,6 +34,8 @@ log = logging.getLogger("headrace.worker")
 # Slow work has threads of its own, so that it delays no ordinary request. With more than one,
 # a single very slow request does not hold up the other slow ones either.
 SLOW_THREADS = 3
+# What has already come is started together, as each step and each message has a fixed cost.
+COMMANDS_AT_ONCE = 64
 
 _Work = Prepare | Run | Ask
 
@@ -67,6 +69,8 @@ class _Intake:
         reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
             received = activity.wait_for(commands.receive)
+            while len(received) < COMMANDS_AT_ONCE and commands.has_more:
+                received += commands.receive()
             self._do([work for work in received if self._sort(work)], reports)
 
     def do_slow_work(self, activity: Activity) -> None:
@@ -92,28 +96,29 @@ class _Intake:
         return True
 
     def _do(self, works: list[_Work], reports: Sender[Report]) -> None:
-        verdicts = []
+        verdicts, staged = [], []
         for work in works:
             if isinstance(work, Prepare):
                 verdicts.append(verdict := self._prepare(work))
                 plan, attempt = verdict.plan, work.attempt
                 run = Run(work.job, attempt, plan, [], work.rank) if plan and attempt else None
-                self._start(work, run)
+                staged.append(self._stage(work, run))
             elif isinstance(work, Run):
-                self._start(work, work)
+                staged.append(self._stage(work, work))
             else:
                 verdicts.append(self._ask(work))
+        with self._lock:
+            for command, order in staged:
+                if self._wanted.get(command.job) is command:
+                    del self._wanted[command.job]
+                    if order:
+                        self._orders.put(order)
         if verdicts:
             reports.send(Prepared(self._settings.worker, verdicts))
 
-    def _start(self, command: Prepare | Run, run: Run | None) -> None:
-        wanted = self._wanted.get(command.job) is command
-        order = stage(self._engine, run) if run and wanted else None
-        with self._lock:
-            if self._wanted.get(command.job) is command:
-                del self._wanted[command.job]
-                if order:
-                    self._orders.put(order)
+    def _stage(self, command: Prepare | Run, run: Run | None) -> tuple[Prepare | Run, Order | None]:
+        is_wanted = self._wanted.get(command.job) is command
+        return command, stage(self._engine, run) if run and is_wanted else None
 
     def _prepare(self, command: Prepare) -> Verdict:
         try:

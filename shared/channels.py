@@ -39,5 +39,9 @@ class Receiver(Generic[T]):
         message: T = self._decode(self._socket.recv())
         return message
 
+    @property
+    def has_more(self) -> bool:
+        return bool(self._socket.poll(0))
+
     def close(self) -> None:
         self._socket.close(linger=0)

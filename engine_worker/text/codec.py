@@ -1,11 +1,14 @@
 """Text to token ids and back, over a model's tokenizer. Several threads use it at once."""
 
+import contextlib
 import logging
-from typing import Any
+from typing import Any, cast
 
+import fastokens
 from llguidance import LLTokenizer
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Tokenizer, decoders, normalizers
 
+from engine_worker.text.detokenizer import REPLACEMENT
 from engine_worker.text.framing import Framed
 from shared.errors import StartError
 
@@ -13,6 +16,11 @@ log = logging.getLogger("headrace.worker")
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _NEEDS_TOKENIZER_FILE = "a pooling model needs a tokenizer that has a tokenizer.json form"
+_SAMPLES = (
+    "",
+    " It's 12345.67, and THEY'LL  say:\r\n\n\tdef f(x):\n        return x  ",
+    "雪が降る。Caf\u00e9 cafe\u0301 \ufb01 ½\u00a0٣ Привет 😀\u200d",
+)
 
 
 def codec_for(
@@ -58,6 +66,10 @@ class Codec:
         known = [token for token in ids if token in self._names]
         return str(self._tokenizer.decode(known, skip_special_tokens=False))
 
+    def fixed_text(self, token: int) -> str:
+        """Whole characters that no neighbouring token can change, or else nothing."""
+        return ""
+
     def piece(self, token: int) -> bytes:
         return self.spell([token]).encode()
 
@@ -85,6 +97,9 @@ class _RustCodec(Codec):
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._is_byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
+        self._fixed_texts: dict[int, str] = {}  # it can grow only to the vocabulary
+        self._quick = _quick_encoder(self._backend) if generates else None
         if not generates:
             return
         try:
@@ -97,6 +112,9 @@ class _RustCodec(Codec):
             log.warning("Structured output is off, as llguidance lacks this tokenizer: %s", error)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if self._quick:
+            with contextlib.suppress(ValueError):  # it refuses bytes that the vocabulary lacks
+                return cast(list[int], self._quick.encode(text, add_special_tokens).ids)
         # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
@@ -120,9 +138,33 @@ class _RustCodec(Codec):
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
 
+    def fixed_text(self, token: int) -> str:
+        if (text := self._fixed_texts.get(token)) is None:
+            text = self.decode([token]) if self._is_byte_level else ""
+            self._fixed_texts[token] = text = "" if REPLACEMENT in text else text
+        return text
+
     def piece(self, token: int) -> bytes:
         """A decode would lose a leading space, and the bytes of a partial character."""
         exact = self.grammar_tokenizer
         if exact is None or token not in self._names or exact.is_special_token(token):
             return super().piece(token)
         return exact.decode_bytes([token])
+
+
+def _quick_encoder(backend: Tokenizer) -> fastokens.Tokenizer | None:
+    """Several times faster, for the tokenizers that it knows and on which it agrees."""
+    samples = [
+        *_SAMPLES,
+        *(f"a {t.content} b" for t in backend.get_added_tokens_decoder().values()),
+    ]
+    with contextlib.suppress(ValueError):
+        quick = fastokens.Tokenizer.from_json_str(backend.to_str())
+        if all(
+            quick.encode(text, framed).ids == backend.encode(text, add_special_tokens=framed).ids
+            for text in samples
+            for framed in (False, True)
+        ):
+            return quick
+    log.debug("fastokens does not match this tokenizer, and is not used")
+    return None

@@ -15,8 +15,14 @@ MAX_HELD_TOKENS = 64
 class Detokenizer:
     """Decodes new tokens after the previous ones, because their spacing can depend on those."""
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt_ids: list[int]) -> None:
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        prompt_ids: list[int],
+        fixed_text: Callable[[int], str] = lambda _: "",
+    ) -> None:
         self._decode = decode
+        self._fixed_text = fixed_text
         self._held: list[int] = []
         # A context that began inside a character could spoil the bytes after it.
         for length in range(PROMPT_CONTEXT_TOKENS, PROMPT_CONTEXT_TOKENS + 4):
@@ -27,6 +33,10 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that `token` completes. Part of a character is held back."""
+        text = self._fixed_text(token)
+        if text and not self._held and not self._context_text.endswith(REPLACEMENT):
+            self._context, self._context_text = [token], text
+            return text
         self._held.append(token)
         text = self._decode(self._context + self._held)
         if text.endswith(REPLACEMENT) and len(self._held) < MAX_HELD_TOKENS:

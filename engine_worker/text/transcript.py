@@ -17,7 +17,7 @@ class Transcript:
         self._special_ids = codec.special_ids
         self._after_special = False
         decode = codec.decode if sampling.skip_special_tokens else codec.spell
-        self._detokenizer = Detokenizer(decode, plan.prompt_ids)
+        self._detokenizer = Detokenizer(decode, plan.prompt_ids, codec.fixed_text)
         self._stops = (
             StopMatcher(sampling.stop, sampling.include_stop_str_in_output)
             if sampling.stop

@@ -9,16 +9,19 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 
 import hypercorn.protocol
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
+from hypercorn.events import Closed, Event, RawData
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.http.config import HttpConfig
 from gateway.http.http2 import Http2
 from gateway.http.listener import BACKLOG
+from gateway.http.outlet import ChunkShortcut, Outlet
 
 log = logging.getLogger("headrace")
 
@@ -45,6 +48,7 @@ class Connections:
                 await asyncio.sleep(tick)
                 for connection in list(self._open):
                     connection.check_reader(tick, self._config.send_timeout)
+                    connection.idle_task.tick(tick, self._config.keep_alive_timeout)
         finally:
             server.close()
 
@@ -62,16 +66,20 @@ class Connections:
         await self.fall_quiet(1)
 
     async def _serve_one(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        app = ASGIWrapper(self._count)  # type: ignore[arg-type]
+        outlet = Outlet(writer.transport)
+        app = ASGIWrapper(partial(self._run_app, outlet))
         loop = asyncio.get_running_loop()
         connection = _Connection(app, loop, self._config, self._context, {}, reader, writer)
+        connection.outlet, connection.idle_task = outlet, _IdleTime(writer)
         self._open.add(connection)
         try:
             await connection.run()
         finally:
             self._open.remove(connection)
 
-    async def _count(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_app(self, outlet: Outlet, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["http_version"] == "1.1" and scope.get("method") == "POST":
+            send = ChunkShortcut(outlet, send).send
         self.open_requests += 1
         try:
             await self._app(scope, receive, send)
@@ -79,8 +87,29 @@ class Connections:
             self.open_requests -= 1
 
 
+class _IdleTime:
+    """In place of Hypercorn's timer, which starts and cancels two tasks for every request."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._seconds: float | None = None
+
+    async def restart(self, *_: object) -> None:
+        self._seconds = 0
+
+    async def stop(self) -> None:
+        self._seconds = None
+
+    def tick(self, seconds: float, limit: float) -> None:
+        if self._seconds is not None:
+            self._seconds += seconds
+            if self._seconds >= limit:
+                self._writer.close()
+
+
 class _Connection(TCPServer):
-    _is_reading = True
+    outlet: Outlet
+    idle_task: _IdleTime  # type: ignore[assignment]
     _unsent_before = 0
     _blocked_seconds = 0.0
 
@@ -97,13 +126,15 @@ class _Connection(TCPServer):
             log.info("Cutting off a client that has read nothing for %g s", limit)
             self.writer.transport.abort()
 
-    # Hypercorn would keep the socket of a client that has left, for the whole keep-alive time.
-
-    async def _read_data(self) -> None:
-        await super()._read_data()
-        self._is_reading = False
-        await self.idle_task.stop()
-
-    async def _idle_timeout(self) -> None:
-        if self._is_reading:
-            await super()._idle_timeout()
+    async def protocol_send(self, event: Event) -> None:
+        if not isinstance(event, RawData):
+            if isinstance(event, Closed):
+                self.outlet.write()
+            await super().protocol_send(event)
+            return
+        self.outlet.write(event.data)
+        if not self.outlet.is_clear:
+            try:
+                await self.writer.drain()
+            except ConnectionError:
+                await self.protocol.handle(Closed())

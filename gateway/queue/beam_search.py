@@ -90,7 +90,7 @@ class BeamSearch(Generation):
         self._jobs = [
             Job(
                 self._sources[place],
-                self._events.put_nowait,
+                self._inbox.put,
                 index,
                 plan=replace(self._plans[place], max_tokens=len(beam.positions) + 1, parsing=None),
                 delivered_ids=beam.token_ids,

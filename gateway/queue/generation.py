@@ -6,6 +6,7 @@ from typing import Self
 
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Accepted, Delta, Event, Failed, merge
+from gateway.queue.inbox import Inbox
 from gateway.queue.job import Job, Source, Standing
 from gateway.queue.tenant import Claim
 from shared.errors import ErrorCode, Failure, RequestError, invalid
@@ -19,10 +20,7 @@ MAX_LOGPROBS_PER_REQUEST = 4_000_000
 
 
 class Generation:
-    """Jobs start when the `with` block is entered, and those left at its end are cancelled.
-
-    The event queue needs no limit of its own: a job emits at most one delta per token.
-    """
+    """Jobs start when the `with` block is entered, and those left at its end are cancelled."""
 
     arrives_at_once = False
     _prepare_only = False
@@ -45,10 +43,10 @@ class Generation:
         self.claim = claim
         self._sampling = sampling
         self._per_prompt = self.choices_per_prompt = jobs_per_prompt
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._inbox = Inbox()
         count = len(prompts) * jobs_per_prompt
         self._jobs = [
-            Job(self._sources[index // jobs_per_prompt], self._events.put_nowait, index, streamed)
+            Job(self._sources[index // jobs_per_prompt], self._inbox.put, index, streamed)
             for index in range(count)
         ]
         self._unaccepted = self._unfinished = count
@@ -77,7 +75,7 @@ class Generation:
     def abandon(self, failure: Failure) -> None:
         """Stop the jobs now, whatever the reader is waiting for."""
         self._dispatcher.cancel(self._jobs)
-        self._events.put_nowait(Failed(failure))
+        self._inbox.put(Failed(failure))
 
     @property
     def job_count(self) -> int:
@@ -140,9 +138,9 @@ class Generation:
     async def _take_events(self) -> None:
         if self._failure:
             raise RequestError.of(self._failure)
-        self._note(await self._events.get())
-        while not self._events.empty() and not self._failure:
-            self._note(self._events.get_nowait())
+        for event in await self._inbox.take_all():
+            if not self._failure:
+                self._note(event)
 
     def _note(self, event: Event) -> None:
         if isinstance(event, Delta):

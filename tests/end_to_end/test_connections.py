@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import time
 
 import psutil
@@ -114,3 +115,26 @@ def test_h2_a_blocked_sender_is_released_when_its_client_leaves(launch, how):
         client.cancel(stream) if how == "reset" else client.socket.close()
         server.process.terminate()
         assert server.process.wait(20) == 0
+
+
+def test_a_stream_reaches_an_http_1_0_client_without_chunks(strict):
+    body = json.dumps({**ENDLESS, "max_tokens": 9})
+    with strict.connect() as connection:
+        head = f"POST {COMPLETIONS} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        reply = b"".join(iter(lambda: connection.recv(2**16), b""))
+    assert text_of(reply.partition(b"\r\n\r\n")[2]) == "abc" * 3
+
+
+def test_an_idle_connection_is_closed_and_a_busy_one_is_not(launch):
+    start = (
+        "from gateway.http.config import HttpConfig; HttpConfig.keep_alive_timeout = 1; "
+        "from gateway.cli.main import main; main()"
+    )
+    server = launch("echo", command=[sys.executable, "-c", start]).wait_until_ready()
+    with (
+        server.connect() as silent,
+        server.send_raw(COMPLETIONS, {**ENDLESS, "max_tokens": 3000}) as busy,
+    ):
+        assert b"[DONE]" in b"".join(iter(lambda: busy.recv(2**16), b""))
+        assert silent.recv(1) == b""

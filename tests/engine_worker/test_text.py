@@ -25,14 +25,37 @@ def sentencepiece():
     return tokenizer
 
 
-def pieces_of(decode, prompt, answer):
-    detokenizer = Detokenizer(decode, prompt)
+def pieces_of(decode, prompt, answer, *shortcut):
+    detokenizer = Detokenizer(decode, prompt, *shortcut)
     return [*map(detokenizer.push, answer), detokenizer.flush()]
 
 
 @given(st.lists(st.integers(0, 300) | st.integers(0, VOCABULARY + 99), max_size=40))
 def test_any_ids_give_the_text_of_a_whole_decode(codec, ids):
     assert "".join(pieces_of(codec.decode, [KIWI], ids)) == codec.decode(ids)
+
+
+IDS = st.lists(st.integers(0, 300) | st.integers(0, VOCABULARY + 99), min_size=1, max_size=20)
+
+
+@given(IDS, IDS)
+def test_looking_texts_up_changes_no_piece(codec, prompt, ids):
+    assert codec.fixed_text(KIWI) == " kiwi"
+    for decode in (codec.decode, codec.spell):
+        assert pieces_of(decode, prompt, ids, codec.fixed_text) == pieces_of(decode, prompt, ids)
+
+
+def test_no_text_is_fixed_where_spacing_depends_on_neighbours(sentencepiece):
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=sentencepiece)
+    assert codec_for(wrapped, 259, frozenset()).fixed_text(257) == ""
+
+
+# The control character has no token.
+@given(
+    st.lists(st.text(max_size=4) | st.sampled_from([" ", "\n", "'s", "12", "<|im_end|>", "\x14"]))
+)
+def test_encoding_equals_the_models_own(codec, tokenizer, pieces):
+    assert codec.encode("".join(pieces), False) == tokenizer.encode("".join(pieces))
 
 
 @given(st.text("aé雪🦉 \n"))

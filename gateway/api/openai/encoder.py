@@ -18,6 +18,7 @@ from shared.errors import Failure
 from shared.outputs import Output
 
 _DONE = b"data: [DONE]\n\n"
+_MARK = "<text>"
 
 Json = dict[str, Any]
 
@@ -47,6 +48,8 @@ class ChoiceEncoder(ABC):
         as_ids = settings.tokens_as_ids if as_ids is None else as_ids
         self._token_name = logprobs.token_id if as_ids else logprobs.token_text
         self._tokens_sent: dict[int, int] = {}  # by choice
+        self._has_plain_events = not (self._running_usage or body.return_token_ids)
+        self._text_frames: dict[int, tuple[bytes, bytes]] = {}
         self._cached_tokens = 0
         self._reasoning_tokens: dict[int, int] = {}
 
@@ -73,10 +76,16 @@ class ChoiceEncoder(ABC):
             return self.event(choices, usage | self.beside_choices(deltas[0].output))
         events = []
         for delta in deltas:
-            opens = delta.index == 0 and 0 not in self._tokens_sent
-            beside = self.beside_choices(delta.output) if opens else {}
+            index, output = delta.index, delta.output
+            if self._has_plain_events and index in self._tokens_sent and _is_only_text(output):
+                self._tokens_sent[index] += len(output.token_ids)
+                frame = self._text_frames.get(index) or self._make_text_frame(index)
+                events.append(encode(output.text).join(frame))
+                continue
+            opens = index == 0 and 0 not in self._tokens_sent
+            beside = self.beside_choices(output) if opens else {}
             if choice := self._choice(delta):
-                events.append(self.event([choice], beside | self.running_usage(delta.index)))
+                events.append(self.event([choice], beside | self.running_usage(index)))
         return b"".join(events)
 
     def event(self, choices: list[Any], beside: Json) -> bytes:
@@ -102,6 +111,12 @@ class ChoiceEncoder(ABC):
         generated = sum(self._tokens_sent.values())
         reasoning = sum(self._reasoning_tokens.values())
         return Usage(self._generation.prompt_tokens, self._cached_tokens, generated, reasoning)
+
+    def _make_text_frame(self, index: int) -> tuple[bytes, bytes]:
+        """Nearly all of a choice's events differ only in their text. This is what is round it."""
+        marked = self._choice(Delta(index, Output(0, 0, [], _MARK)))
+        before, _, after = self.event([marked], {}).rpartition(encode(_MARK))
+        return self._text_frames.setdefault(index, (before, after))
 
     def _choice(self, delta: Delta) -> Json | None:
         """None for tokens that the client would see no trace of."""
@@ -135,6 +150,11 @@ class ChoiceEncoder(ABC):
         if reasoning:
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
+
+
+def _is_only_text(output: Output) -> bool:
+    has_more = output.finish or output.logprobs or output.calls or output.reasoning
+    return not (has_more or output.reasoning_tokens) and output.text != ""
 
 
 def _counts(prompt: int, completion: int) -> Json:
