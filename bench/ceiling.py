@@ -11,8 +11,7 @@ from bench.servers import running_simulated
 
 GPU_STEP_SECONDS = 0.005
 # So slow that no token waits for another, which would make more streams look cheaper.
-CALM_STEP_SECONDS = 0.25
-TOKENS_IN_A_RUN = 800_000
+CALM_STEP_SECONDS = 0.3
 
 
 @dataclass(frozen=True)
@@ -28,18 +27,15 @@ def _streams(count: int, tokens: int, step_seconds: float) -> _Case:
 
 def _requests(clients: int) -> _Case:
     workload = Workload(
-        f"{clients:,} clients", 30_000, clients, stream=False, max_tokens=Lengths(1)
+        f"{clients:,} clients", 10_000, clients, stream=False, max_tokens=Lengths(1)
     )
     return _Case(GPU_STEP_SECONDS, workload)
 
 
 CASES = {
-    "tokens": [
-        _streams(count, min(1000, TOKENS_IN_A_RUN // count), GPU_STEP_SECONDS)
-        for count in (128, 256, 512, 1024, 2048)
-    ],
+    "tokens": [_streams(count, 1000, GPU_STEP_SECONDS) for count in (128, 256, 512, 1024)],
     "requests": [_requests(clients) for clients in (16, 64, 256)],
-    "open-streams": [_streams(count, 120, CALM_STEP_SECONDS) for count in (500, 5000)],
+    "open-streams": [_streams(count, 100, CALM_STEP_SECONDS) for count in (500, 5000)],
 }
 
 
@@ -61,7 +57,7 @@ def _measure(case: _Case, processes: int) -> Measurement:
         "--max-num-batched-tokens": 10**6,
         "--prefill-tokens-per-second": 10**9,
     }
-    with running_simulated([f"{flag}={value}" for flag, value in flags.items()]) as server:
+    with running_simulated(["--overlap", *(f"{flag}={v}" for flag, v in flags.items())]) as server:
         return measure(Target(server.url), server.front, processes, case.workload, seed=0)
 
 

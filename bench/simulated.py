@@ -86,6 +86,7 @@ class SimulatedEngine:
         self._planner = Planner(self.capabilities, self.codec, settings.prompts, _render)
         self._rows: dict[int, _Row] = {}
         self._cache: OrderedDict[int, None] = OrderedDict()
+        self._step_end = 0.0
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self._planner.tokenize(prompt)
@@ -125,7 +126,11 @@ class SimulatedEngine:
                 self._keep(row.blocks)
                 sampled.append(Sampled(row.key, [token := _token(row.state)], None, row.cached))
                 row.state, row.blocks, row.unread = _next_state(row.state, token), [], 1
-        time.sleep(self._flags.step_seconds + read / self._flags.prefill_tokens_per_second)
+        seconds = self._flags.step_seconds + read / self._flags.prefill_tokens_per_second
+        if self._flags.overlap:
+            self._step_end = max(self._step_end + seconds, time.monotonic() - seconds)
+            seconds = self._step_end - time.monotonic()
+        time.sleep(max(0, seconds))
         return sampled
 
     def memory(self) -> Memory:
@@ -161,6 +166,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--max-model-len", type=int, default=32_768)
     parser.add_argument("--max-num-batched-tokens", type=int, default=2048)
     parser.add_argument("--step-seconds", type=float, default=0.01)
+    parser.add_argument("--overlap", action="store_true")  # the worker's own time, as a GPU does
     parser.add_argument("--prefill-tokens-per-second", type=float, default=20_000)
     parser.add_argument("--cache-tokens", type=int, default=100_000)
     return parser

@@ -2,11 +2,16 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
 from collections.abc import Callable
 
 from shared.channels import Receiver, Sender
 from shared.wire import Report
+
+# The thread gives the GIL up for each message, and waits this long to get it back from a busy
+# event loop. At Python's default it could take only 200 steps a second, from all workers together.
+SWITCH_SECONDS = 0.0005
 
 
 class Reader:
@@ -23,6 +28,7 @@ class Reader:
         self._on_error = on_error
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._read, name="reader", daemon=True)
+        sys.setswitchinterval(SWITCH_SECONDS)
         self._thread.start()
 
     def close(self) -> None:

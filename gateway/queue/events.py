@@ -37,19 +37,20 @@ def merge(outputs: list[Output]) -> Output:
     first, last = outputs[0], outputs[-1]
     if first is last:
         return first
-    return Output(
-        last.job,
-        last.attempt,
-        [token for output in outputs for token in output.token_ids],
-        "".join([output.text for output in outputs]),
-        last.finish,
-        first.cached_tokens,
-        reasoning="".join([output.reasoning for output in outputs]),
-        calls=[call for output in outputs for call in output.calls or ()] or None,
-        logprobs=[place for output in outputs for place in output.logprobs or ()] or None,
-        prompt_logprobs=first.prompt_logprobs,
-        reasoning_tokens=max([output.reasoning_tokens for output in outputs]),
-    )
+    merged = Output(last.job, last.attempt, [], "", last.finish, first.cached_tokens)
+    ids, texts, is_plain = merged.token_ids, [], True
+    for output in outputs:
+        ids += output.token_ids
+        texts.append(output.text)
+        if output.logprobs or output.calls or output.reasoning or output.reasoning_tokens:
+            is_plain = False
+    merged.text, merged.prompt_logprobs = "".join(texts), first.prompt_logprobs
+    if not is_plain:
+        merged.reasoning = "".join([output.reasoning for output in outputs])
+        merged.reasoning_tokens = max([output.reasoning_tokens for output in outputs])
+        merged.calls = [call for output in outputs for call in output.calls or ()] or None
+        merged.logprobs = [place for output in outputs for place in output.logprobs or ()] or None
+    return merged
 
 
 def join_calls(deltas: list[CallDelta]) -> list[CallDelta]:

@@ -139,16 +139,13 @@ class Generation:
         if self._failure:
             raise RequestError.of(self._failure)
         for event in await self._inbox.take_all():
-            if not self._failure:
-                self._note(event)
-
-    def _note(self, event: Event) -> None:
-        if isinstance(event, Delta):
-            self._unread.setdefault(event.index, []).append(event.output)
-            if event.output.finish:
-                self._unfinished -= 1
-        elif isinstance(event, Accepted):
-            self._unaccepted -= 1
-            self._plans.setdefault(event.index // self._per_prompt, event.plan)
-        elif isinstance(event, Failed):
-            self._failure = event.failure
+            if isinstance(event, Delta):
+                self._unread.setdefault(event.index, []).append(event.output)
+                if event.output.finish:
+                    self._unfinished -= 1
+            elif isinstance(event, Accepted):
+                self._unaccepted -= 1
+                self._plans.setdefault(event.index // self._per_prompt, event.plan)
+            elif isinstance(event, Failed):
+                self._failure = event.failure
+                break

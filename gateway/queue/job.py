@@ -63,7 +63,7 @@ class Job:
     plan: Plan | None = None
     delivered_ids: list[int] = field(default_factory=list)
     attempt: int = 0
-    new_tokens: int = 0  # in this attempt
+    _resumed_at: int = 0
     weights_epoch: str | None = None
     # Until the verdict comes: the jobs that wait to share this one's plan, and output that came
     # first, as it can from another thread.
@@ -84,6 +84,11 @@ class Job:
         return len(self.plan.prompt_ids) if self.plan else 0
 
     @property
+    def new_tokens(self) -> int:
+        """In this attempt."""
+        return len(self.delivered_ids) - self._resumed_at
+
+    @property
     def is_bound_to_weights(self) -> bool:
         """A client that has seen part of an answer must get the rest from the same model."""
         return self.streamed and bool(self.delivered_ids)
@@ -94,7 +99,7 @@ class Job:
             self._unsent = []
         self.weights_epoch = weights_epoch
         self.attempt += 1
-        self.new_tokens = 0
+        self._resumed_at = len(self.delivered_ids)
         self.early_outputs.clear()
 
     def command(self, run: bool) -> Command:
@@ -112,7 +117,6 @@ class Job:
 
     def record(self, output: Output) -> None:
         self.delivered_ids += output.token_ids
-        self.new_tokens += len(output.token_ids)
         if self.streamed:
             self.emit(Delta(self.index, output))
         else:
