@@ -7,6 +7,7 @@ from bench.compare.setup import Setup
 from bench.servers import Server, running
 
 _VLLM = ["vllm", "serve", "{model}", "--disable-uvicorn-access-log", "--disable-log-stats"]
+_FAST_TOKENIZER = {"VLLM_USE_FASTOKENS": "1"}  # the one that Headrace and the Rust front use
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,13 @@ class Launcher:
 
 
 HEADRACE = Launcher("headrace", ["headrace", "serve", "{model}", "--engine", "{engine}"])
-VLLM = Launcher("vllm serve", _VLLM)
+VLLM = Launcher("vllm serve", _VLLM, _FAST_TOKENIZER)
 PEERS = {
     "vllm": VLLM,
     # With cores to spare, one Python front is what limits it.
-    "vllm-4": Launcher("vllm serve, 4 fronts", [*_VLLM, "--api-server-count", "4"]),
+    "vllm-4": Launcher(
+        "vllm serve, 4 fronts", [*_VLLM, "--api-server-count", "4"], _FAST_TOKENIZER
+    ),
     "rust": Launcher("vllm serve, Rust front", _VLLM, {"VLLM_USE_RUST_FRONTEND": "1"}),
     "transformers": Launcher(
         "transformers serve",

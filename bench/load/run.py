@@ -9,7 +9,7 @@ import uvloop
 from tqdm import tqdm
 
 from bench.load.client import Board, Outcome, Part, join_board, run_client
-from bench.load.script import write_script
+from bench.load.script import Conversation, write_script
 from bench.load.summary import NO_GOAL, Goal, Run, summarize
 from bench.load.target import Target
 from bench.load.workloads import Workload, chats_beside
@@ -28,23 +28,27 @@ def run_load(
     """`look` is called at intervals while the run lasts."""
     model = target.model or uvloop.run(target.first_model())
     script = write_script(workload, model, seed)
-    processes = min(processes, len(script), workload.concurrency or processes)
-    shares = [
-        [
-            Part(
-                workload.name,
-                script[number::processes],
-                workload.concurrency and len(range(number, workload.concurrency, processes)),
-                workload.think_seconds,
-            )
-        ]
-        for number in range(processes)
-    ]
+    shares = [[part] for part in _share_out(workload, script, processes)]
     if workload.chats_beside:
         chats = chats_beside(workload)
         shares[0].append(Part(chats.name, write_script(chats, model, seed), None, 0, True))
     outcomes = _run_clients(target, shares, workload.name, len(script), look)
     return summarize(workload, model, seed, outcomes, goal)
+
+
+def _share_out(workload: Workload, script: list[Conversation], processes: int) -> list[Part]:
+    """Each process gets work in proportion to its clients, so that all end together."""
+    clients = min(workload.concurrency or processes, len(script))
+    processes = min(processes, clients)
+    return [
+        Part(
+            workload.name,
+            [one for place, one in enumerate(script) if place % clients % processes == number],
+            workload.concurrency and len(range(number, clients, processes)),
+            workload.think_seconds,
+        )
+        for number in range(processes)
+    ]
 
 
 def _run_clients(

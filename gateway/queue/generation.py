@@ -5,7 +5,7 @@ from types import TracebackType
 from typing import Self
 
 from gateway.queue.dispatcher import Dispatcher
-from gateway.queue.events import Accepted, Delta, Event, Failed, merge
+from gateway.queue.events import Accepted, Delta, Failed, merge
 from gateway.queue.inbox import Inbox
 from gateway.queue.job import Job, Source, Standing
 from gateway.queue.tenant import Claim
