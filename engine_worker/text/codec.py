@@ -129,6 +129,7 @@ class _RustCodec(Codec):
     def fold_case(self) -> None:
         steps = [normalizers.Lowercase(), self._backend.normalizer]
         self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+        self._quick = None  # it was made before
 
     def decode(self, ids: list[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=True)
