@@ -17,7 +17,9 @@ def write_one_layer_model(folder: Path, embeds: bool = False) -> None:
     # Imported here, so that the load generator alone starts quickly and stays small.
     import torch
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import logging
 
+    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     tokenizer: Any = AutoTokenizer.from_pretrained(EMBEDDER_TOKENIZER if embeds else TOKENIZER)
     torch.manual_seed(0)
     if embeds:

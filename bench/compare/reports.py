@@ -42,7 +42,7 @@ def _speed(rounds: _Rounds, ours: _Rounds | None) -> dict[str, str]:
     row = {
         "Rate": f"{amount(median(rates))} {rounds[0].run.workload.unit}s/s",
         "Range": f"{amount(min(rates))} to {amount(max(rates))}",
-        "Headrace's ratio": f"{median(_rates(ours)) / median(rates):.2f}" if ours else "",
+        "Headrace's ratio": _ratio(ours, rounds) if ours and ours is not rounds else "",
     }
     # With chats beside bulk work, it is their times that matter.
     groups = [measurement.run.groups[-1] for measurement in rounds]
@@ -50,6 +50,17 @@ def _speed(rounds: _Rounds, ours: _Rounds | None) -> dict[str, str]:
         if medians := [g.latency[measure].median for g in groups if measure in g.latency]:
             row[label] = duration(median(medians))
     return row
+
+
+def _ratio(ours: _Rounds, theirs: _Rounds) -> str:
+    """Taken within each round, as a machine's speed drifts. A round is known by its seed."""
+    our_rates = {m.run.seed: rate for m, rate in zip(ours, _rates(ours), strict=True)}
+    ratios = [
+        our_rates[m.run.seed] / rate
+        for m, rate in zip(theirs, _rates(theirs), strict=True)
+        if m.run.seed in our_rates
+    ]
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
 
 
 def _cost(rounds: _Rounds) -> dict[str, str]:

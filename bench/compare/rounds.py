@@ -1,6 +1,7 @@
 """Measures contenders in turn, so that a machine's drift favours none."""
 
 import contextlib
+import itertools
 import sys
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -31,10 +32,12 @@ def run_rounds(
     with contextlib.ExitStack() as stack:
         if together:
             contenders = _started_at_once(contenders, stack)
-        for number in range(rounds):
+        # Where a start costs nothing, the runs that are compared can follow each other at once.
+        turns = [[workload] for workload in workloads] if together else [workloads]
+        for number, turn in itertools.product(range(rounds), turns):
             for contender in contenders[:: -1 if number % 2 else 1]:
                 with contender.start() as measure:
-                    for workload in workloads:
+                    for workload in turn:
                         measurement = _warmed_up(measure, workload, seed + number)
                         _note(results, f"Round {number + 1}", contender.label, measurement)
     return results

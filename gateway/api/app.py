@@ -3,8 +3,6 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
@@ -25,15 +23,14 @@ from gateway.api.local_guard import LocalGuard
 from gateway.api.openai import models
 from gateway.api.openapi.document import describe
 from gateway.api.page import PAGE_FILES, page_file
-from gateway.api.refusal import refusal
 from gateway.api.request_id import RequestId
 from gateway.api.responses import routes as responses
 from gateway.api.rl import rollouts, weights
+from gateway.api.routing import Routing
 from gateway.api.service import Service
 from gateway.api.unread_body import DiscardUnreadBody
 from gateway.batches.desk import Desk
 from gateway.settings import ServeSettings
-from shared.errors import INTERNAL_FAULT, ErrorCode, Failure, RequestError
 
 _Endpoint = Callable[[Caller, Request], Awaitable[Response]]
 _Route = tuple[str, str, _Endpoint]
@@ -94,10 +91,10 @@ def create_app(
     cors = settings.cors
     answers = KeyStore(settings.max_idempotency_bytes, settings.idempotency_timeout)
 
-    async def call(endpoint: _Endpoint, request: Request) -> Response:
+    def call(endpoint: _Endpoint, request: Request) -> Awaitable[Response]:
         key, request_id = request.scope["key"], request.scope["request_id"]
         caller = Caller(services, keyring, key, request_id, settings.keep_alive_seconds, answers)
-        return await endpoint(caller, request)
+        return endpoint(caller, request)
 
     routes: list[_Route] = [
         ("POST", path, partial(retriable, answers, endpoint))
@@ -113,14 +110,10 @@ def create_app(
         listed = [(method, path) for method, path, _ in routes if not path.startswith("/page/")]
         own = "GET", "/openapi.json"
         routes.append((*own, partial(describe, (*listed, own))))
-    app = Starlette(
-        routes=[
-            Route(path, partial(call, endpoint), methods=[method])
-            for method, path, endpoint in routes
-        ],
-        exception_handlers={RequestError: _on_error, HTTPException: _on_error, 500: _on_error},
+    app = Routing(
+        [Route(path, partial(call, endpoint), methods=[verb]) for verb, path, endpoint in routes],
+        _hint_for_missing,
     )
-    app.router.redirect_slashes = False
     outer: ASGIApp = Gate(app, keyring, settings.admin_networks)
     if cors.origins:
         outer = CORSMiddleware(
@@ -136,15 +129,5 @@ def create_app(
     return DiscardUnreadBody(RequestId(outer))
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
-    if not isinstance(error, HTTPException):
-        failure = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
-        has_codes = request.scope["path"] in token_level.PATHS
-        return token_level.refusal(failure) if has_codes else refusal(request.scope, failure)
-    code = ErrorCode.METHOD_NOT_ALLOWED if error.status_code == 405 else ErrorCode.ROUTE_NOT_FOUND
-    route = f"{request.method} {request.scope['path'][:200]}"
-    needs_flag = error.status_code == 404 and request.scope["path"] in (r[1] for r in RL_ROUTES)
-    hint = " It comes with --enable-rl." if needs_flag else ""
-    response = refusal(request.scope, Failure(code, f"This server has no route {route}.{hint}"))
-    response.headers.update(error.headers or {})
-    return response
+def _hint_for_missing(path: str) -> str:
+    return " It comes with --enable-rl." if path in (route[1] for route in RL_ROUTES) else ""

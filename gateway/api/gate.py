@@ -43,15 +43,14 @@ class Gate:
         self._keyring = keyring
         self._admin_networks = admin_networks
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         key = self._judge(scope)
         if isinstance(key, Failure):
-            await refusal(scope, key)(scope, receive, send)
-            return
+            return refusal(scope, key)(scope, receive, send)
         scope["key"] = key
         if key.tenant.buckets():
             send = _with_rate_limits(send, key.tenant)
-        await self._app(scope, receive, send)
+        return self._app(scope, receive, send)
 
     def _judge(self, scope: Scope) -> Key | Failure:
         is_open = self._keyring.is_empty or scope["path"] in PUBLIC_PATHS

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+from collections.abc import Awaitable
 from urllib.parse import urlsplit
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -18,7 +19,7 @@ class LocalGuard:
         self._allowed_origins = {origin.encode() for origin in allowed_origins}
         self._is_local = functools.lru_cache(64)(functools.partial(_is_local, own_name.lower()))
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         app = self._app
         for name, value in scope.get("headers", ()):
             if name == b"origin" and self._allowed_origins & {value, b"*"}:
@@ -29,7 +30,7 @@ class LocalGuard:
                     "is for local clients only. See its --host and --allowed-origins flags."
                 )
                 app = refusal(scope, Failure(ErrorCode.FORBIDDEN, message))
-        await app(scope, receive, send)
+        return app(scope, receive, send)
 
 
 def _is_local(own_name: str, header: bytes) -> bool:

@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.caller import Caller
 from gateway.api.keep_alive import COMMENT, KeepAlive
+from gateway.http.departure import on_departure
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from gateway.queue.usage import Usage
@@ -47,12 +48,9 @@ class Reply(Response):
         self._generation = generation
         self._encoder = encoder
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._abandon_on_disconnect(receive))
-        try:
-            await self.send_to(send)
-        finally:
-            watcher.cancel()
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[Any]:  # type: ignore[override]
+        on_departure(scope, lambda: self._generation.abandon(_CLIENT_LEFT))
+        return self.send_to(send)
 
     async def send_to(self, send: Send) -> bool:
         """False if a stream ended with an error event. An earlier failure is raised."""
@@ -72,11 +70,6 @@ class Reply(Response):
             body = await _encode(self._encoder.whole, await self._generation.read_to_end())
             return body, self._encoder.usage()
 
-    async def _abandon_on_disconnect(self, receive: Receive) -> None:
-        # A send to a dead peer raises nothing. The body is read, so only this message can come.
-        await receive()
-        self._generation.abandon(_CLIENT_LEFT)
-
 
 class Stream(Reply):
     content_type = b"application/octet-stream"
@@ -94,22 +87,19 @@ class Stream(Reply):
                 (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            return await self._stream(send)
-
-    async def _stream(self, send: Send) -> bool:
-        generation, encoder = self._generation, self._encoder
-        body = encoder.opening()
-        try:
-            if generation.arrives_at_once:
-                body += await _encode(encoder.chunks, await generation.read_to_end())
-            while not generation.done:
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                body = await _encode(encoder.chunks, await generation.read())
-        except RequestError as error:
-            await send({"type": "http.response.body", "body": encoder.failure(error.failure)})
-            return False
-        await send({"type": "http.response.body", "body": body + encoder.closing()})
-        return True
+            generation, encoder = self._generation, self._encoder
+            body = encoder.opening()
+            try:
+                if generation.arrives_at_once:
+                    body += await _encode(encoder.chunks, await generation.read_to_end())
+                while not generation.done:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    body = await _encode(encoder.chunks, await generation.read())
+            except RequestError as error:
+                await send({"type": "http.response.body", "body": encoder.failure(error.failure)})
+                return False
+            await send({"type": "http.response.body", "body": body + encoder.closing()})
+            return True
 
 
 class EventStream(Stream):

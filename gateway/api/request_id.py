@@ -14,7 +14,7 @@ class RequestId:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
         scope["request_id"] = given.decode() if _PLAIN.fullmatch(given) else secrets.token_hex(16)
 
@@ -24,4 +24,4 @@ class RequestId:
                 message = {**message, "headers": [*message["headers"], header]}
             return send(message)
 
-        await self._app(scope, receive, send_with_id)
+        return self._app(scope, receive, send_with_id)

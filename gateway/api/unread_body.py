@@ -18,10 +18,9 @@ class DiscardUnreadBody:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
+            return self._app(scope, receive, send)
         body_is_read = False
 
         async def receive_and_note() -> Message:
@@ -48,4 +47,4 @@ class DiscardUnreadBody:
                 return send(message)
             return send_then_linger(message)
 
-        await self._app(scope, receive_and_note, send_reply)
+        return self._app(scope, receive_and_note, send_reply)

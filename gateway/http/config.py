@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 
 from hypercorn.config import Config
 
@@ -17,3 +18,11 @@ class HttpConfig(Config):
 
     def __init__(self, send_timeout: float) -> None:
         self.send_timeout = send_timeout
+        self._second = 0
+        self._headers: list[tuple[bytes, bytes]] = []
+
+    def response_headers(self, protocol: str) -> list[tuple[bytes, bytes]]:
+        """Only the date, which need not be written out anew for each reply."""
+        if (second := int(time.time())) != self._second:
+            self._second, self._headers = second, super().response_headers(protocol)
+        return self._headers

@@ -8,20 +8,21 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
 
 import hypercorn.protocol
-from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from hypercorn.events import Closed, Event, RawData
+from hypercorn.protocol import h2, h11
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.http.config import HttpConfig
+from gateway.http.departure import WatchedStream
 from gateway.http.http2 import Http2
 from gateway.http.listener import BACKLOG
-from gateway.http.outlet import ChunkShortcut, Outlet
+from gateway.http.outlet import Outlet
+from gateway.http.shortcut import Shortcut
 
 log = logging.getLogger("headrace")
 
@@ -40,6 +41,7 @@ class Connections:
     async def serve(self, listener: socket.socket) -> None:
         """Until cancelled."""
         hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]
+        h11.HTTPStream = h2.HTTPStream = WatchedStream  # type: ignore[attr-defined]
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES_IN_KERNEL)
         server = await asyncio.start_server(self._serve_one, sock=listener, backlog=BACKLOG)
         tick = min(1, self._config.send_timeout / 10)
@@ -66,20 +68,19 @@ class Connections:
         await self.fall_quiet(1)
 
     async def _serve_one(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        outlet = Outlet(writer.transport)
-        app = ASGIWrapper(partial(self._run_app, outlet))
+        def app(scope: Scope, receive: Receive, send: Send, *_: object) -> Awaitable[None]:
+            return self._run_app(scope, receive, connection.quickest(scope, send))
+
         loop = asyncio.get_running_loop()
-        connection = _Connection(app, loop, self._config, self._context, {}, reader, writer)
-        connection.outlet, connection.idle_task = outlet, _IdleTime(writer)
+        connection = _Connection(app, loop, self._config, self._context, {}, reader, writer)  # type: ignore[arg-type]
+        connection.outlet, connection.idle_task = Outlet(writer.transport), _IdleTime(writer)
         self._open.add(connection)
         try:
             await connection.run()
         finally:
             self._open.remove(connection)
 
-    async def _run_app(self, outlet: Outlet, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["http_version"] == "1.1" and scope.get("method") == "POST":
-            send = ChunkShortcut(outlet, send).send
+    async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.open_requests += 1
         try:
             await self._app(scope, receive, send)
@@ -116,6 +117,12 @@ class _Connection(TCPServer):
     @property
     def unsent_bytes(self) -> int:
         return self.writer.transport.get_write_buffer_size()
+
+    def quickest(self, scope: Scope, send: Send) -> Send:
+        protocol = self.protocol.protocol
+        if isinstance(protocol, h11.H11Protocol) and scope.get("method") == "POST":
+            return Shortcut(self.outlet, protocol, send).send
+        return send
 
     def check_reader(self, tick: float, limit: float) -> None:
         unsent = self.unsent_bytes

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -12,6 +12,7 @@ from gateway.api.idempotency.recording import Reader
 from gateway.api.idempotency.store import Entry, KeyStore
 from gateway.api.keep_alive import COMMENT_BETWEEN_IDS, KeepAlive
 from gateway.api.reply import EventStream, Reply
+from gateway.http.departure import on_departure
 from shared.errors import INTERNAL_FAULT, RequestError
 
 log = logging.getLogger("headrace")
@@ -56,23 +57,25 @@ class Playback(Response):
         self._keys = keys
         self._entry = entry
         self._reader = Reader(position, wants_ids=not entry.is_lasting)
-        self._has_all = False
+        self._has_all = self._has_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        leaving = asyncio.ensure_future(_disconnect(receive))
-        leaving.add_done_callback(lambda _: self._reader.has_news.set())
+        on_departure(scope, self._leave)
         keep_alive = KeepAlive(send, self._keep_alive_seconds, COMMENT_BETWEEN_IDS)
         try:
             with self._attending():
-                self._has_all = await self._play(send, keep_alive.send, has_left=leaving.done)
+                self._has_all = await self._play(send, keep_alive.send)
         finally:
             keep_alive.stop()
-            leaving.cancel()
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self._reader.has_news.set()
 
     async def copy_to(self, send: Send) -> None:
         """For another recording. That is no client, so the entry stays unread."""
         with self._attending():
-            await self._play(send, send, has_left=bool)
+            await self._play(send, send)
 
     @contextlib.contextmanager
     def _attending(self) -> Iterator[None]:
@@ -85,9 +88,9 @@ class Playback(Response):
             entry.recording.leave(self._reader)
             self._keys.on_departure(entry, self._has_all)
 
-    async def _play(self, send: Send, send_stream: Send, has_left: Callable[[], bool]) -> bool:
+    async def _play(self, send: Send, send_stream: Send) -> bool:
         recording, reader, has_begun = self._entry.recording, self._reader, False
-        while not has_left():
+        while not self._has_left:
             reader.has_news.clear()
             if recording.head and not has_begun:
                 has_begun = True
@@ -104,8 +107,3 @@ class Playback(Response):
             else:
                 await reader.has_news.wait()
         return False
-
-
-async def _disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
