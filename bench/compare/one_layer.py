@@ -19,7 +19,7 @@ def write_one_layer_model(folder: Path, embeds: bool = False) -> None:
     from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging
 
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     tokenizer: Any = AutoTokenizer.from_pretrained(EMBEDDER_TOKENIZER if embeds else TOKENIZER)
     torch.manual_seed(0)
     if embeds:

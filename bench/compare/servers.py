@@ -26,6 +26,7 @@ HEADRACE = Launcher("headrace", ["headrace", "serve", "{model}", "--engine", "{e
 VLLM = Launcher("vllm serve", _VLLM, _FAST_TOKENIZER)
 PEERS = {
     "vllm": VLLM,
+    "vllm-stock": Launcher("vllm serve, stock tokenizer", _VLLM),
     # With cores to spare, one Python front is what limits it.
     "vllm-4": Launcher(
         "vllm serve, 4 fronts", [*_VLLM, "--api-server-count", "4"], _FAST_TOKENIZER

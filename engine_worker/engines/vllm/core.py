@@ -4,6 +4,7 @@
 make Headrace slower than `vllm serve`. So requests go straight to the core under it.
 """
 
+import functools
 import os
 import time
 from typing import Any
@@ -35,6 +36,8 @@ class Core:
         )
         self.config = self._llm.vllm_config
         self.renderer = self._llm.renderer
+        # vLLM asks for every request, and the answer takes a tokenizer from a pool.
+        self.renderer.get_eos_token_id = functools.cache(self.renderer.get_eos_token_id)
         self.tasks = self._llm.get_supported_tasks()
         self._client = self._llm.engine_core
         self._scheduler = self._client.engine_core.scheduler

@@ -1,7 +1,5 @@
 """The `Engine` protocol on vLLM."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from jinja2 import TemplateError
@@ -26,13 +24,15 @@ from engine_worker.pooling.settings import template_options
 from engine_worker.text.codec import codec_for
 from engine_worker.weight_sync.tensors import tensors_of_saved
 from shared.capabilities import Capabilities, Trainable
-from shared.errors import StartError, invalid
+from shared.errors import RequestError, StartError, invalid
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
 from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
 from shared.weight_sync import RankOrder
 from shared.wire import Media, Plan
+
+_REFUSALS = VLLMClientError, ValueError, TemplateError, MediaError
 
 
 class VllmEngine:
@@ -83,14 +83,16 @@ class VllmEngine:
         )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        with _blamed_on("messages"):
+        try:
             if media := self._media(prompt):
                 return self._renderer.expanded_ids(media)
             return self._planner.tokenize(prompt)
+        except _REFUSALS as error:
+            raise _blamed_on("messages", error) from error
 
     def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
-        field = _media_field(prompt) or field_of(prompt, sampling)
-        with _blamed_on(field):
+        field: str | None = _media_field(prompt) or field_of(prompt, sampling)
+        try:
             if media := self._media(prompt):
                 ids = self._renderer.expanded_ids(media)
                 plan = replace(self._planner.plan(prompt, sampling, ids), media=media)
@@ -98,11 +100,13 @@ class VllmEngine:
                     raise invalid(field, f"A prompt cannot be truncated when `{field}` has media.")
             else:
                 plan = self._planner.plan(prompt, sampling)
-        with _blamed_on("tools"):
+            field = "tools"
             plan = self._parsers.adjust(plan)
-        with _blamed_on(plan.sampling.grammar.field if plan.sampling.grammar else None):
+            field = plan.sampling.grammar.field if plan.sampling.grammar else None
             self._params.check_grammar(plan.sampling.grammar)
             self._checked = {id(plan): (plan, self.stage(0, plan, []))}
+        except _REFUSALS as error:
+            raise _blamed_on(field, error) from error
         return plan
 
     def parser(self, plan: Plan) -> Parser | None:
@@ -179,17 +183,13 @@ def _has_state(sampling: Sampling) -> bool:
     return bool(sampling.grammar or counts or sampling.seed is not None)
 
 
-@contextlib.contextmanager
-def _blamed_on(field: str | None) -> Iterator[None]:
+def _blamed_on(field: str | None, error: Exception) -> RequestError:
     """Turns vLLM's ways of refusing a request into ours."""
-    try:
-        yield
-    except (VLLMClientError, ValueError, TemplateError) as error:
-        field = field or getattr(error, "parameter", None)
-        what = f"`{field}`" if field else "the request"
-        raise invalid(field, f"vLLM refused {what}: {str(error)[:500]}") from error
-    except MediaError as error:
-        raise invalid(field, f"`{field}` has {error}.") from error
+    if isinstance(error, MediaError):
+        return invalid(field, f"`{field}` has {error}.")
+    field = field or getattr(error, "parameter", None)
+    what = f"`{field}`" if field else "the request"
+    return invalid(field, f"vLLM refused {what}: {str(error)[:500]}")
 
 
 def _load_adapters(core: Core, sources: dict[str, str]) -> dict[str, LoRARequest]:

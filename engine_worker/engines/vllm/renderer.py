@@ -1,5 +1,7 @@
 """Chats and media, through vLLM's own renderer, which knows each model's ways."""
 
+import contextlib
+import functools
 import threading
 import time
 from typing import Any
@@ -10,8 +12,11 @@ from vllm.renderers import ChatParams
 
 from engine_worker.conversation import plain_message, template_variables
 from engine_worker.engines.vllm.media import MediaError, decode_media, open_image
+from engine_worker.engines.vllm.text_chats import TextChats, has_plain_templates, is_only_text
 from shared.prompts import ChatPrompt, Image, Message
 from shared.wire import Media, Plan
+
+TEMPLATES_KEPT = 16
 
 
 class Renderer:
@@ -19,6 +24,10 @@ class Renderer:
         self._renderer = renderer
         self._content_format = content_format
         self._media_lock = threading.Lock()  # vLLM's processor and its cache are for one thread
+        self._has_plain_templates = has_plain_templates(renderer)
+        self._text_chats = functools.lru_cache(TEMPLATES_KEPT)(
+            lambda template: TextChats(renderer, template, content_format)
+        )
 
     def can_chat(self) -> bool:
         """vLLM looks for a template in several places, so the simplest test is to use it."""
@@ -39,6 +48,9 @@ class Renderer:
     def render(self, chat: ChatPrompt) -> str | list[int]:
         """Each image leaves only a marker."""
         messages = [plain_message(message, _image_part) for message in chat.messages]
+        if self._has_plain_templates and is_only_text(chat):
+            with contextlib.suppress(Exception):  # vLLM's own way then words the refusal
+                return self._text_chats(chat.template).render(messages, chat.add_generation_prompt)
         params = ChatParams(
             chat_template=chat.template,
             chat_template_content_format=self._content_format,
