@@ -7,7 +7,7 @@ import re
 from typing import Any, TypeVar
 
 import msgspec
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
@@ -97,14 +97,14 @@ def document(field: str, value: Any) -> str:
 
 async def _read(request: Request) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
-    pieces, size = [], 0
-    try:
-        async for piece in request.stream():
-            size += len(piece)
-            _check_size(size)
-            pieces.append(piece)
-    except ClientDisconnect:
-        raise RequestError(ErrorCode.CLIENT_LEFT, "The client left.") from None
+    pieces, size, has_more = [], 0, True
+    while has_more:
+        message = await request.receive()
+        if message["type"] == "http.disconnect":
+            raise RequestError(ErrorCode.CLIENT_LEFT, "The client left.")
+        pieces.append(piece := message["body"])
+        _check_size(size := size + len(piece))
+        has_more = message["more_body"]
     return b"".join(pieces)
 
 

@@ -1,6 +1,6 @@
 """Finds a request's route, and answers whatever goes wrong in it.
 
-Starlette's application would do the same in eleven frames, and every token passes through each.
+Starlette's application would do the same in several layers, and each token passes through all.
 """
 
 from collections.abc import Awaitable, Callable

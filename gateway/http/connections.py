@@ -13,12 +13,13 @@ from collections.abc import Awaitable, Callable
 import hypercorn.protocol
 from hypercorn.asyncio.tcp_server import TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
-from hypercorn.events import Closed, Event, RawData
+from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import h2, h11
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.http.config import HttpConfig
 from gateway.http.departure import WatchedStream
+from gateway.http.http1 import Http1
 from gateway.http.http2 import Http2
 from gateway.http.listener import BACKLOG
 from gateway.http.outlet import Outlet
@@ -40,6 +41,7 @@ class Connections:
 
     async def serve(self, listener: socket.socket) -> None:
         """Until cancelled."""
+        hypercorn.protocol.H11Protocol = Http1  # type: ignore[attr-defined]
         hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]
         h11.HTTPStream = h2.HTTPStream = WatchedStream  # type: ignore[attr-defined]
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES_IN_KERNEL)
@@ -93,18 +95,18 @@ class _IdleTime:
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
-        self._seconds: float | None = None
+        self.seconds: float | None = None
 
     async def restart(self, *_: object) -> None:
-        self._seconds = 0
+        self.seconds = 0
 
     async def stop(self) -> None:
-        self._seconds = None
+        self.seconds = None
 
     def tick(self, seconds: float, limit: float) -> None:
-        if self._seconds is not None:
-            self._seconds += seconds
-            if self._seconds >= limit:
+        if self.seconds is not None:
+            self.seconds += seconds
+            if self.seconds >= limit:
                 self._writer.close()
 
 
@@ -120,7 +122,7 @@ class _Connection(TCPServer):
 
     def quickest(self, scope: Scope, send: Send) -> Send:
         protocol = self.protocol.protocol
-        if isinstance(protocol, h11.H11Protocol) and scope.get("method") == "POST":
+        if isinstance(protocol, Http1) and scope.get("method") == "POST":
             return Shortcut(self.outlet, protocol, send).send
         return send
 
@@ -134,14 +136,15 @@ class _Connection(TCPServer):
             self.writer.transport.abort()
 
     async def protocol_send(self, event: Event) -> None:
-        if not isinstance(event, RawData):
-            if isinstance(event, Closed):
-                self.outlet.write()
+        if isinstance(event, RawData):
+            self.outlet.write(event.data)
+            if not self.outlet.is_clear:
+                try:
+                    await self.writer.drain()
+                except ConnectionError:
+                    await self.protocol.handle(Closed())
+        elif isinstance(event, Updated):
+            self.idle_task.seconds = 0 if event.idle else None
+        else:
+            self.outlet.write()
             await super().protocol_send(event)
-            return
-        self.outlet.write(event.data)
-        if not self.outlet.is_clear:
-            try:
-                await self.writer.drain()
-            except ConnectionError:
-                await self.protocol.handle(Closed())

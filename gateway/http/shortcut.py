@@ -1,12 +1,13 @@
-"""Sends the commonest HTTP/1.1 reply without Hypercorn's six layers, which would cost a third more.
+"""Sends the commonest HTTP/1.1 reply without the six layers that Hypercorn would take it through.
 
-That reply is a 200 to a POST that has fully arrived, on a connection that stays open. Hypercorn
-sends every other, and is told when this one has ended.
+That reply is a 200 to a POST that has fully arrived. Hypercorn sends every other, and is told when
+this one has ended.
 """
 
 import asyncio
 import re
 from collections.abc import Awaitable
+from typing import Any
 
 import h11
 from hypercorn.events import RawData
@@ -53,9 +54,12 @@ class Shortcut:
         return self._long_way(message)
 
     def _start(self, start: Message) -> bool:
-        if self._protocol.connection.their_state is not h11.DONE:
-            return False
+        connection: Any = self._protocol.connection
         headers = [*start["headers"], *self._protocol.config.response_headers("h11")]
+        if connection.their_state is h11.MUST_CLOSE and connection.their_http_version == b"1.1":
+            headers.append((b"connection", b"close"))
+        elif connection.their_state is not h11.DONE:
+            return False
         lines = b"".join([b"%b: %b\r\n" % header for header in headers])
         if lines.count(b"\n") != len(headers) or not _PLAIN_LINES.fullmatch(lines):
             return False

@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 
+import h11
 import psutil
 import pytest
 
@@ -138,3 +139,52 @@ def test_an_idle_connection_is_closed_and_a_busy_one_is_not(launch):
     ):
         assert b"[DONE]" in b"".join(iter(lambda: busy.recv(2**16), b""))
         assert silent.recv(1) == b""
+
+
+def raw_post(body, *headers):
+    body = json.dumps(body)
+    lines = [f"POST {COMPLETIONS} HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}"]
+    return "\r\n".join([*lines, *headers, "", body]).encode()
+
+
+def replies_until_closed(connection):
+    """Read by a strict parser, which raises on any byte out of place."""
+    parser = h11.Connection(h11.CLIENT)
+    parser.receive_data(b"".join(iter(lambda: connection.recv(2**16), b"")))
+    while parser.trailing_data[0]:
+        parser.send(h11.Request(method="GET", target="/", headers=[("host", "localhost")]))
+        parser.send(h11.EndOfMessage())
+        head, *pieces = iter(parser.next_event, h11.EndOfMessage())
+        yield head.status_code, dict(head.headers), b"".join(piece.data for piece in pieces)
+        if parser.their_state is h11.DONE:
+            parser.start_next_cycle()
+
+
+def test_pipelined_requests_of_every_kind_are_answered_in_order(echo):
+    whole, stream = {"prompt": "ab", "max_tokens": 4}, {**ENDLESS, "max_tokens": 6}
+    requests = [
+        raw_post(whole, "X-Request-Id: first"),
+        raw_post(stream),
+        raw_post({}),
+        b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n",
+        raw_post(whole, "Connection: Upgrade", "Upgrade: h2c"),
+        raw_post(stream, "Connection: close"),
+    ]
+    with echo.connect() as connection:
+        connection.sendall(b"".join(requests))
+        statuses, headers, bodies = zip(*replies_until_closed(connection), strict=True)
+    assert statuses == (200, 200, 400, 200, 200, 200)
+    assert [json.loads(bodies[n])["choices"][0]["text"] for n in (0, 4)] == ["abab"] * 2
+    assert text_of(bodies[1]) == text_of(bodies[5]) == "abcabc"
+    assert headers[0][b"x-request-id"] == b"first"
+    assert all(b"date" in own for own in headers)
+    assert [own.get(b"connection") for own in headers] == [None] * 5 + [b"close"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_with_connection_close_is_answered_and_closed(echo, stream):
+    with echo.connect() as connection:
+        body = {"prompt": "ab", "max_tokens": 4, "stream": stream}
+        connection.sendall(raw_post(body, "Connection: close"))
+        [(status, headers, _)] = replies_until_closed(connection)
+    assert (status, headers[b"connection"]) == (200, b"close")
