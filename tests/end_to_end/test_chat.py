@@ -48,6 +48,20 @@ def test_every_role_and_part_reaches_the_prompt(server):
     assert rendered(server, messages=messages, add_generation_prompt=False) == expected
 
 
+@pytest.mark.parametrize("add_generation_prompt", [True, False])
+def test_an_unused_template_variable_changes_no_prompt(server, add_generation_prompt):
+    """With a variable, the vllm engine leaves its short way for vLLM's whole renderer."""
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    parts = [{"type": "text", "text": "{{ 1 + 1 }}"}, {"type": "text", "text": " é\n"}]
+    messages = [
+        {"role": "user", "name": "ann", "content": parts},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "<|im_end|>"},
+    ]
+    body = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+    assert rendered(server, **body) == rendered(server, **body, chat_template_kwargs={"a": 1})
+
+
 def test_continuing_the_final_message(server):
     messages = [*HELLO, {"role": "assistant", "content": "I like"}]
     options = {"messages": messages, "continue_final_message": True}
