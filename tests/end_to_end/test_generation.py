@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import torch
-from bench.one_layer import write_one_layer_model
 
+from bench.compare.one_layer import write_one_layer_model
 from tests.support.asking import CHAT, HELLO, Choice, ask, ask_whole
 from tests.support.smollm import BYTE_F0, CONTEXT, END, KIWI, MODEL, SLOTS, force
 

@@ -4,8 +4,8 @@ import json
 import re
 
 import pytest
-from bench.one_layer import write_one_layer_model
 
+from bench.compare.one_layer import write_one_layer_model
 from tests.support.asking import CHAT, HELLO, Choice, ask_whole, refusal, refused_field
 from tests.support.server import Server
 from tests.support.smollm import KIWI, force
