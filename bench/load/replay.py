@@ -15,6 +15,8 @@ LARGEST_FILE_BYTES = 2**30
 CHARS_PER_TOKEN = 4
 
 _ROUTE_BY_FIELD = {"messages": "chat", "prompt": "completion", "input": "embedding"}
+_ASKERS = {"system": "system", "human": "user", "user": "user"}
+_ANSWERERS = {"gpt", "chatgpt", "assistant", "bard", "bing", "function_call", "observation"}
 
 
 class _Saying(msgspec.Struct):
@@ -74,9 +76,11 @@ def _turns(sayings: list[_Saying], ignore_eos: bool) -> Iterator[Body]:
     """The model gives its own answers, of about the recorded length."""
     asked: list[Body] = []
     for saying in sayings:
-        if saying.speaker in ("system", "human", "user"):
-            role = "system" if saying.speaker == "system" else "user"
-            asked.append({"role": role, "content": saying.value})
+        speaker = saying.speaker.strip().lower()
+        if speaker in _ASKERS:
+            asked.append({"role": _ASKERS[speaker], "content": saying.value})
+        elif speaker not in _ANSWERERS:
+            raise ValueError(f"`from` must be system, human or gpt, not {saying.speaker[:40]!r}")
         elif asked and asked[-1]["role"] == "user":
             length = max(1, len(saying.value) // CHARS_PER_TOKEN)
             exact = {"ignore_eos": True} if ignore_eos else {}

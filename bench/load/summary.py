@@ -153,9 +153,10 @@ def _spread(samples: ArrayLike) -> Spread:
 def _warning(outcomes: list[Outcome]) -> str | None:
     busiest = max(outcome.cpu_share for outcome in outcomes)
     latest = max(float(np.percentile(outcome.delays or [0], 90)) for outcome in outcomes)
-    if busiest < BUSY_CPU_SHARE and latest < LATE_TIMER_SECONDS:
+    if busiest >= BUSY_CPU_SHARE:
+        cause = f"a process used {busiest:.0%} of a core. Give it more --processes"
+    elif latest >= LATE_TIMER_SECONDS:
+        cause = f"a tenth of its timers were over {1000 * latest:.0f} ms late. Give it free cores"
+    else:
         return None
-    return (
-        f"The client may be the bottleneck: a process used {busiest:.0%} of a core, and a tenth of "
-        f"its timers were over {1000 * latest:.0f} ms late. Give it more --processes or cores."
-    )
+    return f"The client may be the bottleneck: {cause}."

@@ -108,6 +108,16 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, encoding, cause):
         replayed(tmp_path, text, encoding)
 
 
+def test_a_speaker_is_known_in_any_case_or_refused(tmp_path):
+    def said_by(speaker):
+        sayings = [{"from": speaker, "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
+        return replayed(tmp_path, json.dumps({"conversations": sayings}))
+
+    assert said_by(" Human") == said_by("human")
+    with pytest.raises(BenchError, match=r"line 1: `from` must be .* not 'humna'"):
+        said_by("humna")
+
+
 @pytest.mark.parametrize(
     ("cpu_share", "delay", "warns"), [(0.3, 0.001, False), (0.97, 0.001, True), (0.3, 0.1, True)]
 )
