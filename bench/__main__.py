@@ -34,7 +34,9 @@ def main() -> int:
     for name, add_flags in COMMANDS.items():
         add_flags(commands.add_parser(name, help=add_flags.__doc__, description=add_flags.__doc__))
     args = parser.parse_args()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its servers are stopped
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(ending, signal.default_int_handler)  # so that its servers are stopped
     try:
         return args.run(args) or 0
     except (BenchError, aiohttp.ClientError, OSError) as error:

@@ -63,6 +63,9 @@ def _measure(case: _Case, processes: int) -> Measurement:
 
 def _row(measurement: Measurement) -> dict[str, str]:
     group, unit = measurement.run.main, measurement.run.workload.unit
+    errors = {"Errors": f"{group.sent - group.succeeded:,}"}
+    if not group.succeeded:
+        return {"Load": group.name} | errors
     front, engine, *_ = measurement.processes
     rate = group.per_second[unit]
     row = {"Load": group.name, f"{unit.title()}s/s": amount(rate)}
@@ -74,5 +77,5 @@ def _row(measurement: Measurement) -> dict[str, str]:
         "Front busy": f"{front.cpu_seconds / group.seconds:.0%}",
         "Worker busy": f"{engine.cpu_seconds / group.seconds:.0%}",
         "Front memory": f"{front.peak_mib:,.0f} MiB",
-        "Errors": f"{group.sent - group.succeeded:,}",
+        **errors,
     }

@@ -19,10 +19,12 @@ class ProcessUsage:
 
 class UsageWatch:
     def __init__(self, root: psutil.Process) -> None:
-        self._watched = {
-            process: (_describe(process, process == root), _cpu_seconds(process))
-            for process in (root, *root.children(recursive=True))
-        }
+        self._watched: dict[psutil.Process, tuple[ProcessUsage, float]] = {}
+        with contextlib.suppress(psutil.NoSuchProcess):  # the run's errors will tell of it
+            for process in (root, *root.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    usage = _describe(process, process == root)
+                    self._watched[process] = usage, _cpu_seconds(process)
 
     def look(self) -> list[ProcessUsage]:
         """Memory is the resident size, at the highest that any look has seen."""

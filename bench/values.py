@@ -4,6 +4,7 @@ import argparse
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -55,6 +56,10 @@ def url(text: str) -> str:
     text = text.strip() if "://" in text else f"http://{text.strip()}"
     if not re.match(r"https?://[^/@]+(/|$)", text, re.IGNORECASE):
         raise argparse.ArgumentTypeError("must be http:// or https://, and hold no password")
+    try:
+        _ = urlsplit(text).port
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     return text
 
 

@@ -78,7 +78,7 @@ def _flaw(run: Run) -> str | None:
             return f"{count} of {group.sent} requests met {kind}: {group.error_examples[kind]}"
     bodies = [b for c in write_script(run.workload, run.model, run.seed) for b in c.turns]
     if run.workload.route == "embedding":
-        made, owed = run.main.vectors, sum(len(body["input"]) for body in bodies)
+        made, owed = run.main.vectors, len(bodies) * run.workload.inputs
     else:
         made = run.main.completion_tokens
         owed = sum(body.get("max_tokens") or 0 for body in bodies if body.get("ignore_eos"))

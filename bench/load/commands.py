@@ -88,7 +88,9 @@ def _warm_up(args: argparse.Namespace, workload: Workload) -> None:
 
 def _run(args: argparse.Namespace, workload: Workload, seed: int) -> Run:
     target = Target(args.url, args.model, args.api_key, args.timeout)
-    return run_load(target, workload, seed, args.processes, _goal(args))
+    run = run_load(target, workload, seed, args.processes, _goal(args))
+    args.model = run.model  # or a server that dies would take the earlier runs' results with it
+    return run
 
 
 def _goal(args: argparse.Namespace) -> Goal:

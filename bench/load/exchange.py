@@ -9,6 +9,7 @@ import msgspec
 
 LONGEST_EVENT_BYTES = 64 * 2**20
 EXAMPLE_CHARS = 200
+NO_CONNECTION = "no connection"
 
 
 @dataclass(slots=True)
@@ -76,7 +77,7 @@ async def exchange(session: aiohttp.ClientSession, url: str, body: bytes, record
     except TimeoutError as error:
         record.error, detail = "timeout", error
     except aiohttp.ClientConnectorError as error:
-        record.error, detail = "no connection", error
+        record.error, detail = NO_CONNECTION, error
     except aiohttp.ClientError as error:
         record.error, detail = "stream cut off" if record.events else "connection lost", error
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -2,10 +2,12 @@
 
 import argparse
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, get_args
 
 from bench import values
 from bench.errors import BenchError
+from bench.load.replay import PATHS, recorded_conversations
 from bench.load.workloads import WORKLOADS, Route, Workload
 
 MOST_PROCESSES = 64
@@ -24,8 +26,8 @@ def add_workload_flags(parser: argparse.ArgumentParser, default: str) -> None:
     add("--requests", **count, help="with several turns, conversations")
     add("--route", choices=get_args(Route))
     add("--stream", action=switch)
-    add("--prompt-words", **lengths, help="128, uniform 64-192, or log-normal 128~40")
-    add("--max-tokens", **lengths)
+    add("--prompt-words", **lengths, help="after the shared prefix, which has 88 in `chats`")
+    add("--max-tokens", **lengths, help="a length is 128, uniform 64-192, or log-normal 128~40")
     add("--ignore-eos", action=switch, help="some servers refuse this field (default: sent)")
     add("--prefix-words", type=values.within(int, 0, 10**6), metavar="N", help="that prompts share")
     add("--prefixes", **count, help="how many different ones there are")
@@ -72,4 +74,6 @@ def chosen_workloads(args: argparse.Namespace, default: list[str]) -> list[Workl
         if getattr(args, name) is not None:
             flag = name.replace("_", "-")
             raise BenchError(f"--{flag} cannot be used with --replay; see --extra-body")
-    return [replace(Workload("replay", requests=None, concurrency=32), **given)]
+    paths = {path for path, _ in recorded_conversations(Path(args.replay), ignore_eos=False)}
+    route = next(route for route in get_args(Route) if PATHS[route] in paths)
+    return [replace(Workload("replay", requests=None, concurrency=32, route=route), **given)]

@@ -55,7 +55,8 @@ def _records(file: Path) -> Iterator[tuple[str, Any]]:
     except UnicodeDecodeError:
         raise BenchError(f"{file} is not in UTF-8; save it again in that encoding") from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise BenchError(f"{file}, {place}: {error}") from None
+        forms = "it must be a JSON array, or have one whole object on each line"
+        raise BenchError(f"{file}, {place}: {error}; {forms}") from None
 
 
 def _conversation(record: Any, ignore_eos: bool) -> tuple[str, list[Body]]:

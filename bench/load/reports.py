@@ -27,11 +27,17 @@ def load_report(runs: list[Run]) -> Report:
         for measure, label in MEASURES.items()
         if (spread := group.latency.get(measure))
     ]
+    notes = [f"{run.workload.name}: {run.warning}" for run in runs if run.warning]
+    notes += [
+        f"{run.workload.name} ended before a chat beside it was due."
+        for run in runs
+        if run.workload.chats_beside and len(run.groups) == 1
+    ]
     return Report(
         f"Load on {runs[0].model}",
         [Table("Throughput", throughput), Table("Latency", latency, 2), _errors(groups)],
         runs,
-        [f"{run.workload.name}: {run.warning}" for run in runs if run.warning],
+        notes,
         lambda: [as_svg(_plots_of(group, runs[0].goal)) for group in groups if group.succeeded],
     )
 
@@ -50,7 +56,9 @@ def sweep_report(trials: list[Trial], share: float) -> Report:
         }
         for trial in trials
     ]
-    if best is None:
+    if any(trial.lost_server for trial in trials):
+        verdict = "The sweep has no result, as the server could not be reached."
+    elif best is None:
         verdict = f"At no rate that was tried did {share:.0%} of requests meet the goal."
     else:
         bound = ", the highest that was tried" if trials[-1].passed else ""

@@ -3,11 +3,13 @@
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import uvloop
 from tqdm import tqdm
 
+from bench.errors import BenchError
 from bench.load.client import Board, Outcome, Part, join_board, run_client
 from bench.load.script import Conversation, write_script
 from bench.load.summary import NO_GOAL, Goal, Run, summarize
@@ -71,6 +73,8 @@ def _run_clients(
                 outcomes = [client.result() for client in done]
                 if not running:
                     return outcomes
+        except BrokenProcessPool:
+            raise BenchError("a client process was killed, perhaps for want of memory") from None
         except BaseException:
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()  # or leaving the pool would wait for the whole run

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,19 +28,22 @@ class Conversation:
 def write_script(workload: Workload, model: str, seed: int) -> list[Conversation]:
     # Each has its own dice, so that another rate sends the same prompts.
     texts, times = (random.Random(f"{seed} {workload.name} {use}") for use in ("texts", "times"))
-    written = _replayed(workload, texts) if workload.replay else _invented(workload, texts)
+    written = list((_replayed if workload.replay else _invented)(workload, texts))
+    starts = _arrivals(workload, len(written), times)
     return [
         Conversation(path, [_completed(turn, path, workload, model) for turn in turns], start)
-        for (path, turns), start in zip(written, _arrivals(workload, times), strict=False)
+        for (path, turns), start in zip(written, starts, strict=True)
     ]
 
 
-def _arrivals(workload: Workload, dice: random.Random) -> Iterator[float | None]:
+def _arrivals(workload: Workload, count: int, dice: random.Random) -> Sequence[float | None]:
     if not workload.rate:
-        return itertools.repeat(None)
-    mean, spread = 1 / workload.rate, workload.burstiness**2
-    gaps = iter(lambda: dice.gammavariate(1 / spread, mean * spread) if spread else mean, None)
-    return itertools.accumulate(gaps)
+        return [None] * count
+    spread = workload.burstiness**2
+    gaps = [dice.gammavariate(1 / spread, 1) if spread else 1 for _ in range(count)]
+    # Scaled to the exact rate, which a short run would miss by a fifth or more.
+    span, total = count / workload.rate, sum(gaps) or 1
+    return [span * (part / total) for part in itertools.accumulate(gaps)]
 
 
 def _replayed(workload: Workload, dice: random.Random) -> Iterator[tuple[str, list[Body]]]:

@@ -135,11 +135,10 @@ def group_of(name: str, records: list[Record], started: float, goal: Goal) -> Gr
 
 
 def _meets(record: Record, goal: Goal) -> bool:
-    """A reply that is not streamed has its first token when it ends."""
+    whole = record.ended - record.planned
+    unstreamed = {"first_token": whole, "per_token": whole / max(1, record.completion_tokens)}
     for measure, longest in goal.items():
-        value = _MEASURES[measure](record)
-        if value is None and measure == "first_token":
-            value = record.ended - record.planned
+        value = _MEASURES[measure](record) if record.events else unstreamed.get(measure, whole)
         if value is not None and value > longest:
             return False
     return True

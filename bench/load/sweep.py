@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bench.load.exchange import NO_CONNECTION
 from bench.load.summary import Run
 
 MOST_TRIALS = 14
@@ -18,6 +19,10 @@ class Trial:
     passed: bool
     run: Run
 
+    @property
+    def lost_server(self) -> bool:
+        return not self.run.main.succeeded and NO_CONNECTION in self.run.main.errors
+
 
 def sweep(run_at: Callable[[float], Run], first_rate: float, share: float) -> list[Trial]:
     """Doubles or halves the rate until it has a pass and a failure, and then closes in."""
@@ -27,6 +32,8 @@ def sweep(run_at: Callable[[float], Run], first_rate: float, share: float) -> li
         run = run_at(rate)
         attained = run.main.within_goal / run.main.sent
         trials.append(Trial(rate, attained, attained >= share, run))
+        if trials[-1].lost_server:
+            break
         passing, failing = (rate, failing) if attained >= share else (passing, rate)
         if failing == math.inf:
             rate *= 2
@@ -38,4 +45,7 @@ def sweep(run_at: Callable[[float], Run], first_rate: float, share: float) -> li
 
 
 def highest_rate(trials: list[Trial]) -> float | None:
+    """A server that is gone has failed at some rate, and no trial tells which."""
+    if any(trial.lost_server for trial in trials):
+        return None
     return max((trial.rate for trial in trials if trial.passed), default=None)

@@ -41,6 +41,8 @@ class Workload:
         """Under another name it has other prompts, so it leaves no answer in a cache."""
         concurrency = self.concurrency or requests
         changes: Any = {"requests": requests, "concurrency": concurrency, "rate": None}
+        if self.replay:
+            changes |= {"replay": None, "turns": None}
         return replace(self, name=f"{self.name} warm-up", chats_beside=0, **changes)
 
 

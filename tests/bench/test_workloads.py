@@ -1,5 +1,6 @@
 """What the harness would send, and how it judges a run, with no server."""
 
+import argparse
 import json
 import random
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pytest
 from bench.errors import BenchError
 from bench.load.client import Outcome
 from bench.load.exchange import Record
+from bench.load.flags import add_workload_flags, chosen_workloads
 from bench.load.lengths import Lengths
 from bench.load.script import write_script
 from bench.load.summary import summarize
@@ -54,6 +56,12 @@ def test_arrivals_have_their_rate_and_burstiness(burstiness):
     gaps = [b.start - a.start for a, b in pairwise(script)]
     assert mean(gaps) == pytest.approx(1 / 50, rel=0.05)
     assert stdev(gaps) / mean(gaps) == pytest.approx(burstiness, abs=0.15)
+
+
+@pytest.mark.parametrize("burstiness", [0, 1, 20])
+def test_a_short_run_has_exactly_its_rate(burstiness):
+    script = write_script(Workload("test", 20, rate=5, burstiness=burstiness), "m", 0)
+    assert script[-1].start == pytest.approx(4)
 
 
 @pytest.mark.parametrize(
@@ -108,6 +116,22 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, encoding, cause):
         replayed(tmp_path, text, encoding)
 
 
+def test_a_warm_up_leaves_no_replayed_prompt_in_a_cache(tmp_path):
+    (file := tmp_path / "a.jsonl").write_text('{"input": "recorded"}')
+    add_workload_flags(parser := argparse.ArgumentParser(), "chats")
+    [workload] = chosen_workloads(parser.parse_args(["--replay", str(file)]), [])
+    [warm_up] = write_script(workload.as_warm_up(1), "m", 0)
+    assert warm_up.path == "/embeddings"
+    assert "recorded" not in str(warm_up.turns)
+
+
+@pytest.mark.parametrize(("longest", "met"), [(0.09, 0), (0.11, 1)])
+def test_an_unstreamed_reply_is_held_to_a_goal_for_each_token(longest, met):
+    outcome = Outcome(0, [Record("test", 0, 1, completion_tokens=10)])
+    run = summarize(Workload("test", 1), "m", 0, [outcome], {"per_token": longest})
+    assert run.main.within_goal == met
+
+
 def test_a_speaker_is_known_in_any_case_or_refused(tmp_path):
     def said_by(speaker):
         sayings = [{"from": speaker, "value": "Hi"}, {"from": "gpt", "value": "Hello"}]
@@ -135,3 +159,12 @@ def test_a_sweep_closes_in_from_either_side(capacity):
 
     found = highest_rate(sweep(run_at, first_rate=1, share=0.95))
     assert found is None if capacity == 0.01 else capacity / 1.05 <= found <= capacity
+
+
+def test_a_sweep_that_loses_its_server_ends_with_no_result():
+    def run_at(rate):
+        record = Record("test", 0, 1, error="no connection" if rate > 1 else None)
+        return summarize(Workload("test", 1), "m", 0, [Outcome(0, [record])], {})
+
+    trials = sweep(run_at, first_rate=1, share=0.95)
+    assert ([trial.passed for trial in trials], highest_rate(trials)) == ([True, False], None)
