@@ -66,7 +66,7 @@ def started(
     """A process, and a way to read the end of its output."""
     program, *arguments = command
     if not (bin_dir / program).exists():
-        raise BenchError(f"{bin_dir} has no `{program}`; see docs/performance.md")
+        raise BenchError(f"{bin_dir} has no `{program}`; see docs/load.md")
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [bin_dir / program, *arguments],

@@ -90,9 +90,13 @@ class ChatEncoder(ChoiceEncoder):
     echo = ""  # the message that the answer continues
     _body: ChatRequest
 
-    def opening(self) -> bytes:
-        if self._generation.arrives_at_once:
-            return b""
+    def chunks(self, deltas: list[Delta]) -> bytes:
+        """The role waits for the first token, as load tools take the first chunk for that."""
+        if self._tokens_sent or self._generation.arrives_at_once:
+            return super().chunks(deltas)
+        return self._roles() + super().chunks(deltas)
+
+    def _roles(self) -> bytes:
         choice = {
             "delta": {"role": self.role, "content": ""},
             "logprobs": None,
