@@ -90,7 +90,7 @@ def started(
 def running_simulated(
     flags: list[str], engine: str = SIMULATED
 ) -> contextlib.AbstractContextManager[Server]:
-    command = ["headrace", "serve", "simulated", "--engine", engine, *flags]
+    command = ["headrace", "serve", "simulated", "--engine", engine, "--disable-access-log", *flags]
     return running(command, Path(sys.executable).parent, {})
 
 

@@ -13,6 +13,7 @@ from engine_worker.slow_work import is_slow
 from engine_worker.stalls import LONGEST_ALLOWANCE_SECONDS, Activity
 from shared.channels import Receiver, Sender
 from shared.errors import ErrorCode, Failure, RequestError
+from shared.logs import about
 from shared.settings import WorkerSettings, report_address
 from shared.weight_sync import Sync
 from shared.wire import (
@@ -21,6 +22,7 @@ from shared.wire import (
     Ask,
     Command,
     Detokenize,
+    Forget,
     Prepare,
     Prepared,
     Question,
@@ -58,7 +60,8 @@ class _Intake:
         self._settings = settings
         self._engine = engine
         self._orders = orders
-        self._slow_work: SimpleQueue[_Work] = SimpleQueue()
+        self._slow_work: SimpleQueue[tuple[_Work, int]] = SimpleQueue()
+        self._term = 0
         # The command that each job is still wanted by. An abort can overtake slow work, and
         # the lock keeps that work from starting the job afterwards.
         self._wanted: dict[int, Prepare | Run] = {}
@@ -71,14 +74,29 @@ class _Intake:
             received = activity.wait_for(commands.receive)
             while len(received) < COMMANDS_AT_ONCE and commands.has_more:
                 received += commands.receive()
-            self._do([work for work in received if self._sort(work)], reports)
+            works: list[_Work] = []
+            for command in received:
+                if isinstance(command, Forget):
+                    works.clear()
+                    self._forget(command)
+                elif self._sort(command):
+                    works.append(command)
+            self._do(works, self._term, reports)
 
     def do_slow_work(self, activity: Activity) -> None:
         reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
-            self._do([activity.wait_for(self._slow_work.get)], reports)
+            work, term = activity.wait_for(self._slow_work.get)
+            if term == self._term:
+                self._do([work], term, reports)
 
-    def _sort(self, command: Command) -> TypeGuard[_Work]:
+    def _forget(self, command: Forget) -> None:
+        with self._lock:
+            self._wanted.clear()
+            self._term = command.term
+            self._orders.put(command)
+
+    def _sort(self, command: _Work | Abort | Sync) -> TypeGuard[_Work]:
         """Pass on what is for the loop, or slow. True if the command is left to do."""
         if isinstance(command, Sync):
             self._orders.put(command)
@@ -91,17 +109,18 @@ class _Intake:
             if isinstance(command, Prepare | Run):
                 self._wanted[command.job] = command
         if is_slow(command):
-            self._slow_work.put(command)
+            self._slow_work.put((command, self._term))
             return False
         return True
 
-    def _do(self, works: list[_Work], reports: Sender[Report]) -> None:
+    def _do(self, works: list[_Work], term: int, reports: Sender[Report]) -> None:
         verdicts, staged = [], []
         for work in works:
             if isinstance(work, Prepare):
                 verdicts.append(verdict := self._prepare(work))
-                plan, attempt = verdict.plan, work.attempt
-                run = Run(work.job, attempt, plan, [], work.rank) if plan and attempt else None
+                run = None
+                if (plan := verdict.plan) and work.attempt:
+                    run = Run(work.job, work.attempt, plan, [], work.rank, work.request_id)
                 staged.append(self._stage(work, run))
             elif isinstance(work, Run):
                 staged.append(self._stage(work, work))
@@ -114,7 +133,7 @@ class _Intake:
                     if order:
                         self._orders.put(order)
         if verdicts:
-            reports.send(Prepared(self._settings.worker, verdicts))
+            reports.send(Prepared(self._settings.worker, verdicts, term))
 
     def _stage(self, command: Prepare | Run, run: Run | None) -> tuple[Prepare | Run, Order | None]:
         is_wanted = self._wanted.get(command.job) is command
@@ -124,13 +143,13 @@ class _Intake:
         try:
             return Verdict(command.job, self._engine.prepare(command.prompt, command.sampling))
         except Exception as error:
-            return Verdict(command.job, refusal=_refusal(error))
+            return Verdict(command.job, refusal=_refusal(error, command.request_id))
 
     def _ask(self, command: Ask) -> Verdict:
         try:
             return Verdict(command.job, answer=self._answer(command.question))
         except Exception as error:
-            return Verdict(command.job, refusal=_refusal(error))
+            return Verdict(command.job, refusal=_refusal(error, command.request_id))
 
     def _answer(self, question: Question) -> Answer:
         codec = self._engine.codec
@@ -140,10 +159,10 @@ class _Intake:
         return Answer(ids, codec.names(ids) if question.with_names else None)
 
 
-def _refusal(error: Exception) -> Failure:
+def _refusal(error: Exception, request_id: str) -> Failure:
     if isinstance(error, RequestError):
         return error.failure
-    log.error("A request could not be prepared", exc_info=error)
+    log.error("A request could not be prepared", exc_info=error, extra=about(request_id))
     return Failure(ErrorCode.ENGINE_ERROR, "The engine could not prepare the request.")
 
 

@@ -11,8 +11,9 @@ from engine_worker.pooling.vectors import Pooled
 from engine_worker.seating import Seating, Start
 from engine_worker.sequence import Attempt, Sequence
 from shared.errors import ErrorCode, Failure
+from shared.logs import about
 from shared.outputs import Output
-from shared.wire import Abort, Load, Run
+from shared.wire import Abort, Forget, Load, Run
 
 log = logging.getLogger("headrace.worker")
 
@@ -21,21 +22,25 @@ _keys = itertools.count()
 
 
 # An output is the failure of a job that could not be staged.
-Order = Start | Abort | Output
+Order = Start | Abort | Output | Forget
 
 
 def stage(engine: Engine, run: Run) -> Start | Output:
     """All of a start that can be done off the loop's thread."""
     key = next(_keys)
+    if run.request_id and log.isEnabledFor(logging.DEBUG):
+        facts = run.job, run.attempt, len(run.delivered_ids)
+        log.debug("Job %d begins attempt %d, after %d tokens", *facts, extra=about(run.request_id))
     try:
         attempt = Pooled(run, engine) if run.plan.sampling.pooling else Sequence(run, engine)
         return Start(key, attempt, engine.stage(key, run.plan, run.delivered_ids))
     except Exception:
-        return _fault(run.job, run.attempt, "start the request")
+        return _fault(run, "start the request")
 
 
 class EngineLoop:
     def __init__(self, engine: Engine, clock: Callable[[], float] = time.monotonic) -> None:
+        self.term = 0
         self._engine = engine
         self._clock = clock
         self._seating = Seating(engine.capabilities.max_num_seqs)
@@ -70,6 +75,10 @@ class EngineLoop:
         return count
 
     def obey(self, order: Order) -> None:
+        if isinstance(order, Forget):
+            self._remove(self._seating.clear())
+            self._outputs, self._aborts, self.term = [], 0, order.term
+            return
         job = order.sequence.job if isinstance(order, Start) else order.job
         if start := self._seating.leave(job):
             self._remove([start])
@@ -101,7 +110,7 @@ class EngineLoop:
                 self._engine.add(staged, sequence.rank)
             except Exception:
                 self._seating.leave(sequence.job)
-                self._outputs.append(_fault(sequence.job, sequence.attempt, "start the request"))
+                self._outputs.append(_fault(sequence, "start the request"))
             else:
                 self._sequences[key] = sequence
 
@@ -130,7 +139,7 @@ class EngineLoop:
             try:
                 output = sequence.advance(sampled)
             except Exception:
-                output = _fault(sequence.job, sequence.attempt, "read the answer")
+                output = _fault(sequence, "read the answer")
             self._outputs.append(output)
             if output.finish or output.failure:
                 self._seating.leave(sequence.job)
@@ -146,7 +155,7 @@ class EngineLoop:
             self._engine.abort([start.key for start in starts])
 
 
-def _fault(job: int, attempt: int, deed: str) -> Output:
-    log.exception("The engine could not %s", deed)
+def _fault(work: Run | Attempt, deed: str) -> Output:
+    log.exception("The engine could not %s", deed, extra=about(work.request_id))
     failure = Failure(ErrorCode.ENGINE_ERROR, f"The engine could not {deed}.")
-    return Output(job, attempt, [], "", failure=failure)
+    return Output(work.job, work.attempt, [], "", failure=failure)

@@ -46,6 +46,10 @@ class Seating:
         """Those with a slot."""
         return [start for rank in _BULK for start in self._seated[rank].values()]
 
+    def clear(self) -> list[Start]:
+        """Gives those that had a slot."""
+        return list(filter(None, map(self.leave, list(self._starts))))
+
     def join(self, start: Start) -> None:
         self._starts[start.sequence.job] = start
         self._waiting[start.sequence.rank][start.sequence.job] = start

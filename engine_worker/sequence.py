@@ -17,6 +17,7 @@ class Attempt(ABC):
         self.job = run.job
         self.attempt = run.attempt
         self.rank = run.rank
+        self.request_id = run.request_id
         self.is_reading = True
         self._plan = run.plan
 

@@ -20,16 +20,11 @@ from engine_worker.stalls import Activity
 from engine_worker.watchdog import Watchdog
 from shared.channels import Sender
 from shared.errors import RequestError, StartError
+from shared.logs import JsonFormatter, TextFormatter
 from shared.prompts import ChatPrompt, Message, TextPrompt, TokenPrompt
 from shared.rank import Rank
 from shared.sampling import Pooling, Sampling
-from shared.settings import (
-    GC_THRESHOLD,
-    LOG_FORMAT,
-    LOG_TIME_FORMAT,
-    WorkerSettings,
-    report_address,
-)
+from shared.settings import GC_THRESHOLD, WorkerSettings, report_address
 from shared.weight_sync import ResetCache, Sync, Synced
 from shared.wire import PROTOCOL_VERSION, Hello, Report, Run, StartFailed, Step
 
@@ -42,7 +37,9 @@ WARM_UP_TOKENS = 4
 
 
 def run_worker(settings: WorkerSettings) -> int:
-    logging.basicConfig(format=LOG_FORMAT, datefmt=LOG_TIME_FORMAT)
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if settings.logs_json else TextFormatter())
+    logging.basicConfig(handlers=[handler])
     logging.getLogger("headrace").setLevel(settings.log_level)
     # Prompts are tokenized one at a time, so a thread pool would only compete with the model.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -93,7 +90,8 @@ def _serve(
             obey(activity.wait_for(orders.get))
         while not orders.empty():
             obey(orders.get())
-        reports.send(Step(settings.worker, loop.step(), loop.load, loop.take_abort_count()))
+        outputs = loop.step()
+        reports.send(Step(settings.worker, outputs, loop.load, loop.take_abort_count(), loop.term))
         activity.progress += loop.is_advancing
 
 

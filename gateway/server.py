@@ -11,8 +11,10 @@ from gateway.api.service import Service
 from gateway.garbage import collect_garbage
 from gateway.http.connections import Connections
 from gateway.http.listener import Listener
+from gateway.http.tls import Tls
 from gateway.pool.fleet import run_pools
 from gateway.pool.pool import NO_ENGINE
+from gateway.remote.remotes import Remotes
 from gateway.settings import ServeSettings
 from shared.errors import ErrorCode, Failure
 
@@ -39,13 +41,15 @@ class Server:
         """A private one serves only the process that it is in, so it does not show its URL."""
         self._settings = settings
         self._is_private = is_private
-        self._listener = Listener(settings.host, settings.port)
+        self._tls = Tls(settings.tls) if settings.tls else None
+        self._listener = Listener(settings.host, settings.port, settings.uds, bool(self._tls))
         self.url = self._listener.url
         self._services = [Service(model, len(settings.models) > 1) for model in settings.models]
         keyring = Keyring(settings.keys)
         self._desk = create_desk(self._services, keyring, settings)
         app = create_app(self._services, keyring, self._desk, settings, self._listener.is_loopback)
         self._connections = Connections(app, settings.send_timeout)
+        self._remotes = Remotes(settings, self._services) if settings.link else None
         self._stop_requests = asyncio.Semaphore(0)
 
     @property
@@ -68,24 +72,28 @@ class Server:
         """Until it is stopped. If every replica fails first, return the reason."""
         services, connections = self._services, self._connections
         await self._desk.resume()
-        url = None if self._is_private else self.url
-        collector = asyncio.create_task(collect_garbage())
-        announcer = asyncio.create_task(announce(url, services, self._settings))
+        listener = None if self._is_private else self._listener
+        chores = [collect_garbage(), announce(listener, services, self._settings)]
+        chores += [self._tls.refresh()] if self._tls else []
+        helpers = list(map(asyncio.create_task, chores))
+        remotes = [asyncio.create_task(self._remotes.run())] if self._remotes else []
         workers = asyncio.create_task(run_pools([service.pool for service in services]))
-        http = asyncio.create_task(connections.serve(self._listener.socket))
+        http = asyncio.create_task(connections.serve(self._listener.socket, self._tls))
         drain = asyncio.create_task(self._drain())
-        ended, _ = await asyncio.wait([workers, http, drain], return_when=asyncio.FIRST_COMPLETED)
+        vital: list[asyncio.Task[str | None]] = [workers, http, drain, *remotes]
+        ended, _ = await asyncio.wait(vital, return_when=asyncio.FIRST_COMPLETED)
 
         failure = NO_ENGINE if workers.done() else _SHUTTING_DOWN
         for service in services:
             service.dispatcher.refuse_new(failure)
             service.dispatcher.end_all(failure)
-        for task in (workers, http, drain, collector, announcer):
+        for task in (*vital, *helpers):
             task.cancel()
         await connections.fall_quiet(FAREWELL_SECONDS)
         await connections.close()
         await self._desk.close()
-        await asyncio.wait([workers])
+        await asyncio.wait([workers, *remotes])
+        self._listener.close()
         return next(filter(None, [task.result() for task in ended]), None)
 
     async def _drain(self) -> None:

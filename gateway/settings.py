@@ -1,14 +1,18 @@
-"""What `headrace serve` was asked to do."""
+"""What the command line and the config file ask for."""
 
+import os
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
+from ssl import VerifyMode
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
 from gateway.profiles import Profiles
 from shared.settings import EngineSettings
+
+Network = IPv4Network | IPv6Network
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,24 @@ class PoolSettings:
     replicas: int
     stall_timeout: float
     gpus: list[str]
+    gathers_logs: bool = False  # or workers write to the same standard error themselves
+    is_spread: bool = False  # the model has replicas on other machines too
+
+
+@dataclass(frozen=True)
+class RaySettings:
+    address: str
+    replicas: int
+    resources: dict[str, float] | None  # of each replica
+
+
+@dataclass(frozen=True)
+class LinkSettings:
+    """Between a front and `headrace worker`."""
+
+    address: str
+    key_file: Path | None  # a front whose only workers are Ray's makes its own keys
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -57,6 +79,7 @@ class QueueSettings:
     resume_timeout: float
     routing: Literal["prefix", "least-loaded"] = "prefix"
     is_shared: bool = False  # between several keys
+    has_remote_workers: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +87,7 @@ class ModelSettings:
     pool: PoolSettings
     queue: QueueSettings
     api: ApiSettings
+    ray: RaySettings | None
 
 
 _Limit = Annotated[int, Meta(ge=1, le=10**15)] | None
@@ -101,19 +125,78 @@ class BatchSettings:
 
 
 @dataclass(frozen=True)
+class LogSettings:
+    level: str = "info"
+    is_json: bool = False
+    file: Path | None = None
+    rotation: str = "daily"
+    kept_files: int = 14
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_json or self.file)
+
+
+@dataclass(frozen=True)
+class TlsSettings:
+    certfile: Path
+    keyfile: Path | None
+    ca_certs: Path | None
+    client_certificates: VerifyMode
+    ciphers: str | None
+    refreshes: bool
+
+    @property
+    def files(self) -> dict[str, Path | None]:
+        return {
+            "--ssl-certfile": self.certfile,
+            "--ssl-keyfile": self.keyfile,
+            "--ssl-ca-certs": self.ca_certs,
+        }
+
+
+@dataclass(frozen=True)
+class WorkerCommandSettings:
+    """What `headrace worker` was asked to do. The front gives the rest of its engine's settings."""
+
+    link: LinkSettings
+    model: str
+    name: str  # by which the front knows the model
+    engine: str | None
+    engine_flags: list[str]
+    state_dir: str
+    replicas: int
+    gpus: list[str]
+    log: LogSettings
+    probe_address: tuple[str, int] | None
+
+
+@dataclass(frozen=True)
 class ServeSettings:
     models: list[ModelSettings]
     keys: list[KeySettings]
-    admin_networks: list[IPv4Network | IPv6Network]
+    admin_networks: list[Network]
     cors: CorsSettings
     batches: BatchSettings
     host: str
     port: int
+    uds: Path | None
+    tls: TlsSettings | None
+    root_path: str
+    proxies: list[Network]
+    link: LinkSettings | None
     send_timeout: float
     shutdown_timeout: float
     keep_alive_seconds: float
     idempotency_timeout: float
     max_idempotency_bytes: int
-    log_level: str
+    log: LogSettings
+    has_access_log: bool
+    quiet_paths: frozenset[str]  # left out of the access log
+    traces_endpoint: str | None
     has_page: bool
     has_openapi: bool
+
+
+def default_state_dir() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "headrace").expanduser()

@@ -4,9 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-LOG_FORMAT = "%(asctime)s %(levelname)s %(message)s"
-LOG_TIME_FORMAT = "%H:%M:%S"
-
 # At Python's default the collector keeps walking the objects of requests still in flight.
 GC_THRESHOLD = 20_000
 
@@ -43,6 +40,7 @@ class WorkerSettings(Struct, frozen=True):
     socket_dir: str
     log_level: str
     stall_timeout: float
+    logs_json: bool = False  # for the front to read
 
     @property
     def pulse_seconds(self) -> float:

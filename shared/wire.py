@@ -58,6 +58,7 @@ class Prepare(Struct, array_like=True, tag=True):
     sampling: Sampling
     attempt: int | None
     rank: Rank = Rank.INTERACTIVE
+    request_id: str = ""  # for the log
 
 
 class Run(Struct, array_like=True, tag=True):
@@ -68,6 +69,7 @@ class Run(Struct, array_like=True, tag=True):
     plan: Plan
     delivered_ids: list[int] = []
     rank: Rank = Rank.INTERACTIVE
+    request_id: str = ""
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -89,9 +91,16 @@ Question = Tokenize | Detokenize
 class Ask(Struct, array_like=True, tag=True):
     job: int
     question: Question
+    request_id: str = ""
 
 
-Command = Prepare | Run | Abort | Ask | Sync
+class Forget(Struct, array_like=True, tag=True):
+    """Drop every job, as their front has lost touch. Reports on later ones carry the new `term`."""
+
+    term: int
+
+
+Command = Prepare | Run | Abort | Ask | Sync | Forget
 
 
 # From a worker to the front.
@@ -126,6 +135,7 @@ class Verdict(Struct, array_like=True):
 class Prepared(Struct, array_like=True, tag=True):
     worker: int
     verdicts: list[Verdict]
+    term: int = 0
 
 
 class Load(Struct, array_like=True, frozen=True):
@@ -141,6 +151,7 @@ class Step(Struct, array_like=True, tag=True):
     outputs: list[Output]
     load: Load
     aborts: int = 0  # how many the loop has obeyed since the last step
+    term: int = 0
 
 
 class Pulse(Struct, array_like=True, tag=True):

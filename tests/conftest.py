@@ -1,9 +1,12 @@
 import contextlib
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
+from tests.support.namespaces import run_in_namespace
+from tests.support.remote import Spread
 from tests.support.server import CPU_VLLM, ECHO, Server
 from tests.support.smollm import MODEL, SLOTS
 
@@ -11,11 +14,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def leave_out(reason):
+    """CI must never pass with tests left out for want of a program."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("needs"):
+        if missing := [program for program in mark.args if not shutil.which(program)]:
+            leave_out(f"{missing[0]} is not installed")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    return run_in_namespace(pyfuncitem) if pyfuncitem.get_closest_marker("own_network") else None
+
+
 @pytest.fixture(scope="session")
 def cpu_vllm():
     if not (CPU_VLLM / "bin" / "headrace").exists():
-        # CI must never pass with these tests left out.
-        leave_out = pytest.fail if os.environ.get("CI") else pytest.skip
         leave_out("vLLM's CPU build is missing: run tests/vllm_cpu/install")
 
 
@@ -60,6 +77,13 @@ def launch():
     """Starts servers that one test has to itself."""
     with contextlib.ExitStack() as stack:
         yield lambda *args, **options: stack.enter_context(Server(*args, **options))
+
+
+@pytest.fixture
+def spread(tmp_path):
+    """Starts fronts and remote workers that have each other's keys."""
+    with contextlib.ExitStack() as stack:
+        yield Spread(stack, tmp_path / "keys")
 
 
 @pytest.fixture(scope="session")

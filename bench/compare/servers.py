@@ -22,7 +22,9 @@ class Launcher:
         return running([*command, *flags, *setup.flags], setup.bin_dir, environment)
 
 
-HEADRACE = Launcher("headrace", ["headrace", "serve", "{model}", "--engine", "{engine}"])
+HEADRACE = Launcher(
+    "headrace", ["headrace", "serve", "{model}", "--engine", "{engine}", "--disable-access-log"]
+)
 VLLM = Launcher("vllm serve", _VLLM, _FAST_TOKENIZER)
 PEERS = {
     "vllm": VLLM,

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -14,21 +13,18 @@ from gateway.api.anthropic import messages
 from gateway.api.batches import batches, files
 from gateway.api.batches.owner import KeyOwner
 from gateway.api.caller import Caller
-from gateway.api.gate import RATE_LIMIT_HEADERS, Gate
 from gateway.api.generating import GENERATING_ROUTES
 from gateway.api.idempotency.routes import retriable
 from gateway.api.idempotency.store import KeyStore
 from gateway.api.keyring import Keyring
-from gateway.api.local_guard import LocalGuard
+from gateway.api.middleware import wrap
 from gateway.api.openai import models
 from gateway.api.openapi.document import describe
 from gateway.api.page import PAGE_FILES, page_file
-from gateway.api.request_id import RequestId
 from gateway.api.responses import routes as responses
 from gateway.api.rl import rollouts, weights
 from gateway.api.routing import Routing
 from gateway.api.service import Service
-from gateway.api.unread_body import DiscardUnreadBody
 from gateway.batches.desk import Desk
 from gateway.settings import ServeSettings
 
@@ -88,12 +84,12 @@ def create_app(
     settings: ServeSettings,
     is_loopback: bool,
 ) -> ASGIApp:
-    cors = settings.cors
     answers = KeyStore(settings.max_idempotency_bytes, settings.idempotency_timeout)
 
     def call(endpoint: _Endpoint, request: Request) -> Awaitable[Response]:
         key, request_id = request.scope["key"], request.scope["request_id"]
-        caller = Caller(services, keyring, key, request_id, settings.keep_alive_seconds, answers)
+        keep_alive, observer = settings.keep_alive_seconds, request.scope.get("observer")
+        caller = Caller(services, keyring, key, request_id, keep_alive, answers, observer)
         return endpoint(caller, request)
 
     routes: list[_Route] = [
@@ -114,19 +110,7 @@ def create_app(
         [Route(path, partial(call, endpoint), methods=[verb]) for verb, path, endpoint in routes],
         _hint_for_missing,
     )
-    outer: ASGIApp = Gate(app, keyring, settings.admin_networks)
-    if cors.origins:
-        outer = CORSMiddleware(
-            outer,
-            allow_origins=cors.origins,
-            allow_methods=cors.methods,
-            allow_headers=cors.headers,
-            allow_credentials=cors.credentials,
-            expose_headers=["x-request-id", "retry-after", *RATE_LIMIT_HEADERS],
-        )
-    if is_loopback and keyring.is_empty:
-        outer = LocalGuard(outer, settings.host, cors.origins)
-    return DiscardUnreadBody(RequestId(outer))
+    return wrap(app, [path for _, path, _ in routes], keyring, settings, is_loopback)
 
 
 def _hint_for_missing(path: str) -> str:

@@ -8,6 +8,7 @@ from gateway.api.idempotency.store import KeyStore
 from gateway.api.keyring import Key, Keyring
 from gateway.api.service import Service
 from gateway.queue.tenant import Claim, Tenant
+from gateway.queue.timeline import Observer
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 MAX_NAME_LENGTH = 1024
@@ -28,6 +29,7 @@ class Caller:
     request_id: str
     keep_alive_seconds: float
     answers: KeyStore | None = None  # a batch's rows have their own files
+    observer: Observer | None = None
 
     @property
     def models(self) -> dict[str, Service]:
@@ -74,7 +76,8 @@ class Caller:
     def claim(
         self, is_flex: bool = False, priority: int = 0, queue_timeout: float | None = None
     ) -> Claim:
-        return Claim(self.key.tenant, self.key.is_bulk or is_flex, priority, queue_timeout)
+        tenant, is_bulk = self.key.tenant, self.key.is_bulk or is_flex
+        return Claim(tenant, is_bulk, priority, queue_timeout, self.request_id, self.observer)
 
     def cache_salt(self, asked: str | None) -> str | None:
         """Without one for each key, `cached_tokens` would reveal what other keys have sent."""

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Awaitable
-from ipaddress import IPv4Network, IPv6Address, IPv6Network, ip_address
 
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway.api.keyring import Key, Keyring
 from gateway.api.page import PAGE_FILES
+from gateway.api.proxies import FORWARDING_HEADERS, read_address
 from gateway.api.refusal import refusal
 from gateway.queue.tenant import Tenant
+from gateway.settings import Network
 from shared.errors import ErrorCode, Failure
 
 PUBLIC_PATHS = frozenset({"/live", "/health", "/health/", "/version", *PAGE_FILES})
@@ -26,7 +26,7 @@ RATE_LIMIT_HEADERS = [
 ]
 
 # With any of these, the address is a proxy's or a browser's, and says nothing of who is asking.
-_ON_BEHALF_OF_ANOTHER = ("forwarded", "x-forwarded-for", "x-real-ip", "origin")
+_ON_BEHALF_OF_ANOTHER = (*FORWARDING_HEADERS, b"origin")
 _NO_KEY = Failure(
     ErrorCode.INVALID_API_KEY, "This server needs an API key, as `Authorization: Bearer KEY`."
 )
@@ -36,9 +36,7 @@ _WRONG_KEY = Failure(ErrorCode.INVALID_API_KEY, "This server does not know that 
 class Gate:
     """Leaves the client's `Key` in the scope."""
 
-    def __init__(
-        self, app: ASGIApp, keyring: Keyring, admin_networks: list[IPv4Network | IPv6Network]
-    ) -> None:
+    def __init__(self, app: ASGIApp, keyring: Keyring, admin_networks: list[Network]) -> None:
         self._app = app
         self._keyring = keyring
         self._admin_networks = admin_networks
@@ -75,14 +73,13 @@ class Gate:
         return failure
 
     def _objection_to_address(self, scope: Scope) -> str | None:
-        address = ip_address(scope["client"][0])
-        if isinstance(address, IPv6Address):
-            address = address.ipv4_mapped or address
+        address = read_address(scope["client"][0])
         if not any(address in network for network in self._admin_networks):
             return f"This route needs an admin key, as {address} is not in --admin-networks."
-        for name in _ON_BEHALF_OF_ANOTHER:
-            if name in Headers(scope=scope):
-                return f"From a proxy or a web page, this route needs an admin key ({name} is set)."
+        for name, _ in scope["headers"]:
+            if name in _ON_BEHALF_OF_ANOTHER:
+                sign = f"{name.decode()} is set"
+                return f"From a proxy or a web page, this route needs an admin key ({sign})."
         return None
 
 

@@ -69,7 +69,7 @@ def _of_queue(service: Service) -> Iterator[_Reading]:
     for name, (attribute, meaning) in _MEASURES.items():
         yield name, meaning, getattr(meter, attribute), {}
     yield "vllm:generation_tokens_total", "Tokens made.", sum(meter.generated_tokens), {}
-    running = sum(s.replica.load.running for s in service.pool.supervisors if s.replica)
+    running = sum(s.replica.load.running for s in service.pool.seats if s.replica)
     slotless = max(0, sum(held.jobs for held in backlog.held) - running)
     yield "vllm:num_requests_waiting", "Sequences that have no slot.", slotless, {}
     for reason, count in meter.finishes.items():
@@ -86,13 +86,13 @@ def _of_queue(service: Service) -> Iterator[_Reading]:
 
 
 def _of_replicas(service: Service) -> Iterator[_Reading]:
-    for supervisor in service.pool.supervisors:
-        labels, replica = {"engine": str(supervisor.number)}, supervisor.replica
+    for seat in service.pool.seats:
+        labels, replica = {"engine": str(seat.number)}, seat.replica
         running, usage = (replica.load.running, replica.load.kv_usage) if replica else (0, 0)
         yield "vllm:num_requests_running", "Sequences that have a slot.", running, labels
         yield "vllm:kv_cache_usage_perc", "KV memory in use, from 0 to 1.", usage, labels
-        yield "headrace_replica_ready", "1 if it can serve.", supervisor.state == "ready", labels
-        yield "headrace_restarts_total", "Workers replaced.", supervisor.restarts, labels
+        yield "headrace_replica_ready", "1 if it can serve.", seat.state == "ready", labels
+        yield "headrace_restarts_total", "Workers replaced.", seat.restarts, labels
 
 
 def _of_key(tenant: Tenant) -> Iterator[_Reading]:

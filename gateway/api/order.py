@@ -56,6 +56,8 @@ class Order:
         if salt := self.caller.cache_salt(self.body.cache_salt):
             options["cache_salt"] = salt
         sampling = settle_sampling(options, engine, without_defaults)
+        if observer := self.caller.observer:
+            observer.name_model(self.model)
         if settings.log_requests:
             n = getattr(self.body, "n", 1)
             log_request(self.request_id, self.prompts, sampling, n, settings.max_log_len)

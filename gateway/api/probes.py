@@ -20,12 +20,12 @@ async def health(caller: Caller, request: Request) -> Response:
         services = [service for service in services if name in service.settings.names]
     if not services:  # the route is public, so this does not list the models
         raise RequestError(ErrorCode.MODEL_NOT_FOUND, "There is no such model.", "model")
-    supervisors = [supervisor for service in services for supervisor in service.pool.supervisors]
-    replicas = [{"state": s.state, "restarts": s.restarts} for s in supervisors]
+    seats = [seat for service in services for seat in service.pool.seats]
+    replicas = [{"state": s.state, "restarts": s.restarts} for s in seats]
     troubles = list(filter(None, [service.dispatcher.trouble for service in services]))
     if len(troubles) == len(services):
         return error_response(troubles[0], replicas=replicas)
-    is_degraded = troubles or any(supervisor.state == "stale" for supervisor in supervisors)
+    is_degraded = troubles or any(seat.state == "stale" for seat in seats)
     return JSONResponse({"status": "degraded" if is_degraded else "ok", "replicas": replicas})
 
 

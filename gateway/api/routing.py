@@ -50,7 +50,7 @@ class Routing:
         for route in self._routes:
             match, found = route.matches(scope)
             if match is Match.FULL:
-                scope.update(found)
+                scope.update(found, route_path=route.path)
                 response: Response = await route.endpoint(Request(scope, receive))
                 return response
             if match is Match.PARTIAL:

@@ -10,7 +10,7 @@ from gateway.api.caller import Caller
 from gateway.api.service import Service
 from gateway.batches.desk import Desk
 from gateway.batches.records import Batch
-from gateway.pool.supervisor import Supervisor
+from gateway.pool.seats import Seat
 from gateway.queue.meter import Histogram
 from gateway.queue.tenant import Tenant
 
@@ -38,7 +38,7 @@ def _model(service: Service) -> dict[str, Any]:
         }
         for name, held, waiting in zip(CLASSES, backlog.held, backlog.waiting(), strict=True)
     }
-    replicas = list(map(_replica, service.pool.supervisors))
+    replicas = list(map(_replica, service.pool.seats))
     state = trouble.code if trouble else "ok"
     meter = service.dispatcher.meter
     return {
@@ -61,11 +61,12 @@ def _batch(batch: Batch) -> dict[str, Any]:
     return {"id": batch.id, "status": batch.status, "request_counts": request_counts(batch)}
 
 
-def _replica(supervisor: Supervisor) -> dict[str, Any]:
-    replica = supervisor.replica
+def _replica(seat: Seat) -> dict[str, Any]:
+    replica = seat.replica
     return {
-        "state": supervisor.state,
-        "restarts": supervisor.restarts,
+        **({"host": seat.host} if seat.host else {}),
+        "state": seat.state,
+        "restarts": seat.restarts,
         "slots": replica.slots if replica else 0,
         "running": replica.load.running if replica else 0,
         "kv_cache_usage": replica.load.kv_usage if replica else 0,

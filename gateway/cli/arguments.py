@@ -1,6 +1,5 @@
 """From the command line and the config file to settings."""
 
-import os
 import re
 from argparse import Namespace
 from dataclasses import replace
@@ -11,6 +10,8 @@ from gateway.cli import values
 from gateway.cli.config_file import Config, Section, read_config
 from gateway.cli.flags import COMMON_ENGINE_FLAGS, DEFAULT_MODEL, SERVER_FLAGS, build_parser
 from gateway.cli.keys import gather_keys, hide_keys_from_workers
+from gateway.cli.operating import log_settings, tls_settings
+from gateway.cli.remote import link_settings, ray_settings
 from gateway.profiles import Profiles, load_template
 from gateway.settings import (
     ApiSettings,
@@ -21,6 +22,7 @@ from gateway.settings import (
     PoolSettings,
     QueueSettings,
     ServeSettings,
+    default_state_dir,
 )
 from shared.errors import StartError
 from shared.settings import EngineSettings, ParserSettings, PromptPolicy
@@ -68,12 +70,20 @@ def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) ->
         ),
         host=args.host,
         port=args.port,
+        uds=args.uds,
+        tls=tls_settings(args),
+        root_path=args.root_path,
+        proxies=[*chain(*args.forwarded_allow_ips)],
+        link=link_settings(args, models),
         send_timeout=args.send_timeout,
         shutdown_timeout=args.shutdown_timeout,
         keep_alive_seconds=args.sse_keep_alive_interval,
         idempotency_timeout=args.idempotency_timeout,
         max_idempotency_bytes=args.max_idempotency_bytes,
-        log_level=args.log_level,
+        log=log_settings(args),
+        has_access_log=not args.disable_access_log and args.log_level in ("debug", "info"),
+        quiet_paths=frozenset(chain(*args.disable_access_log_for_endpoints)),
+        traces_endpoint=args.otlp_traces_endpoint,
         has_page=not args.disable_page,
         has_openapi=not args.disable_fastapi_docs,
     )
@@ -82,12 +92,7 @@ def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) ->
 def _parse(words: list[str], section: Section) -> tuple[Namespace, list[str]]:
     parser = build_parser()
     args, engine_flags = parser.parse_known_args(words)
-    # MODEL is not declared, or argparse would take the value of an engine's flag for it.
-    model = args.model
-    if engine_flags and not engine_flags[0].startswith("-"):
-        if model:
-            raise StartError(f"two models are named: {model!r} and {engine_flags[0]!r}")
-        model = engine_flags.pop(0)
+    model = take_model(args, engine_flags)
     if section.flags:
         # Of a flag that is given twice the last counts, so the file's come first. The flag
         # between the two keeps a list at the file's end from taking in MODEL.
@@ -96,6 +101,16 @@ def _parse(words: list[str], section: Section) -> tuple[Namespace, list[str]]:
         engine_flags = file_flags + engine_flags
     args.model = section.model if model is None else model
     return args, engine_flags
+
+
+def take_model(args: Namespace, engine_flags: list[str]) -> str | None:
+    """MODEL is not declared, or argparse would take the value of an engine's flag for it."""
+    model: str | None = args.model
+    if engine_flags and not engine_flags[0].startswith("-"):
+        if model:
+            raise StartError(f"two models are named: {model!r} and {engine_flags[0]!r}")
+        model = engine_flags.pop(0)
+    return model
 
 
 def _listed_models(words: list[str], config: Config, file: str) -> list[ModelSettings]:
@@ -118,15 +133,26 @@ def _model(args: Namespace, engine_flags: list[str], section: Section) -> ModelS
             engine_flags += [flag, value]
     api = _api(args, Profiles(section.profiles))
     engine = _engine(args, engine_flags, api.chat)
+    ray = ray_settings(args)
+    is_spread = bool(ray or (args.accept_workers and args.link_key))
     return ModelSettings(
-        pool=PoolSettings(engine, args.replicas, args.stall_timeout, [*chain(*args.gpus)]),
+        pool=PoolSettings(
+            engine=engine,
+            replicas=0 if ray else args.replicas,
+            stall_timeout=args.stall_timeout,
+            gpus=[*chain(*args.gpus)],
+            gathers_logs=not log_settings(args).is_plain,
+            is_spread=is_spread,
+        ),
         queue=QueueSettings(
             max_jobs=args.max_num_queued_reqs,
             max_tokens=args.max_num_queued_tokens,
             resume_timeout=args.resume_timeout,
             routing=args.routing,
+            has_remote_workers=is_spread,
         ),
         api=api,
+        ray=ray,
     )
 
 
@@ -161,7 +187,7 @@ def _engine(args: Namespace, flags: list[str], chat: ChatSettings) -> EngineSett
         raise StartError("--enable-auto-tool-choice needs --tool-call-parser")
     templates = [chat.template, *(profile.chat_template for profile in chat.profiles.all)]
     return EngineSettings(
-        model=_at_home(args.model),
+        model=at_home(args.model),
         engine=args.engine,
         flags=flags,
         state_dir=str(_state_dir(args)),
@@ -173,18 +199,17 @@ def _engine(args: Namespace, flags: list[str], chat: ChatSettings) -> EngineSett
             args.tool_parser_plugin or None,
             args.reasoning_parser or None,
         ),
-        adapters={name: _at_home(path) for name, path in args.lora_modules},
+        adapters={name: at_home(path) for name, path in args.lora_modules},
         chat_templates=list(filter(None, templates)),
         weight_sync_timeout=args.weight_sync_timeout if args.enable_rl else None,
     )
 
 
 def _state_dir(args: Namespace) -> Path:
-    default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "headrace")
-    return Path(args.state_dir or default).expanduser()
+    return args.state_dir or default_state_dir()
 
 
-def _at_home(name: str) -> str:
+def at_home(name: str) -> str:
     """No shell expands a tilde in a config file, or after NAME=."""
     return str(Path(name).expanduser()) if name.startswith("~/") else name
 

@@ -1,16 +1,22 @@
 """The flags of `headrace serve`. Where vLLM has a flag for a thing, this has the same."""
 
 import argparse
-from pathlib import Path
 from typing import Any, NoReturn
 
 from gateway.cli import values
+from gateway.cli.operating import add_logs, add_network, add_request_logs
+from gateway.cli.remote import add_remote
 from gateway.cli.vllm_flags import add_vllm_front_flags
 from gateway.version import VERSION
 from shared.errors import StartError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BATCH_SUMMARY = "run a file of requests"
+# Of the commands that have parsers of their own.
+SUMMARIES = {
+    "batch": "run a file of requests",
+    "worker": "run a model for a front on another machine",
+    "link-keys": "make the keys for the link between a front and its workers",
+}
 
 # Every engine takes these, and reads their values itself.
 COMMON_ENGINE_FLAGS = {
@@ -21,6 +27,11 @@ COMMON_ENGINE_FLAGS = {
 # The others can differ between the models of a config file.
 SERVER_FLAGS = {
     *("config", "host", "port", "state-dir", "log-level", "uvicorn-log-level"),
+    *("uds", "root-path", "forwarded-allow-ips", "enable-ssl-refresh", "ssl-ciphers"),
+    *("ssl-certfile", "ssl-keyfile", "ssl-ca-certs", "ssl-cert-reqs"),
+    *("log-format", "log-file", "log-rotation", "log-keep", "otlp-traces-endpoint"),
+    *("disable-access-log", "disable-uvicorn-access-log", "disable-access-log-for-endpoints"),
+    *("accept-workers", "link-key", "link-timeout"),
     *("disable-page", "disable-fastapi-docs"),
     *("api-key", "admin-key", "admin-networks", "sse-keep-alive-interval"),
     *("shutdown-timeout", "send-timeout", "idempotency-timeout", "max-idempotency-bytes"),
@@ -56,31 +67,32 @@ def build_parser() -> argparse.ArgumentParser:
     )
     _add_server(serve.add_argument)
     _add_engine(serve.add_argument_group("model and engine").add_argument)
+    add_network(serve.add_argument_group("address, proxies and TLS").add_argument)
     _add_access(serve.add_argument_group("keys").add_argument)
     _add_queue(serve.add_argument_group("queue").add_argument)
     _add_batches(serve.add_argument_group("batches").add_argument)
     _add_reliability(serve.add_argument_group("faults (times are in seconds)").add_argument)
+    add_remote(serve.add_argument_group("other machines").add_argument)
+    add_logs(add_to_logs := serve.add_argument_group("logs and traces").add_argument)
+    add_request_logs(add_to_logs)
     _add_chat(serve.add_argument_group("chat").add_argument)
     _add_policy(serve.add_argument_group("requests").add_argument)
     _add_rl(serve.add_argument_group("reinforcement learning").add_argument)
     _add_cors(serve.add_argument_group("browsers (each list is JSON or plain words)").add_argument)
     add_vllm_front_flags(serve)
-    commands.add_parser("batch", help=BATCH_SUMMARY)  # it has a parser of its own
+    for name, summary in SUMMARIES.items():
+        commands.add_parser(name, help=summary)
     return parser
 
 
 def _add_server(add: Any) -> None:
     add("--config", metavar="FILE", help="flags in a TOML or YAML file; the command line wins")
-    add("--host", default="127.0.0.1", help="default: %(default)s")
-    add("--port", type=values.port, default=8000, help="default: %(default)s; 0 takes a free one")
     add(
         "--state-dir",
-        type=Path,
+        type=values.path,
         metavar="DIR",
         help="the folder for batches and merged adapters (default: ~/.local/state/headrace)",
     )
-    levels = ["debug", "info", "warning", "error"]
-    add("--log-level", type=str.lower, choices=levels, default="info", help="default: %(default)s")
     add("--disable-page", **_SWITCH, help="serve no page at /")
     add("--disable-fastapi-docs", **_SWITCH, help="serve no /openapi.json")
 
@@ -164,14 +176,7 @@ def _add_reliability(add: Any) -> None:
         metavar="N",
         help="workers, each with a copy of the model (default: %(default)s)",
     )
-    add(
-        "--gpus",
-        type=values.words,
-        nargs="+",
-        default=[],
-        metavar="ID",
-        help="the GPUs that this model's replicas share out (default: an even part of all)",
-    )
+    add_gpus(add)
     for flag, read, default, meaning in (
         ("--stall-timeout", values.ample_seconds, 30, "replace a worker that makes no progress"),
         ("--resume-timeout", values.seconds, 600, "how long requests wait for a worker's return"),
@@ -186,6 +191,17 @@ def _add_reliability(add: Any) -> None:
         default="256M",
         metavar="N",
         help="memory for stored responses, and answers kept for retries (default: %(default)s)",
+    )
+
+
+def add_gpus(add: Any) -> None:
+    add(
+        "--gpus",
+        type=values.words,
+        nargs="+",
+        default=[],
+        metavar="ID",
+        help="the GPUs that this model's replicas share out (default: an even part of all)",
     )
 
 

@@ -7,7 +7,9 @@ import uvloop
 
 from gateway.cli.arguments import parse_arguments
 from gateway.cli.flags import DEFAULT_MODEL
-from gateway.cli.logs import start_logging
+from gateway.cli.link_keys import make_link_keys
+from gateway.cli.worker import parse_worker_arguments, run_worker
+from gateway.logs import start_logging, tell_last_words
 from gateway.server import run_server
 from shared.errors import StartError
 
@@ -15,19 +17,36 @@ log = logging.getLogger("headrace")
 
 
 def main() -> int:
-    if sys.argv[1:2] == ["batch"]:
-        from gateway.cli.batch.command import run_batch  # a server starts quicker without it
-
-        return run_batch(sys.argv[2:])
     try:
-        settings = parse_arguments(sys.argv[1:])
-        start_logging(settings.log_level)
-        models = [model.pool.engine.model for model in settings.models]
-        if models == [DEFAULT_MODEL] and DEFAULT_MODEL not in sys.argv:
-            log.info("Serving a small model. For another: headrace serve HUB_NAME_OR_FOLDER")
-        trouble = uvloop.run(run_server(settings))
+        match sys.argv[1:]:
+            case ["batch", *arguments]:
+                from gateway.cli.batch.command import run_batch  # a server starts quicker without
+
+                return run_batch(arguments)
+            case ["link-keys", *arguments]:
+                make_link_keys(arguments)
+                return 0
+            case ["worker", *arguments]:
+                trouble = _work(arguments)
+            case arguments:
+                trouble = _serve(arguments)
     except StartError as error:
         trouble = str(error)
     if trouble:
-        print(f"headrace: error: {' '.join(trouble.split())}", file=sys.stderr)
+        tell_last_words(trouble)
     return 1 if trouble else 0
+
+
+def _serve(arguments: list[str]) -> str | None:
+    settings = parse_arguments(arguments)
+    start_logging(settings.log)
+    models = [model.pool.engine.model for model in settings.models]
+    if models == [DEFAULT_MODEL] and DEFAULT_MODEL not in arguments:
+        log.info("Serving a small model. For another: headrace serve HUB_NAME_OR_FOLDER")
+    return uvloop.run(run_server(settings))
+
+
+def _work(arguments: list[str]) -> str | None:
+    settings = parse_worker_arguments(arguments)
+    start_logging(settings.log)
+    return uvloop.run(run_worker(settings))

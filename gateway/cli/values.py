@@ -4,6 +4,7 @@ import json
 import re
 from argparse import ArgumentTypeError
 from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,7 +33,7 @@ def port(text: str) -> int:
 
 
 def replicas(text: str) -> int:
-    if positive(text) > MAX_REPLICAS:
+    if count(text) > MAX_REPLICAS:
         raise ArgumentTypeError(f"{text} is more than {MAX_REPLICAS}")
     return int(text)
 
@@ -55,6 +56,11 @@ def size(text: str) -> int:
         return read_size(text)
     except ValueError:
         raise ArgumentTypeError(f"{text!r} is not a size, such as 65536, 64M or 1G") from None
+
+
+def path(text: str) -> Path | None:
+    """Empty, as from a variable that is not set, it means none."""
+    return Path(text).expanduser() if text else None
 
 
 def networks(text: str) -> list[IPv4Network | IPv6Network]:

@@ -10,25 +10,21 @@ from shared.errors import StartError
 
 _HARMLESS_SWITCHES = (
     *("enable-prompt-tokens-details", "enable-tokenizer-info-endpoint", "enable-log-deltas"),
-    *("disable-uvicorn-access-log", "disable-log-stats", "disable-log-requests"),
+    *("disable-log-stats", "disable-log-requests"),
     *("disable-frontend-multiprocessing", "log-error-stack"),
     "enable-request-id-headers",
 )
-_HARMLESS_VALUES = ("disable-access-log-for-endpoints",)
 
-_PROXY = "put a reverse proxy in front for that"
 _REFUSED = {
-    _PROXY: (
-        *("ssl-keyfile", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs", "ssl-ciphers"),
-        *("enable-ssl-refresh", "root-path", "middleware"),
-        *("h11-max-incomplete-event-size", "h11-max-header-count"),
+    "put a reverse proxy in front for that": (
+        *("middleware", "h11-max-incomplete-event-size", "h11-max-header-count"),
     ),
-    "use --host and --port": ("uds", "grpc", "grpc-port"),
+    "use HTTP, with --host and --port": ("grpc", "grpc-port"),
     "use --enable-log-requests, which logs prompts but not answers": ("enable-log-outputs",),
     "send images as data URLs, or use --allowed-media-domains": ("allowed-local-media-path",),
     "use vLLM's --mm-processor-kwargs for all requests": ("trust-request-mm-kwargs",),
     "set `strict` on each tool in the request": ("tool-strict-level",),
-    "there is one front; use --replicas for more engines": (
+    "there is one front; use --replicas or `headrace worker` for more engines": (
         *("api-server-count", "headless", "enable-scale-out", "data-parallel-supervisor-port"),
     ),
     "there is no equivalent, so leave it out": (
@@ -51,8 +47,6 @@ def add_vllm_front_flags(parser: argparse.ArgumentParser) -> None:
 
     for name in _HARMLESS_SWITCHES:
         add(name, action=argparse.BooleanOptionalAction)
-    for name in _HARMLESS_VALUES:
-        add(name)
     add("uvicorn-log-level", dest="log_level", type=_level, default=argparse.SUPPRESS)
     for advice, names in _REFUSED.items():
         for name in names:

@@ -17,18 +17,19 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import h2, h11
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway.http.accepting import start_accepting
 from gateway.http.config import HttpConfig
 from gateway.http.departure import WatchedStream
 from gateway.http.http1 import Http1
 from gateway.http.http2 import Http2
-from gateway.http.listener import BACKLOG
 from gateway.http.outlet import Outlet
 from gateway.http.shortcut import Shortcut
+from gateway.http.tls import Tls
 
 log = logging.getLogger("headrace")
 
-# Or the kernel would hold megabytes for each client that reads nothing, and hide that it does.
-UNSENT_BYTES_IN_KERNEL = 128 * 1024
+# A client on a Unix socket has no address, and is on this machine.
+_LOCAL = ("127.0.0.1", 0)
 
 
 class Connections:
@@ -39,13 +40,12 @@ class Connections:
         self._context = WorkerContext(max_requests=None)
         self._open: set[_Connection] = set()
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, tls: Tls | None = None) -> None:
         """Until cancelled."""
         hypercorn.protocol.H11Protocol = Http1  # type: ignore[attr-defined]
         hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]
         h11.HTTPStream = h2.HTTPStream = WatchedStream  # type: ignore[attr-defined]
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES_IN_KERNEL)
-        server = await asyncio.start_server(self._serve_one, sock=listener, backlog=BACKLOG)
+        server = await start_accepting(listener, tls, self._serve_one)
         tick = min(1, self._config.send_timeout / 10)
         try:
             while True:
@@ -66,19 +66,26 @@ class Connections:
 
     async def close(self) -> None:
         for connection in self._open:
-            connection.writer.transport.abort()
+            connection.wire.abort()
         await self.fall_quiet(1)
 
-    async def _serve_one(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve_one(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, wire: asyncio.Transport
+    ) -> None:
         def app(scope: Scope, receive: Receive, send: Send, *_: object) -> Awaitable[None]:
+            if scope["client"] is None:
+                scope["client"] = scope["server"] = _LOCAL
             return self._run_app(scope, receive, connection.quickest(scope, send))
 
         loop = asyncio.get_running_loop()
         connection = _Connection(app, loop, self._config, self._context, {}, reader, writer)  # type: ignore[arg-type]
         connection.outlet, connection.idle_task = Outlet(writer.transport), _IdleTime(writer)
+        connection.wire = wire
         self._open.add(connection)
         try:
             await connection.run()
+        except OSError as error:  # TLS has many ways to end badly, and all are the client's doing
+            log.debug("A connection ended with: %r", error)
         finally:
             self._open.remove(connection)
 
@@ -112,13 +119,14 @@ class _IdleTime:
 
 class _Connection(TCPServer):
     outlet: Outlet
+    wire: asyncio.Transport
     idle_task: _IdleTime  # type: ignore[assignment]
     _unsent_before = 0
     _blocked_seconds = 0.0
 
     @property
     def unsent_bytes(self) -> int:
-        return self.writer.transport.get_write_buffer_size()
+        return self.wire.get_write_buffer_size()
 
     def quickest(self, scope: Scope, send: Send) -> Send:
         protocol = self.protocol.protocol
@@ -133,7 +141,7 @@ class _Connection(TCPServer):
         self._unsent_before = unsent
         if self._blocked_seconds >= limit:
             log.info("Cutting off a client that has read nothing for %g s", limit)
-            self.writer.transport.abort()
+            self.wire.abort()
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):

@@ -1,33 +1,71 @@
 """The listening socket."""
 
 import contextlib
+import errno
 import ipaddress
 import resource
 import socket
+from pathlib import Path
 
 from shared.errors import StartError
 
 BACKLOG = 4096
+# Or the kernel would hold megabytes for each client that reads nothing, and hide that it does.
+UNSENT_BYTES_IN_KERNEL = 128 * 1024
 
 
 class Listener:
     """Bound before anything else starts, so that a busy port ends the start at once."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, uds: Path | None = None, is_tls: bool = False) -> None:
         _raise_open_file_limit()
-        try:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            self.socket = socket.create_server((host, port), family=family, backlog=BACKLOG)
-        except OSError as error:
-            cause = str(error.strerror).partition(" (while")[0]
-            raise StartError(
-                f"cannot listen on {host} port {port}: {cause}; choose another --port or --host"
-            ) from error
-        bound_host, bound_port = self.socket.getsockname()[:2]
-        address = ipaddress.ip_address(bound_host)
-        self.is_loopback = address.is_loopback
-        name = "localhost" if address.is_unspecified else host
-        self.url = f"http://[{name}]:{bound_port}" if ":" in name else f"http://{name}:{bound_port}"
+        self.uds = uds
+        self.socket = _listen_at(uds) if uds else _listen_on(host, port)
+        self.is_loopback, authority = False, "localhost"
+        if not uds:
+            bound_host, bound_port = self.socket.getsockname()[:2]
+            address = ipaddress.ip_address(bound_host)
+            self.is_loopback = address.is_loopback
+            name = "localhost" if address.is_unspecified else host
+            authority = f"[{name}]:{bound_port}" if ":" in name else f"{name}:{bound_port}"
+        self.url = f"{'https' if is_tls else 'http'}://{authority}"
+
+    def close(self) -> None:
+        self.socket.close()
+        if self.uds and _is_abandoned(self.uds):  # a successor may have the path by now
+            self.uds.unlink(missing_ok=True)
+
+
+def _listen_on(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except OSError as error:
+        raise StartError(
+            f"cannot listen on {host} port {port}: {_cause(error)}; choose another --port or --host"
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES_IN_KERNEL)
+    return listener
+
+
+def _listen_at(path: Path) -> socket.socket:
+    try:
+        if _is_abandoned(path):
+            path.unlink()
+        return socket.create_server(str(path), family=socket.AF_UNIX, backlog=BACKLOG)
+    except OSError as error:
+        raise StartError(f"cannot listen on --uds {path}: {_cause(error)}") from error
+
+
+def _is_abandoned(path: Path) -> bool:
+    """A server that was killed leaves its socket's file behind."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED
+
+
+def _cause(error: OSError) -> str:
+    return str(error.strerror or error).partition(" (while")[0]
 
 
 def _raise_open_file_limit() -> None:

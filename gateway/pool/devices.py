@@ -24,6 +24,8 @@ def share_out(
     """Each model wants a number of replicas, and may name its GPUs. The others share the rest."""
     if wants == [(1, [])]:
         return [[Share({})]]
+    if not any(replicas for replicas, _ in wants):
+        return [[] for _ in wants]
     # Compute threads wait for each other, so there must be no more of them than cores.
     total = sum(replicas for replicas, _ in wants)
     threads = environment.get("OMP_NUM_THREADS", str(max(1, (_core_count() - 1) // total)))

@@ -1,8 +1,8 @@
 """Sends commands to one worker, from the event loop."""
 
 import asyncio
+from collections.abc import Callable
 
-from shared.channels import Sender
 from shared.wire import Command
 
 # A busy turn of the event loop is long, and the worker should not wait for its end.
@@ -12,8 +12,8 @@ COMMANDS_PER_MESSAGE = 32
 class Outbox:
     """Commands from one turn of the event loop share a message."""
 
-    def __init__(self, address: str) -> None:
-        self._sender: Sender[list[Command]] = Sender(address)
+    def __init__(self, send: Callable[[list[Command]], object]) -> None:
+        self._send = send
         self._commands: list[Command] = []
 
     def send(self, command: Command) -> None:
@@ -25,9 +25,8 @@ class Outbox:
 
     def close(self) -> None:
         self._commands.clear()
-        self._sender.close()
 
     def _flush(self) -> None:
         if self._commands:
             commands, self._commands = self._commands, []
-            self._sender.send(commands)
+            self._send(commands)

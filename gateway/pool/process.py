@@ -12,6 +12,7 @@ from typing import Self
 import msgspec
 import psutil
 
+from gateway.pool.worker_log import WorkerLog
 from shared.settings import WorkerSettings
 
 log = logging.getLogger("headrace")
@@ -19,17 +20,25 @@ log = logging.getLogger("headrace")
 STOP_GRACE_SECONDS = 3
 # A killed process can take a while to give its device back, and its successor needs that.
 RELEASE_SECONDS = 30
+LAST_LINES_SECONDS = 1
 
 _FROM_OUTSIDE = {0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
 
 
 class WorkerProcess:
-    def __init__(self, process: asyncio.subprocess.Process, lifeline: int, settings: Path) -> None:
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        lifeline: int,
+        settings: Path,
+        output: WorkerLog | None,
+    ) -> None:
         self.pid = process.pid
         self.exit = asyncio.create_task(process.wait())
         self._process = process
         self._lifeline = lifeline
         self._settings_file = settings
+        self._output = output
         self._family: set[psutil.Process] = set()
 
     @classmethod
@@ -38,6 +47,8 @@ class WorkerProcess:
         settings_file.write_bytes(msgspec.json.encode(settings))  # noqa: ASYNC240
         # The worker watches this pipe, which closes when the front dies in any way.
         worker_end, lifeline = os.pipe()
+        output = WorkerLog() if settings.logs_json else None
+        sink, pid = output.write_end if output else sys.stderr.fileno(), 0
         try:
             process = await asyncio.create_subprocess_exec(
                 sys.executable,
@@ -46,16 +57,20 @@ class WorkerProcess:
                 "engine_worker",
                 settings_file,
                 stdin=worker_end,
-                stdout=sys.stderr.fileno(),
+                stdout=sink,
+                stderr=sink,
                 env=os.environ | environment,
                 start_new_session=True,  # its own process group, which Ctrl-C does not reach
             )
+            pid = process.pid
         except OSError:
             os.close(lifeline)
             raise
         finally:
             os.close(worker_end)
-        return cls(process, lifeline, settings_file)
+            if output:
+                output.follow(pid)
+        return cls(process, lifeline, settings_file, output)
 
     @property
     def ending(self) -> str:
@@ -103,6 +118,8 @@ class WorkerProcess:
             log.error("The worker process %d, or a child of it, does not die", self.pid)
         os.close(self._lifeline)
         self._settings_file.unlink(missing_ok=True)
+        if self._output:
+            await asyncio.to_thread(self._output.thread.join, LAST_LINES_SECONDS)
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -23,6 +23,7 @@ class Supervisor:
     ) -> None:
         """`loading` is shared with replicas on the same device, which must load in turn."""
         self.number = number
+        self.host: str | None = None
         self.name = f"{number} of {model!r}" if model else str(number)
         self.failure: str | None = None  # once it has given up
         self.restarts = 0

@@ -7,15 +7,16 @@ from typing import Any
 
 import psutil
 
+from gateway.pool.employer import Employer
 from gateway.pool.outbox import Outbox
 from gateway.pool.process import WorkerProcess
-from gateway.pool.weights import stamp_weights
+from gateway.pool.weights import sample_weights, stamp_weights
 from gateway.queue.blame import Death
-from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.replica import Replica
+from shared.channels import Sender
 from shared.settings import WorkerSettings
 from shared.weight_sync import Sync, Synced, SyncOrder
-from shared.wire import PROTOCOL_VERSION, Hello, Prepared, Pulse, Report, StartFailed, Step
+from shared.wire import PROTOCOL_VERSION, Command, Hello, Prepared, Pulse, Report, StartFailed, Step
 
 log = logging.getLogger("headrace")
 
@@ -27,7 +28,11 @@ UNRESPONSIVE_SHARE = 1 / 3
 
 class Worker:
     def __init__(
-        self, settings: WorkerSettings, environment: dict[str, str], dispatcher: Dispatcher
+        self,
+        settings: WorkerSettings,
+        environment: dict[str, str],
+        employer: Employer,
+        is_spread: bool,
     ) -> None:
         self.id = settings.worker
         self.replica: Replica | None = None  # while it serves
@@ -36,8 +41,9 @@ class Worker:
         self.has_finished_a_job = False
         self.served_seconds = 0.0
         self._settings = settings
-        self._dispatcher = dispatcher
-        self._stamp = stamp_weights(settings.engine)
+        self._employer = employer
+        self._is_spread = is_spread
+        self._stamp = self._weights_mark = stamp_weights(settings.engine)
         self._on_accelerator = False
         self._process: WorkerProcess | None = None
         self._outbox: Outbox | None = None  # until it is too late to begin serving
@@ -69,7 +75,7 @@ class Worker:
 
     async def retire(self, finish_jobs: bool) -> None:
         """Without `finish_jobs`, its jobs are resumed elsewhere."""
-        while finish_jobs and self.replica and self.replica.jobs:
+        while finish_jobs and self.replica and self._employer.has_jobs_on(self.id):
             self.replica.is_retiring = True
             await asyncio.sleep(self._settings.pulse_seconds)
         self.dismiss()
@@ -94,9 +100,9 @@ class Worker:
             case Step():
                 if not self.has_finished_a_job:
                     self.has_finished_a_job = any(output.finish for output in report.outputs)
-                self._dispatcher.on_step(report)
+                self._employer.on_step(report)
             case Prepared():
-                self._dispatcher.on_prepared(report)
+                self._employer.on_prepared(report)
             case Pulse():
                 self._stuck_seconds = report.stuck_seconds
             case Synced() if self._synced:
@@ -108,7 +114,7 @@ class Worker:
                 self.dismiss()
 
     def _on_hello(self, hello: Hello) -> None:
-        engine, known = hello.capabilities, self._dispatcher.capabilities or hello.capabilities
+        engine, known = hello.capabilities, self._employer.capabilities or hello.capabilities
         if hello.protocol != PROTOCOL_VERSION:
             self._start_failure = (
                 f"the worker speaks protocol {hello.protocol}, and the front {PROTOCOL_VERSION}"
@@ -120,17 +126,20 @@ class Worker:
         elif self._outbox:
             self._on_accelerator = engine.on_accelerator
             self.gpu_uuids = engine.trainable.devices if engine.trainable else []
-            self.weights_epoch = f"{engine.revision} {self._stamp}"
+            self.weights_epoch = f"{engine.revision} {self._weights_mark}"
             self.replica = Replica(engine.max_num_seqs, self.weights_epoch, self._outbox.send)
-            self._dispatcher.on_hello(self.id, self.replica, engine)
+            self._employer.on_hello(self.id, self.replica, engine)
             self.ready.set_result(None)
 
     async def _live(self, environment: dict[str, str]) -> str:
+        if self._is_spread:
+            self._weights_mark = await asyncio.to_thread(sample_weights, self._settings.engine)
         try:
             self._process = process = await WorkerProcess.start(self._settings, environment)
         except OSError as error:
             return f"cannot start a worker process: {error}"
-        self._outbox = outbox = Outbox(self._settings.command_address)
+        sender: Sender[list[Command]] = Sender(self._settings.command_address)
+        self._outbox = outbox = Outbox(sender.send)
         death, ending = None, "was stopped"
         try:
             await self._watch(process, until=self.ready)
@@ -141,8 +150,9 @@ class Worker:
                 resumed = len(self.replica.running)
                 log.warning("Worker process %d %s, with %d jobs", process.pid, ending, resumed)
             self.replica = self._outbox = None
-            self._dispatcher.on_worker_gone(self.id, death)
+            self._employer.on_worker_gone(self.id, death)
             outbox.close()
+            sender.close()
             await process.stop(gently=death is None)
             Path(self._settings.command_address.removeprefix("ipc://")).unlink(missing_ok=True)  # noqa: ASYNC240
         if death and not self.ready.done():

@@ -24,6 +24,8 @@ from shared.wire import Plan, Prepared, Step, Verdict
 OVERDUE_SECONDS = 10
 
 _LOADING = Failure(ErrorCode.MODEL_LOADING, "The model is still loading.")
+_NONE_YET = Failure(ErrorCode.MODEL_LOADING, "No worker is ready yet.")
+_NONE_LEFT = Failure(ErrorCode.ENGINE_LOST, "No worker is ready.")
 _RESTARTING = Failure(ErrorCode.ENGINE_LOST, "The engine is restarting.")
 _STALLED = Failure(ErrorCode.ENGINE_STALLED, "The engine is making no progress.")
 
@@ -43,7 +45,10 @@ class Dispatcher:
         self._router = Router(settings, self._blame, self._fail, clock)
         self._replicas = self._router.replicas
         self.updates = Updates(self._router, self._jobs, self._fail)
-        self._outage: Failure | None = _LOADING  # ends when a worker comes
+        first, self._interlude = _LOADING, _RESTARTING
+        if settings.has_remote_workers:
+            first, self._interlude = _NONE_YET, _NONE_LEFT
+        self._outage: Failure | None = first  # ends when a worker comes
         self._closing: Failure | None = None  # does not
         self._outage_seconds = self._suspects_seconds = self._starved_seconds = 0.0
         self._tokens_when_fed = [0, 0]
@@ -69,7 +74,7 @@ class Dispatcher:
         staying = [r for r in self._replicas.values() if not r.is_retiring and not r.lacks]
         if any(replica.is_responsive for replica in staying):
             return None
-        return _STALLED if staying else _RESTARTING
+        return _STALLED if staying else self._interlude
 
     def admit(self, claim: Claim, job_count: int) -> None:
         """Opens a request of the claim's tenant, which the caller must close."""
@@ -105,6 +110,13 @@ class Dispatcher:
         return cancelled
 
     # For the pool.
+
+    @property
+    def has_replicas(self) -> bool:
+        return bool(self._replicas)
+
+    def has_jobs_on(self, worker: int) -> bool:
+        return worker in self._replicas and bool(self._replicas[worker].jobs)
 
     def expect_replicas(self, count: int) -> None:
         self._expected_replicas = count
@@ -187,6 +199,8 @@ class Dispatcher:
             self._jobs[job.id] = job
             job.arrived_at = self._clock()
             self.backlog.add(job)
+            if observer := job.source.claim.observer:
+                job.timeline = observer.follow(job.index)
 
     def _settle(self, replica: Replica, verdict: Verdict) -> None:
         job = replica.preparing.pop(verdict.job)
@@ -250,6 +264,7 @@ class Dispatcher:
 
     def _finish(self, job: Job) -> None:
         del self._jobs[job.id]
+        job.end_timeline("stop")
         self.backlog.remove(job)
         if self._blame.records:
             self._blame.on_progress(job, finished=True)
@@ -263,6 +278,7 @@ class Dispatcher:
     def _drop(self, job: Job, reason: str) -> bool:
         if self._jobs.pop(job.id, None) is None:
             return False
+        job.end_timeline(reason)
         if job.plan:
             self.meter.finishes[reason] += 1
         self._router.remove(job)

@@ -12,6 +12,7 @@ from gateway.queue.events import Accepted, Delta, Event, Failed, merge
 from gateway.queue.prefixes import Mark, marks_of
 from gateway.queue.share import Share
 from gateway.queue.tenant import Claim
+from gateway.queue.timeline import Timeline
 from shared.errors import Failure
 from shared.outputs import Output
 from shared.prompts import Prompt
@@ -78,6 +79,7 @@ class Job:
     started_at: float = 0
     first_token_at: float | None = None
     last_token_at: float = 0
+    timeline: Timeline | None = None
 
     @property
     def prompt_length(self) -> int:
@@ -101,15 +103,17 @@ class Job:
         self.attempt += 1
         self._resumed_at = len(self.delivered_ids)
         self.early_outputs.clear()
+        if self.timeline:
+            self.timeline.on_start(self.attempt)
 
     def command(self, run: bool) -> Command:
+        content, request_id = self.source.content, self.source.claim.request_id
         if self.plan:
-            return Run(self.id, self.attempt, self.plan, self.delivered_ids, self.rank)
-        content = self.source.content
+            return Run(self.id, self.attempt, self.plan, self.delivered_ids, self.rank, request_id)
         if isinstance(content, Question):
-            return Ask(self.id, content)
+            return Ask(self.id, content, request_id)
         attempt = self.attempt if run else None
-        return Prepare(self.id, content, self.source.sampling, attempt, self.rank)
+        return Prepare(self.id, content, self.source.sampling, attempt, self.rank, request_id)
 
     def accept(self, plan: Plan) -> None:
         self.plan = plan
@@ -117,6 +121,11 @@ class Job:
 
     def record(self, output: Output) -> None:
         self.delivered_ids += output.token_ids
+        if self.timeline:
+            if output.finish or output.failure:
+                self.end_timeline(output.finish.reason if output.finish else "error")
+            else:
+                self.timeline.on_tokens()
         if self.streamed:
             self.emit(Delta(self.index, output))
         else:
@@ -126,6 +135,11 @@ class Job:
                 self._unsent = []
         if output.failure:
             self.fail(output.failure)
+
+    def end_timeline(self, outcome: str) -> None:
+        if self.timeline:
+            self.timeline.on_end(outcome, self.prompt_length, len(self.delivered_ids))
+            self.timeline = None
 
     def fail(self, failure: Failure) -> None:
         self.emit(Failed(failure))

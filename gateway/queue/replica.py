@@ -27,7 +27,7 @@ class Replica:
         self.running: dict[int, Job] = {}
         self.running_by_rank = [0] * len(Rank)
         self.aborting: deque[Job] = deque()  # until the worker confirms, they can still harm it
-        self._send = send
+        self.send = send
         self._window = slots
         self._finishes_per_step = 0.0
 
@@ -62,16 +62,18 @@ class Replica:
             job.share.running += 1
         if job.plan is None:
             self.preparing[job.id] = job
-        self._send(job.command(run))
+        self.send(job.command(run))
 
     def release(self, job: Job) -> None:
         """For a job that the worker no longer runs."""
         del self.running[job.id]
         self.running_by_rank[job.rank] -= 1
         job.share.running -= 1
+        if job.timeline:
+            job.timeline.on_release()
 
     def abort(self, job: Job) -> None:
         if job.id in self.running:
             self.release(job)
             self.aborting.append(job)
-            self._send(Abort(job.id))
+            self.send(Abort(job.id))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gateway.queue.timeline import Observer
 from shared.errors import ErrorCode, Failure, RequestError
 
 
@@ -93,3 +94,5 @@ class Claim:
     is_bulk: bool = False
     priority: int = 0  # lower goes first, among the tenant's own requests of a class
     queue_timeout: float | None = None
+    request_id: str = ""
+    observer: Observer | None = None

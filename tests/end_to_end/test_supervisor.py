@@ -8,20 +8,10 @@ import pytest
 
 from tests.support.asking import COMPLETIONS, ask, ask_whole, refusal
 from tests.support.echo_engine import LONG_TO_READ
-from tests.support.interrupting import ask_through
+from tests.support.interrupting import are_whole, ask_through, questions
 from tests.support.server import is_gone, wait_for
 
 ENDLESS = {"prompt": "abc", "max_tokens": 900_000}
-
-
-def questions(count, length=1000):
-    return [{"prompt": f"{number:04}", "max_tokens": length} for number in range(count)]
-
-
-def are_whole(answers, length=1000):
-    return [a.only.text for a in answers] == [
-        f"{number:04}" * (length // 4) for number in range(len(answers))
-    ]
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGTERM, signal.SIGSEGV, signal.SIGSTOP])

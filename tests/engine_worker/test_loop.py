@@ -6,7 +6,7 @@ from engine_worker.loop import EngineLoop, stage
 from engine_worker.sequence import Sequence
 from shared.sampling import Sampling
 from shared.settings import EngineSettings
-from shared.wire import Abort, Plan, Run
+from shared.wire import Abort, Forget, Plan, Run
 from tests.support.echo_engine import EchoEngine
 
 
@@ -87,3 +87,16 @@ def test_steps_without_tokens_are_progress_only_while_a_prompt_could_be_read():
     loop.obey(stage(engine, Run(0, 1, plan("never scheduled", 9))))
     advancing = [(loop.step(), loop.is_advancing)[1] for _ in range(17)]
     assert advancing == [True] * len("never scheduled") + [False] * 2
+
+
+def test_a_new_term_leaves_nothing_of_the_old():
+    loop = EngineLoop(engine := EchoEngine(EngineSettings("echo", flags=["--max-num-seqs=1"])))
+    for job, prompt in enumerate(["seated", "waiting", "fault in stage"]):
+        loop.obey(stage(engine, Run(job, 1, plan(prompt, 99))))
+        if job == 0:
+            loop.step()
+    loop.obey(Abort(9))
+    loop.obey(Forget(term=5))
+    assert (loop.idle, loop.term, engine.answers) == (True, 5, {})
+    loop.obey(stage(engine, Run(0, 1, plan("new", 99))))
+    assert [output.text for output in loop.step()] == ["n"]

@@ -70,6 +70,21 @@ def test_times_sizes_and_networks_as_people_type_them():
     assert networks == ["10.0.0.0/8", "::1/128", "192.168.0.7/32"]
 
 
+def test_addresses_and_paths_as_people_type_them():
+    settings = serve(
+        *("--root-path", "team/llm/", "--otlp-traces-endpoint", "collector:4318/"),
+        *("--accept-workers", "*:8001", "--link-key", "~/front.key", "--log-format", "JSON"),
+        *("--ssl-certfile", "a", "--ssl-ca-certs", "b", "--ssl-cert-reqs", "CERT_REQUIRED"),
+    )
+    assert (settings.root_path, settings.tls.client_certificates) == ("/team/llm", 2)
+    assert settings.traces_endpoint == "http://collector:4318/v1/traces"
+    assert (settings.link.address, settings.link.key_file.parent) == (
+        "tcp://0.0.0.0:8001",
+        Path.home(),
+    )
+    assert (serve("--root-path", "/").root_path, serve("--ssl-certfile", "").tls) == ("", None)
+
+
 def test_the_state_folder_is_per_user(monkeypatch):
     monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     assert serve().models[0].pool.engine.state_dir == str(Path.home() / ".local/state/headrace")
@@ -82,8 +97,19 @@ def test_the_state_folder_is_per_user(monkeypatch):
     [
         ("--port 70000", "--port"),
         ("a --model b", "two models"),
-        ("--ssl-keyfile a.pem", "--ssl-keyfile is not supported.*proxy"),
-        ("--uds /run/a", "--uds is not supported.*--host"),
+        ("--middleware a.B", "--middleware is not supported.*proxy"),
+        ("--ssl-keyfile a.pem", "--ssl-keyfile needs --ssl-certfile"),
+        ("--ssl-certfile a.pem --ssl-cert-reqs 2", "needs --ssl-ca-certs"),
+        ("--ssl-cert-reqs 3", "none, optional, required"),
+        ("--root-path https://example.com/llm", "plain path"),
+        ("--root-path /a/../b", "plain path"),
+        ("--otlp-traces-endpoint grpc://localhost:4317", "not gRPC"),
+        ("--accept-workers 0.0.0.0:8001", "link-keys"),
+        ("--accept-workers http://a:8001 --link-key k", "tcp://HOST:PORT"),
+        ("--accept-workers :8001 --link-key k --enable-rl", "this machine"),
+        ("--ray-address auto --link-key k", "its own keys"),
+        ("--ray-address auto --replicas 0", "at least 1"),
+        ('--ray-address auto --ray-resources {"GPU":"1"}', "needs a number"),
         ("--enable-auto-tool-choice", "--tool-call-parser"),
         ("--lora-modules nameless", "NAME=PATH"),
         ("m --lora-modules m=path", "second model"),

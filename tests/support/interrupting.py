@@ -23,6 +23,16 @@ class _Watched:
         return event
 
 
+def questions(count, length=1000):
+    return [{"prompt": f"{number:04}", "max_tokens": length} for number in range(count)]
+
+
+def are_whole(answers, length=1000):
+    return [a.only.text for a in answers] == [
+        f"{number:04}" * (length // 4) for number in range(len(answers))
+    ]
+
+
 def ask_through(fault, server, streamed, whole=(), after=4):
     """The answers, in order. `fault` comes when every stream has had some events, and none all."""
     watched = [_Watched(server) for _ in streamed]

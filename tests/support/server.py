@@ -37,48 +37,32 @@ def is_gone(process):
         return True
 
 
-class Server:
-    def __init__(
-        self, *arguments, engine=ECHO, port=0, cwd=None, env=None, state_dir="state", command=None
-    ):
+class Command:
+    """A `headrace` process, with its output in a file."""
+
+    def __init__(self, *arguments, engine=None, cwd=None, env=None, command=None):
         bin_dir = Path(sys.executable).parent
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **(env or {})}
-        environment.pop(
-            "PYTHONDONTWRITEBYTECODE", None
-        )  # without it, each start takes twice as long
-        if "vllm" in engine.lower():
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it doubles the time of each start
+        if "vllm" in (engine or "").lower():
             bin_dir = CPU_VLLM / "bin"
             environment |= CPU_ENVIRONMENT | STAY_LOCAL
             arguments += ("--enforce-eager",)
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        # Tests leave endless requests behind, which must not hold up the end.
-        defaults = ["--shutdown-timeout", "0"]
-        if state_dir:
-            defaults += ["--state-dir", str(Path(self._folder.name, state_dir))]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [
-                    *(command or [bin_dir / "headrace"]),
-                    "serve",
-                    *(["--engine", engine] if engine else []),
-                    "--port",
-                    str(port),
-                    *defaults,
-                    *arguments,
-                ],
+                [*(command or [bin_dir / "headrace"]), *map(str, arguments)],
                 stdout=log,
                 stderr=log,
                 env=environment,
                 cwd=cwd,
             )
-        self.http = httpx.Client(timeout=300, trust_env=False, limits=httpx.Limits())
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.http.close()
         self.process.terminate()
         try:
             self.process.wait(20)
@@ -99,24 +83,49 @@ class Server:
         [worker] = self.workers
         return worker
 
+    def last_words(self):
+        """The last line of a server that ends by itself, which must be a failure."""
+        assert self.process.wait(300) != 0
+        return self.log.splitlines()[-1]
+
+    def wait_for_log(self, pattern):
+        def found():
+            assert self.process.poll() is None, self.log
+            return re.search(pattern, self.log)
+
+        return wait_for(found, 500)
+
+
+class Server(Command):
+    def __init__(self, *arguments, engine=ECHO, port=0, state_dir="state", **options):
+        self._state = tempfile.TemporaryDirectory()
+        # Tests leave endless requests behind, which must not hold up the end.
+        defaults = ["--port", port, "--shutdown-timeout", "0"]
+        if engine:
+            defaults += ["--engine", engine]
+        if state_dir:
+            defaults += ["--state-dir", Path(self._state.name, state_dir)]
+        super().__init__("serve", *defaults, *arguments, engine=engine, **options)
+        self.http = httpx.Client(timeout=300, trust_env=False, limits=httpx.Limits())
+
+    def __exit__(self, *_):
+        self.http.close()
+        with self._state:
+            super().__exit__()
+
     @property
     def replicas(self):
         """The state and the count of restarts of each."""
         return [tuple(entry.values()) for entry in self.http.get("/health").json()["replicas"]]
 
     def wait_until_listening(self):
-        self.url = self._wait_for_log(r"Listening on (\S+)")[1]
+        self.url = self.wait_for_log(r"Listening on (\S+)")[1]
         self.http.base_url = self.url
         return self
 
     def wait_until_ready(self):
-        self._wait_for_log("is ready at")
+        self.wait_for_log("is ready at")
         return self.wait_until_listening()
-
-    def last_words(self):
-        """The last line of a server that ends by itself, which must be a failure."""
-        assert self.process.wait(300) != 0
-        return self.log.splitlines()[-1]
 
     def connect(self):
         return socket.create_connection((self.http.base_url.host, self.http.base_url.port), 60)
@@ -147,13 +156,6 @@ class Server:
             assert response.status_code == 200, response.read()
             lines = (line for line in response.iter_lines() if line.startswith(("event", "data")))
             yield (_named(name, _payload(data)) for name, data in zip(lines, lines, strict=True))
-
-    def _wait_for_log(self, pattern):
-        def found():
-            assert self.process.poll() is None, self.log
-            return re.search(pattern, self.log)
-
-        return wait_for(found, 500)
 
 
 def _payload(line):

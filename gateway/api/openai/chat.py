@@ -15,7 +15,7 @@ from gateway.api.options import check_logprob_count
 from gateway.api.order import check_copies
 from gateway.api.reply import EventStream, Reply
 from gateway.api.service import Service
-from gateway.queue.events import join_calls
+from gateway.queue.events import Delta, join_calls
 from shared.errors import invalid, unsupported
 from shared.outputs import CallDelta, Output
 from shared.prompts import ChatPrompt

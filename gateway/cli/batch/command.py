@@ -24,9 +24,9 @@ from gateway.cli.batch.options import Options, parse_options
 from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
 from gateway.cli.flags import DEFAULT_MODEL
-from gateway.cli.logs import start_logging
+from gateway.logs import start_logging
 from gateway.server import Server
-from gateway.settings import KeySettings, ServeSettings
+from gateway.settings import KeySettings, LogSettings, ServeSettings
 from shared.errors import StartError
 
 SOME_FAILED, NO_OUTPUT, INTERRUPTED = 1, 2, 130
@@ -57,12 +57,12 @@ def _run(options: Options) -> int:
     errand = partial(fetch_results, requests=options.input, endpoint=endpoint, workspace=workspace)
     fetch: Callable[[], Coroutine[None, None, RemoteBatch]]
     if options.url:
-        start_logging("info")
+        start_logging(LogSettings())
         connect = partial(Client, options.url, options.api_key, uses_proxies=True)
         target, fetch = options.url, lambda: _interruptible(errand(connect()))
     else:
         settings = _own_settings(options, first, workspace)
-        start_logging(settings.log_level)
+        start_logging(settings.log)
         target, fetch = _models_in(settings), lambda: _on_own_server(settings, errand, workspace)
     with workspace.held(target):
         batch = uvloop.run(fetch())
@@ -97,6 +97,9 @@ def _own_settings(options: Options, first: Row, workspace: Workspace) -> ServeSe
         settings,
         host="127.0.0.1",
         port=0,
+        uds=None,
+        tls=None,
+        has_access_log=False,
         keys=[KeySettings("batch", secrets.token_hex())],
         admin_networks=[],
         shutdown_timeout=0,

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.cli.arguments import with_dashes
-from gateway.cli.flags import BATCH_SUMMARY, Parser
+from gateway.cli.flags import SUMMARIES, Parser
 from shared.errors import StartError
 
 _EPILOG = """\
@@ -32,7 +32,7 @@ def parse_options(arguments: list[str]) -> Options:
     parser = Parser(
         prog="headrace batch",
         usage="headrace batch IN.jsonl -o OUT.jsonl [--url URL | --model MODEL [serve flags]]",
-        description=f"{BATCH_SUMMARY.capitalize()}, in the format of OpenAI's Batch API.",
+        description=f"{SUMMARIES['batch'].capitalize()}, in the format of OpenAI's Batch API.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,

@@ -1,0 +1,1 @@
+"""Replicas on other machines: both ends of the link between a front and `headrace worker`."""

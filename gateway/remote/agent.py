@@ -1,0 +1,109 @@
+"""The process of `headrace worker`: a pool like a front's own, whose queue is across the link."""
+
+import asyncio
+import logging
+import socket
+
+from msgspec.structs import replace
+
+from gateway.pool.fleet import run_pools
+from gateway.pool.pool import Pool
+from gateway.remote.keys import LinkKey
+from gateway.remote.link import Link
+from gateway.remote.messages import Downward, Emptied, Knock, Orders, Restart, Restarted, Welcome
+from gateway.remote.uplink import Uplink
+from gateway.settings import PoolSettings, WorkerCommandSettings
+from shared.errors import StartError
+from shared.wire import PROTOCOL_VERSION
+
+log = logging.getLogger("headrace")
+
+
+class Agent:
+    def __init__(self, settings: WorkerCommandSettings, key: LinkKey) -> None:
+        self._settings = settings
+        knock = Knock(PROTOCOL_VERSION, settings.name, socket.gethostname(), settings.replicas)
+        self._link = Link(settings.link, key, knock)
+        self._uplink = Uplink(self._link.send)
+        self._pool: Pool | None = None
+        self._pool_tasks: list[asyncio.Task[None]] = []
+        self._end: asyncio.Future[str | None] = asyncio.Future()
+
+    @property
+    def is_serving(self) -> bool:
+        return self._uplink.is_serving and not self._end.done()
+
+    def stop(self, trouble: str | None = None) -> None:
+        if not self._end.done():
+            self._end.set_result(trouble)
+
+    def restart_engines(self) -> asyncio.Future[str | None] | None:
+        """None while they load."""
+        return self._pool.restart() if self._pool and self._pool.can_restart else None
+
+    async def run(self) -> str | None:
+        """Until it is stopped. If it is refused or every replica fails first, return the reason."""
+        linking = asyncio.create_task(self._link.run(self._take, self._on_loss))
+        linking.add_done_callback(self._on_task_done)
+        try:
+            return await self._end
+        finally:
+            await _cancel(self._pool_tasks)  # the link is still up, to hand the jobs over
+            await _cancel([linking])
+
+    def _take(self, message: Downward) -> None:
+        match message:
+            case Orders() | Emptied():
+                self._uplink.take(message)
+            case Welcome() if not self._end.done():
+                self._on_welcome(message)
+            case Restart():
+                if outcome := self.restart_engines():
+                    outcome.add_done_callback(lambda _: self._link.send(Restarted(_.result())))
+                else:
+                    self._link.send(Restarted(None))
+
+    def _on_loss(self) -> None:
+        self._uplink.set_linked(False)
+
+    def _on_welcome(self, welcome: Welcome) -> None:
+        own, given = self._settings, welcome.engine
+        engine = replace(
+            given,
+            model=own.model,
+            engine=own.engine or given.engine,
+            flags=given.flags + own.engine_flags,  # the last of a flag counts
+            state_dir=own.state_dir,
+        )
+        wanted = PoolSettings(
+            engine, own.replicas, welcome.stall_timeout, own.gpus, not own.log.is_plain, True
+        )
+        log.info("Joined the front at %s", own.link.address)
+        if self._pool is None or self._pool.settings != wanted:
+            log.info("Loading %s%s", own.model, ", with new settings" if self._pool else "")
+            self._uplink = Uplink(self._link.send)
+            self._pool = Pool(wanted, self._uplink, None)
+            self._uplink.supervisors = self._pool.supervisors
+            task = asyncio.create_task(self._run_pool(self._pool, self._pool_tasks))
+            task.add_done_callback(self._on_task_done)
+            self._pool_tasks = [*(old for old in self._pool_tasks if not old.done()), task]
+        self._uplink.set_linked(True)
+
+    async def _run_pool(self, pool: Pool, earlier: list[asyncio.Task[None]]) -> None:
+        await _cancel(earlier)  # their engines hold the devices
+        pool.first_ready.add_done_callback(lambda _: log.info("Headrace's worker is ready"))
+        raise StartError(await run_pools([pool]))
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            if not isinstance(error, StartError):
+                log.error("The worker met a fault", exc_info=error)
+            self.stop(str(error) or type(error).__name__)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        if not task.cancelling():  # a second time would cut its clean-up short
+            task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)

@@ -1,0 +1,92 @@
+"""What a front and `headrace worker` tell each other, beside the engines' own messages.
+
+An engine is known by its term, a number that it gets anew each time that it is offered. So what it
+reports about jobs from before a break is known to be late.
+"""
+
+from msgspec import Struct
+
+from gateway.queue.blame import Death
+from shared.capabilities import Capabilities
+from shared.settings import EngineSettings
+from shared.wire import Command, Prepared, Step
+
+MAX_MESSAGE_BYTES = 2**30
+
+
+# From a worker to the front.
+
+
+class Knock(Struct, array_like=True, tag=True):
+    """This and `Refused` must never change, as all versions use them to tell that they differ."""
+
+    protocol: int
+    model: str
+    host: str
+    replicas: int
+
+
+class Offer(Struct, array_like=True, tag=True):
+    term: int
+    capabilities: Capabilities
+    weights_epoch: str
+
+
+class Withdrawal(Struct, array_like=True, tag=True):
+    term: int
+    death: Death | None
+
+
+class Place(Struct, array_like=True):
+    state: str
+    restarts: int
+    term: int | None
+
+
+class Roster(Struct, array_like=True, tag=True):
+    """Sent when it changes."""
+
+    places: list[Place]
+    unresponsive: list[int]
+    retiring: list[int]
+
+
+class Restarted(Struct, array_like=True, tag=True):
+    trouble: str | None
+
+
+Upward = Knock | Offer | Withdrawal | Roster | Restarted | Step | Prepared
+
+
+# From the front to a worker.
+
+
+class Welcome(Struct, array_like=True, tag=True):
+    engine: EngineSettings
+    stall_timeout: float
+
+
+class Refused(Struct, array_like=True, tag=True):
+    reason: str
+
+
+class Orders(Struct, array_like=True, tag=True):
+    term: int
+    commands: list[Command]
+
+
+class Emptied(Struct, array_like=True, tag=True):
+    """A retiring engine has finished its jobs."""
+
+    term: int
+
+
+class Restart(Struct, array_like=True, tag=True):
+    pass
+
+
+class Probe(Struct, array_like=True, tag=True):
+    """Only by sending does the front learn that a connection has ended."""
+
+
+Downward = Welcome | Refused | Orders | Emptied | Restart | Probe

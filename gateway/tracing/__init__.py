@@ -1,0 +1,1 @@
+"""OpenTelemetry spans. Only a server with --otlp-traces-endpoint imports this."""
