@@ -50,9 +50,10 @@ def _compare(args: argparse.Namespace) -> int:
             flags += ["--max-num-batched-tokens", str(ONE_LAYER_STEP_TOKENS)]
     elif not args.venv:
         flags += ["--dtype", "float32"]  # vLLM would take float16, which a CPU only emulates
+    known = {n: peer.for_embedders() if embeds == {True} else peer for n, peer in PEERS.items()}
     with chosen_setup(args, flags, engine, embeds == {True}) as setup:
         contenders = [server(HEADRACE, setup, args.processes)] + [
-            server(PEERS[n], setup, args.processes) if n in PEERS else bare_engine(setup, workloads)
+            server(known[n], setup, args.processes) if n in known else bare_engine(setup, workloads)
             for n in peers
         ]
         results = run_rounds(contenders, workloads, args.rounds, args.seed, args.together)

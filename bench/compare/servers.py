@@ -1,7 +1,7 @@
 """How each server is started, with the settings that make it fastest."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bench.compare.setup import Setup
 from bench.servers import Server, running
@@ -15,6 +15,11 @@ class Launcher:
     label: str
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+
+    def for_embedders(self) -> "Launcher":
+        """With its faster tokenizer, vLLM cannot load a BERT model."""
+        kept = self.environment.items() - _FAST_TOKENIZER.items()
+        return replace(self, environment=dict(kept))
 
     def start(self, setup: Setup, *flags: str) -> contextlib.AbstractContextManager[Server]:
         command = [word.format(model=setup.model, engine=setup.engine) for word in self.command]

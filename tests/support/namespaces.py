@@ -18,7 +18,7 @@ def run_in_namespace(test):
     if os.environ.get(_INSIDE):
         ip("link set lo up")
         return None
-    probe = [*_UNSHARE, "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    probe = [*_UNSHARE, "ip", "link", "add", "type", "veth"]
     if subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("this kernel allows no network namespaces")
     command = [*_UNSHARE, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", test.nodeid]
