@@ -1,13 +1,13 @@
 """Finds what one front can carry, with a simulated engine that steps as fast as a GPU."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench.compare.contenders import Measurement, measure
 from bench.load.lengths import Lengths
 from bench.load.target import Target
 from bench.load.workloads import Workload
 from bench.report.report import Report, Table, amount, duration
-from bench.servers import running_simulated
+from bench.servers import running_simulated, running_simulated_remotely
 
 GPU_STEP_SECONDS = 0.005
 # So slow that no token waits for another, which would make more streams look cheaper.
@@ -18,6 +18,8 @@ CALM_STEP_SECONDS = 0.3
 class _Case:
     step_seconds: float
     workload: Workload
+    is_remote: bool = False
+    has_access_log: bool = False
 
 
 def _streams(count: int, tokens: int, step_seconds: float) -> _Case:
@@ -32,10 +34,27 @@ def _requests(clients: int) -> _Case:
     return _Case(GPU_STEP_SECONDS, workload)
 
 
+def _cost_cases() -> list[_Case]:
+    """Each unit of work, from a local worker and from one across the link."""
+    whole = Workload("Whole answers", 1024, 256, stream=False, max_tokens=Lengths(1000))
+    requests = _requests(256)
+    local = [_streams(64, 2000, GPU_STEP_SECONDS), _Case(GPU_STEP_SECONDS, whole), requests]
+    remote = [_renamed(case, "remote", is_remote=True) for case in local]
+    return [*local, *remote, _renamed(requests, "access log", has_access_log=True)]
+
+
+def _renamed(
+    case: _Case, suffix: str, is_remote: bool = False, has_access_log: bool = False
+) -> _Case:
+    workload = replace(case.workload, name=f"{case.workload.name}, {suffix}")
+    return _Case(case.step_seconds, workload, is_remote, has_access_log)
+
+
 CASES = {
     "tokens": [_streams(count, 1000, GPU_STEP_SECONDS) for count in (128, 256, 512, 1024)],
     "requests": [_requests(clients) for clients in (16, 64, 256)],
     "open-streams": [_streams(count, 100, CALM_STEP_SECONDS) for count in (500, 5000)],
+    "costs": _cost_cases(),
 }
 
 
@@ -57,7 +76,11 @@ def _measure(case: _Case, processes: int) -> Measurement:
         "--max-num-batched-tokens": 10**6,
         "--prefill-tokens-per-second": 10**9,
     }
-    with running_simulated(["--overlap", *(f"{flag}={v}" for flag, v in flags.items())]) as server:
+    words = ["--overlap", *(f"{flag}={value}" for flag, value in flags.items())]
+    words += ["--no-disable-access-log"] if case.has_access_log else []
+    with (
+        running_simulated_remotely(words) if case.is_remote else running_simulated(words) as server
+    ):
         return measure(Target(server.url), server.front, processes, case.workload, seed=0)
 
 
@@ -66,7 +89,7 @@ def _row(measurement: Measurement) -> dict[str, str]:
     errors = {"Errors": f"{group.sent - group.succeeded:,}"}
     if not group.succeeded:
         return {"Load": group.name} | errors
-    front, engine, *_ = measurement.processes
+    front, *children = measurement.processes
     rate = group.per_second[unit]
     row = {"Load": group.name, f"{unit.title()}s/s": amount(rate)}
     if group.events:
@@ -75,7 +98,7 @@ def _row(measurement: Measurement) -> dict[str, str]:
     return row | {
         "Front CPU": f"{amount(1e6 * front.cpu_seconds / (rate * group.seconds))} µs/{unit}",
         "Front busy": f"{front.cpu_seconds / group.seconds:.0%}",
-        "Worker busy": f"{engine.cpu_seconds / group.seconds:.0%}",
+        "Worker busy": f"{children[0].cpu_seconds / group.seconds:.0%}" if children else "",
         "Front memory": f"{front.peak_mib:,.0f} MiB",
         **errors,
     }

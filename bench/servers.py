@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from bench.errors import BenchError
+from gateway.remote.keys import write_keys
 
 START_LIMIT_SECONDS = 900
 LOG_END_CHARS = 8000
@@ -92,6 +93,21 @@ def running_simulated(
 ) -> contextlib.AbstractContextManager[Server]:
     command = ["headrace", "serve", "simulated", "--engine", engine, "--disable-access-log", *flags]
     return running(command, Path(sys.executable).parent, {})
+
+
+@contextlib.contextmanager
+def running_simulated_remotely(flags: list[str]) -> Iterator[Server]:
+    """A front with no replica of its own, and one worker that joins it over loopback."""
+    with tempfile.TemporaryDirectory() as folder:
+        front_key, worker_key = map(str, write_keys(Path(folder)))
+        address = f"tcp://127.0.0.1:{_free_port()}"
+        worker = ["headrace", "worker", "simulated", "--connect", address, "--link-key", worker_key]
+        link = ["--replicas", "0", "--accept-workers", address, "--link-key", front_key]
+        with (
+            started(worker, Path(sys.executable).parent, {}),
+            running_simulated([*link, *flags]) as server,
+        ):
+            yield server
 
 
 def _free_port() -> int:

@@ -69,7 +69,7 @@ async function noteBatches(batches) {
 
 function modelCard(model) {
   const workers = model.replicas.map((replica, index) => [
-    index,
+    replica.host ? `${index} on ${replica.host}` : index,
     badge(replica.state),
     replica.restarts,
     `${replica.running} of ${replica.slots}`,

@@ -160,3 +160,8 @@ def test_no_view_is_wider_than_a_phone(echo, visit):
         expect(main).to_have_id(f"{view.lower()}-view")
         for part in (main, page.locator("html"), page.locator("#turns")):
             assert part.evaluate("e => e.scrollWidth <= e.clientWidth")
+
+
+def test_the_page_works_under_a_root_path(visit, launch):
+    server = launch("echo", "--root-path", "/team/llm").wait_until_ready()
+    expect(finished(say(visit(f"{server.url}/team/llm"), "hi" + END))).to_contain_text("hi")

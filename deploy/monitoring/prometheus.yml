@@ -1,0 +1,12 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: headrace
+    authorization:
+      credentials_file: /run/secrets/headrace-key  # an admin key sees the use of every key
+    static_configs:
+      - targets: ["headrace:8000"]
