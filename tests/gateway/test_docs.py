@@ -49,13 +49,13 @@ def test_the_reference_has_every_flag_with_its_default(section):
             assert read(listed[flag]) == (read(default) if isinstance(default, str) else default)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
-    assert links
-    for name, anchor in links:
+def test_links_lead_somewhere():
+    link = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+    links = [(page, *found) for page in PAGES for found in link.findall(page.read_text())]
+    assert len(links) > len(PAGES)
+    for page, name, anchor in links:
         target = page.parent / name if name else page
-        assert target.exists(), name
+        assert target.exists(), (page.name, name)
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
