@@ -1,5 +1,6 @@
 services:
   headrace:
+    image: headrace:gpu
     build: {target: gpu}
     shm_size: 8g  # the ranks of a model on several GPUs talk through it
     deploy:

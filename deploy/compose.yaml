@@ -3,6 +3,8 @@ name: headrace
 
 services:
   headrace:
+    image: headrace:cpu
+    pull_policy: build
     build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
     command: [serve, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --host, 0.0.0.0]
     environment:

@@ -1,11 +1,11 @@
 """Model profiles: the name that a chat asks for picks its template and stop strings."""
 
 from importlib.resources import files
-from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gateway.paths import from_home
 from shared.errors import StartError
 
 # The shipped templates, with the strings that end a turn in each.
@@ -44,7 +44,7 @@ def load_template(source: str) -> str:
     if "{{" in source or "{%" in source:
         return source
     try:
-        return Path(source).expanduser().read_text("utf-8-sig")
+        return from_home(source).read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise StartError(f"cannot read the chat template {source!r}: {error}") from error
 

@@ -1,6 +1,5 @@
 """What the command line and the config file ask for."""
 
-import os
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from pathlib import Path
@@ -196,7 +195,3 @@ class ServeSettings:
     traces_endpoint: str | None
     has_page: bool
     has_openapi: bool
-
-
-def default_state_dir() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state", "headrace").expanduser()

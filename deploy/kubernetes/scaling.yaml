@@ -15,5 +15,7 @@ spec:
       metadata:
         serverAddress: http://prometheus.monitoring:9090
         # Running sequences count too, or workers that keep the queue empty would be removed.
-        query: sum(headrace_queue_depth) + (sum(vllm:num_requests_running) or vector(0))
+        query: >-
+          sum(headrace_queue_depth{job="headrace"})
+          + (sum(vllm:num_requests_running{job="headrace"}) or vector(0))
         threshold: "128"  # for each worker; keep it below --max-num-seqs

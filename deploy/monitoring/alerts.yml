@@ -24,6 +24,13 @@ groups:
         annotations:
           summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} keeps dying. The log says why."
 
+      - alert: HeadraceKeepsLosingWorkers
+        # A remote worker that dies whole returns as a new one, with no restart to its name.
+        expr: changes(headrace_resumes_total[15m]) > 8
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers of {{ $labels.model_name }} keep going in mid-answer. Look at their machines and links."
+
       - alert: HeadraceRefusesRequests
         expr: sum by (instance, model_name) (rate(vllm:admission_rejections_total[2m])) > 0
         for: 5m

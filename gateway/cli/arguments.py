@@ -11,7 +11,8 @@ from gateway.cli.config_file import Config, Section, read_config
 from gateway.cli.flags import COMMON_ENGINE_FLAGS, DEFAULT_MODEL, SERVER_FLAGS, build_parser
 from gateway.cli.keys import gather_keys, hide_keys_from_workers
 from gateway.cli.operating import log_settings, tls_settings
-from gateway.cli.remote import link_settings, ray_settings
+from gateway.cli.remote import link_settings, ray_settings, refuse_mistyped_guards
+from gateway.paths import default_state_dir, from_home
 from gateway.profiles import Profiles, load_template
 from gateway.settings import (
     ApiSettings,
@@ -22,7 +23,6 @@ from gateway.settings import (
     PoolSettings,
     QueueSettings,
     ServeSettings,
-    default_state_dir,
 )
 from shared.errors import StartError
 from shared.settings import EngineSettings, ParserSettings, PromptPolicy
@@ -135,6 +135,8 @@ def _model(args: Namespace, engine_flags: list[str], section: Section) -> ModelS
     engine = _engine(args, engine_flags, api.chat)
     ray = ray_settings(args)
     is_spread = bool(ray or (args.accept_workers and args.link_key))
+    if is_spread:
+        refuse_mistyped_guards(engine_flags)
     return ModelSettings(
         pool=PoolSettings(
             engine=engine,
@@ -211,7 +213,7 @@ def _state_dir(args: Namespace) -> Path:
 
 def at_home(name: str) -> str:
     """No shell expands a tilde in a config file, or after NAME=."""
-    return str(Path(name).expanduser()) if name.startswith("~/") else name
+    return str(from_home(name)) if name.startswith("~/") else name
 
 
 def with_dashes(word: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gateway.paths import from_home
 from gateway.profiles import Profile
 from gateway.settings import KeySettings
 from shared.errors import StartError
@@ -33,7 +34,7 @@ class Config:
 
 
 def read_config(name: str, server_flags: set[str]) -> Config:
-    entries = _with_underscores(_load(Path(name).expanduser()))
+    entries = _with_underscores(_load(from_home(name)))
     try:
         keys = _convert("keys", _tables("keys", entries.pop("keys", None)), KeySettings)
         tables = _tables("models", entries.pop("models", None))

@@ -93,7 +93,13 @@ def log_settings(args: Namespace) -> LogSettings:
 
 def tls_settings(args: Namespace) -> TlsSettings | None:
     if not args.ssl_certfile:
-        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "enable_ssl_refresh"):
+        for name in (
+            "ssl_keyfile",
+            "ssl_ca_certs",
+            "ssl_cert_reqs",
+            "ssl_ciphers",
+            "enable_ssl_refresh",
+        ):
             if getattr(args, name):
                 raise StartError(f"--{name.replace('_', '-')} needs --ssl-certfile")
         return None

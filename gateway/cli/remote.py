@@ -1,5 +1,6 @@
 """The flags for replicas on other machines, and the settings that they make."""
 
+import difflib
 import math
 from argparse import ArgumentTypeError, Namespace
 from typing import Any
@@ -10,6 +11,10 @@ from gateway.settings import LinkSettings, ModelSettings, RaySettings
 from shared.errors import StartError
 
 _ANY_ADDRESS = "tcp://0.0.0.0:0"
+_GUARDS = (
+    *("--api-key", "--admin-key", "--admin-networks"),
+    *("--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs", "--ssl-cert-reqs"),
+)
 
 
 def add_link(add: Any, role: str) -> None:
@@ -68,12 +73,20 @@ def link_settings(args: Namespace, models: list[ModelSettings]) -> LinkSettings 
     return LinkSettings(args.accept_workers or _ANY_ADDRESS, args.link_key, args.link_timeout)
 
 
+def refuse_mistyped_guards(engine_flags: list[str]) -> None:
+    """With no engine here to refuse such a flag, the server would run unguarded."""
+    for flag in [word.partition("=")[0] for word in engine_flags if word.startswith("-")]:
+        if meant := difflib.get_close_matches(flag.lower(), _GUARDS, 1, cutoff=0.8):
+            raise StartError(f"there is no flag {flag}; did you mean {meant[0]}?")
+
+
 def address(text: str) -> str:
     text = text.strip().rstrip("/")
     try:
         url = urlsplit(text if "://" in text else f"tcp://{text}")
         if url.scheme == "tcp" and url.port is not None and not (url.path or url.username):
             host = "0.0.0.0" if url.hostname in (None, "*") else str(url.hostname)
+            host.encode("idna")  # as a look-up would, which refuses an empty or overlong label
             return f"tcp://[{host}]:{url.port}" if ":" in host else f"tcp://{host}:{url.port}"
     except ValueError:
         pass

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from gateway.api.openai.ruled_out import CAN_BE_DISABLED
+from gateway.paths import from_home
 from shared.settings import read_size
 
 MAX_REPLICAS = 256
@@ -60,7 +61,7 @@ def size(text: str) -> int:
 
 def path(text: str) -> Path | None:
     """Empty, as from a variable that is not set, it means none."""
-    return Path(text).expanduser() if text else None
+    return from_home(text) if text else None
 
 
 def networks(text: str) -> list[IPv4Network | IPv6Network]:

@@ -8,14 +8,16 @@ from itertools import chain
 from gateway.cli import values
 from gateway.cli.arguments import at_home, take_model, with_dashes
 from gateway.cli.flags import SUMMARIES, Parser, add_gpus
+from gateway.cli.keys import hide_keys_from_workers
 from gateway.cli.operating import add_logs, log_settings
 from gateway.cli.remote import add_link, address
 from gateway.http.connections import Connections
 from gateway.http.listener import Listener
+from gateway.paths import default_state_dir
 from gateway.remote.agent import Agent
 from gateway.remote.keys import read_key
 from gateway.remote.probes import create_probes
-from gateway.settings import LinkSettings, WorkerCommandSettings, default_state_dir
+from gateway.settings import LinkSettings, WorkerCommandSettings
 
 PROBE_SEND_TIMEOUT = 10
 
@@ -60,6 +62,9 @@ def parse_worker_arguments(arguments: list[str]) -> WorkerCommandSettings:
     ):
         if not value:
             parser.error(f"{name} is missing")
+    if args.connect.endswith(":0"):
+        parser.error("--connect needs the port that the front has taken, not 0")
+    hide_keys_from_workers([])
     if not args.replicas:
         parser.error("--replicas must be at least 1")
     return WorkerCommandSettings(

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import re
 import threading
 
 import msgspec
 
 MAX_LINE_BYTES = 2**20  # a longer line is logged in pieces
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 log = logging.getLogger("headrace.engine")
 
@@ -42,7 +44,7 @@ class WorkerLog:
         try:
             entry = msgspec.json.decode(line, type=_Entry)
         except msgspec.DecodeError:
-            entry = _Entry("INFO", log.name, line)
+            entry = _Entry("INFO", log.name, _COLOURS.sub("", line))
         return logging.makeLogRecord(
             {
                 "name": entry.logger,

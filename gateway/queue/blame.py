@@ -39,6 +39,10 @@ class _Record:
     has_crashed: bool = False
 
 
+# What one death added to each record.
+Charges = list[tuple[_Record, int]]
+
+
 class Blame:
     def __init__(self) -> None:
         self.records: dict[int, _Record] = {}  # of live jobs, by id
@@ -59,14 +63,21 @@ class Blame:
         alike = [job for job, size in zip(suspects, sizes, strict=True) if size == sizes[0]]
         return alike[: sizes[0]]
 
-    def on_death(self, jobs: list[Job], death: Death) -> None:
+    def on_death(self, jobs: list[Job], death: Death) -> Charges:
+        charges = []
         for job in jobs:
             record = self._record(job) or self.records.setdefault(job.id, _Record())
             record.deaths += 1
             record.group_size = math.ceil(len(jobs) / SPLIT)
             record.has_crashed |= death is Death.CRASHED
-            if len(jobs) == 1:
-                record.guilt += _guilt(job, death)
+            record.guilt += (guilt := _guilt(job, death) if len(jobs) == 1 else 0)
+            charges.append((record, guilt))
+        return charges
+
+    def pardon(self, charges: Charges) -> None:
+        for record, guilt in charges:
+            record.deaths -= 1
+            record.guilt -= guilt
 
     def on_progress(self, job: Job, finished: bool) -> None:
         record = self.records.get(job.id)

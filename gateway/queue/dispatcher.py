@@ -6,7 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gateway.queue.backlog import Backlog, guess_tokens
-from gateway.queue.blame import Blame, Death
+from gateway.queue.blame import Blame, Charges, Death
 from gateway.queue.events import Answered
 from gateway.queue.job import Job
 from gateway.queue.meter import Meter
@@ -112,8 +112,13 @@ class Dispatcher:
     # For the pool.
 
     @property
-    def has_replicas(self) -> bool:
-        return bool(self._replicas)
+    def is_in_service(self) -> bool:
+        """It has replicas, or still accepts requests while it waits for one."""
+        return self._outage is None
+
+    @property
+    def weights_epochs(self) -> set[str]:
+        return {replica.weights_epoch for replica in self._replicas.values()}
 
     def has_jobs_on(self, worker: int) -> bool:
         return worker in self._replicas and bool(self._replicas[worker].jobs)
@@ -147,13 +152,12 @@ class Dispatcher:
             replica.note_step(step.load, finishes=held - len(self._jobs))
             self._router.route()
 
-    def on_worker_gone(self, worker: int, death: Death | None) -> None:
+    def on_worker_gone(self, worker: int, death: Death | None) -> Charges:
         """Take its jobs back. There is no death if the worker was told to go."""
         if (replica := self._replicas.pop(worker, None)) is None:
-            return
+            return []
         jobs = replica.jobs
-        if death:
-            self._blame.on_death(jobs, death)
+        charges = self._blame.on_death(jobs, death) if death else []
         for job in jobs:
             self._forget_if_gone(job)
         held = replica.running | replica.preparing
@@ -163,6 +167,12 @@ class Dispatcher:
         self._router.add_first([job for job in jobs if job.id in held and job.id in self._jobs])
         self.updates.review()
         self._router.route()
+        return charges
+
+    def pardon(self, charges: Charges) -> None:
+        """For a worker that was taken for dead, and was only out of reach."""
+        self._blame.pardon(charges)
+        self._router.free_the_cleared()
 
     def tick(self, seconds: float) -> None:
         self._blame.tick(seconds)

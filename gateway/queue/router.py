@@ -77,6 +77,13 @@ class Router:
         for replica in self.replicas.values():
             replica.abort(job)
 
+    def free_the_cleared(self) -> None:
+        cleared = [job for job in self.suspects.values() if not self._blame.is_suspect(job)]
+        for job in cleared:
+            del self.suspects[job.id]
+        self.add_first(cleared)
+        self.route()
+
     def drain(self, jobs: list[Job]) -> None:
         """Put those of them that wait in line before all others."""
         self.flow = Flow.DRAINING

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import socket
 
 from msgspec.structs import replace
@@ -10,11 +11,23 @@ from gateway.pool.fleet import run_pools
 from gateway.pool.pool import Pool
 from gateway.remote.keys import LinkKey
 from gateway.remote.link import Link
-from gateway.remote.messages import Downward, Emptied, Knock, Orders, Restart, Restarted, Welcome
+from gateway.remote.messages import (
+    Downward,
+    Emptied,
+    GivingUp,
+    Knock,
+    Orders,
+    Probe,
+    Restart,
+    Restarted,
+    Welcome,
+)
 from gateway.remote.uplink import Uplink
 from gateway.settings import PoolSettings, WorkerCommandSettings
 from shared.errors import StartError
 from shared.wire import PROTOCOL_VERSION
+
+LAST_WORDS_SECONDS = 0.2  # for ZeroMQ's thread to send them
 
 log = logging.getLogger("headrace")
 
@@ -22,7 +35,8 @@ log = logging.getLogger("headrace")
 class Agent:
     def __init__(self, settings: WorkerCommandSettings, key: LinkKey) -> None:
         self._settings = settings
-        knock = Knock(PROTOCOL_VERSION, settings.name, socket.gethostname(), settings.replicas)
+        host, instance = socket.gethostname(), secrets.token_hex(16)
+        knock = Knock(PROTOCOL_VERSION, settings.name, host, settings.replicas, instance)
         self._link = Link(settings.link, key, knock)
         self._uplink = Uplink(self._link.send)
         self._pool: Pool | None = None
@@ -37,9 +51,12 @@ class Agent:
         if not self._end.done():
             self._end.set_result(trouble)
 
-    def restart_engines(self) -> asyncio.Future[str | None] | None:
-        """None while they load."""
-        return self._pool.restart() if self._pool and self._pool.can_restart else None
+    def restart_engines(self) -> None:
+        """Engines that are loading may have read the old weights, so they are replaced too."""
+        if pool := self._pool:
+            pool.first_ready.add_done_callback(
+                lambda _: pool.restart().add_done_callback(self._on_restarted)
+            )
 
     async def run(self) -> str | None:
         """Until it is stopped. If it is refused or every replica fails first, return the reason."""
@@ -58,10 +75,13 @@ class Agent:
             case Welcome() if not self._end.done():
                 self._on_welcome(message)
             case Restart():
-                if outcome := self.restart_engines():
-                    outcome.add_done_callback(lambda _: self._link.send(Restarted(_.result())))
-                else:
-                    self._link.send(Restarted(None))
+                self.restart_engines()
+            case Probe():
+                self._link.send(message)
+
+    def _on_restarted(self, outcome: asyncio.Future[str | None]) -> None:
+        if not self._end.done():  # a worker that leaves is no failure of the restart
+            self._link.send(Restarted(outcome.result()))
 
     def _on_loss(self) -> None:
         self._uplink.set_linked(False)
@@ -92,7 +112,10 @@ class Agent:
     async def _run_pool(self, pool: Pool, earlier: list[asyncio.Task[None]]) -> None:
         await _cancel(earlier)  # their engines hold the devices
         pool.first_ready.add_done_callback(lambda _: log.info("Headrace's worker is ready"))
-        raise StartError(await run_pools([pool]))
+        reason = await run_pools([pool])
+        self._link.send(GivingUp(reason))
+        await asyncio.sleep(LAST_WORDS_SECONDS)
+        raise StartError(reason)
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

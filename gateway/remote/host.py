@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from gateway.pool.outbox import Outbox
 from gateway.pool.pool import Pool
-from gateway.queue.blame import Death
+from gateway.queue.blame import Charges, Death
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.replica import Replica
 from gateway.remote.messages import (
     Downward,
     Emptied,
+    GivingUp,
     Knock,
     Offer,
     Orders,
@@ -62,14 +63,15 @@ class Host:
         self._dispatcher = dispatcher
         self._engines: dict[int, _Engine] = {}  # by term
         self._restarted: asyncio.Future[str | None] | None = None
-        self._has_spoken = True
+        self._silent_seconds = 0.0
+        self._charges: Charges = []
         log.info("Welcoming %s", self.name)
         send(Welcome(pool.settings.engine, pool.settings.stall_timeout))
         pool.guests.append(self)
         pool.review()
 
     def take(self, message: Upward) -> None:
-        self._has_spoken = True
+        self._silent_seconds = 0
         match message:
             case Step() if engine := self._engines.get(message.term):
                 message.worker = engine.worker
@@ -85,14 +87,17 @@ class Host:
                 self._note(message)
             case Restarted():
                 self._end_restart(message.trouble)
+            case GivingUp():
+                log.error("No engine can start in %s: %r", self.name, message.reason)
 
-    def look_after(self) -> bool:
-        """Called at a steady rate. False once the connection has ended."""
+    def look_after(self, seconds: float) -> bool:
+        """False once it is stuck, or its connection has ended, which only a send can show."""
         for term, engine in self._engines.items():
             if engine.replica.is_retiring and not engine.replica.jobs:
                 self._send(Emptied(term))
-        has_spoken, self._has_spoken = self._has_spoken, False
-        return has_spoken or self._send(Probe())
+        is_connected = not self._silent_seconds or self._send(Probe())
+        self._silent_seconds += seconds
+        return is_connected and self._silent_seconds < self._pool.settings.stall_timeout
 
     def leave(self) -> None:
         if not self._engines:
@@ -101,9 +106,14 @@ class Host:
         for engine in self._engines.values():
             engine.replica.is_responsive = False  # or one would get the jobs of another
         for term in list(self._engines):
-            self._dismiss(term, Death.KILLED)
-        self._end_restart("its link ended")
+            self._charges += self._dismiss(term, Death.KILLED)  # a job can kill a whole machine
+        self._end_restart(None)
         self._pool.review()
+
+    def on_return(self) -> None:
+        """Its process has connected again, so no job had killed it."""
+        self._dispatcher.pardon(self._charges)
+        self._charges = []
 
     async def replace(self) -> None:
         self._restarted = asyncio.Future()
@@ -114,8 +124,10 @@ class Host:
 
     def _hire(self, offer: Offer) -> None:
         if known := self._dispatcher.capabilities:
-            facts = _OF_THE_MODEL + (_OF_THE_ENGINE if self._dispatcher.has_replicas else ())
+            facts = _OF_THE_MODEL + (_OF_THE_ENGINE if self._dispatcher.is_in_service else ())
             _require_same(facts, offer.capabilities, known)
+        if self._dispatcher.weights_epochs - {offer.weights_epoch}:
+            log.warning("No stream can move to or from %s, whose weights differ", self.name)
         outbox = Outbox(lambda commands: self._send(Orders(offer.term, commands)))
         replica = Replica(offer.capabilities.max_num_seqs, offer.weights_epoch, outbox.send)
         self._engines[offer.term] = engine = _Engine(self._pool.new_worker_id(), replica, outbox)
@@ -123,16 +135,17 @@ class Host:
         self._dispatcher.on_hello(engine.worker, replica, offer.capabilities)
         self._pool.review()
 
-    def _dismiss(self, term: int, death: Death | None) -> None:
-        if engine := self._engines.pop(term, None):
-            level, ending = (logging.WARNING, "is lost") if death else (logging.INFO, "has left")
-            jobs = len(engine.replica.running)
-            log.log(level, "A replica of %s %s, with %d jobs", self.name, ending, jobs)
-            engine.outbox.close()
-            for seat in self.seats:
-                if seat.replica is engine.replica:
-                    seat.state, seat.replica = "restarting", None
-            self._dispatcher.on_worker_gone(engine.worker, death)
+    def _dismiss(self, term: int, death: Death | None) -> Charges:
+        if (engine := self._engines.pop(term, None)) is None:
+            return []
+        level, ending = (logging.WARNING, "is lost") if death else (logging.INFO, "has left")
+        jobs = len(engine.replica.running)
+        log.log(level, "A replica of %s %s, with %d jobs", self.name, ending, jobs)
+        engine.outbox.close()
+        for seat in self.seats:
+            if seat.replica is engine.replica:
+                seat.state, seat.replica = "restarting", None
+        return self._dispatcher.on_worker_gone(engine.worker, death)
 
     def _note(self, roster: Roster) -> None:
         replicas: dict[int | None, Replica] = {}

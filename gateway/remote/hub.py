@@ -18,13 +18,14 @@ from zmq.utils.monitor import parse_monitor_message
 
 from gateway.remote.host import Host, Send
 from gateway.remote.keys import LinkKey
-from gateway.remote.messages import Downward, Knock, Refused, Upward
+from gateway.remote.messages import Downward, Dropped, Knock, Refused, Upward
 from gateway.remote.sockets import MESSAGES_PER_TURN, open_socket, try_to_send
 from gateway.settings import LinkSettings
 from shared.errors import StartError
 from shared.wire import PROTOCOL_VERSION
 
 TICK_SECONDS = 0.2
+MAX_REMEMBERED_WORKERS = 4096
 # Anyone can fail a handshake, and must not fill the log by it.
 SECONDS_BETWEEN_COMPLAINTS = 10
 
@@ -40,6 +41,7 @@ class Hub:
         """`admit` raises `StartError` with the reason for a refusal."""
         self._admit = admit
         self._hosts: dict[bytes, Host] = {}
+        self._latest: dict[str, tuple[bytes, Host]] = {}  # by instance, oldest first
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(Upward).decode
         self._context = zmq.asyncio.Context()
@@ -98,12 +100,26 @@ class Hub:
                     f"the worker speaks protocol {message.protocol}, and the front "
                     f"{PROTOCOL_VERSION}: install the same version on both"
                 )
-            self._hosts[peer] = self._admit(message, partial(self._send, peer))
+            self._let_in(peer, message)
+
+    def _let_in(self, peer: bytes, knock: Knock) -> None:
+        if earlier := self._latest.pop(knock.instance, None):
+            old_peer, old_host = earlier
+            self._drop(old_peer)
+            old_host.on_return()
+        self._hosts[peer] = host = self._admit(knock, partial(self._send, peer))
+        self._latest[knock.instance] = peer, host
+        if len(self._latest) > MAX_REMEMBERED_WORKERS:
+            del self._latest[next(iter(self._latest))]
 
     def _refuse(self, peer: bytes, reason: str) -> None:
         log.warning("A worker was refused: %s", reason)
         self._send(peer, Refused(reason))
+        self._drop(peer)
+
+    def _drop(self, peer: bytes) -> None:
         if host := self._hosts.pop(peer, None):
+            self._send(peer, Dropped())
             host.leave()
 
     def _send(self, peer: bytes, message: Downward) -> bool:
@@ -113,8 +129,8 @@ class Hub:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             for peer, host in list(self._hosts.items()):
-                if not host.look_after():
-                    self._hosts.pop(peer).leave()
+                if not host.look_after(TICK_SECONDS):
+                    self._drop(peer)
 
     async def _complain(self) -> None:
         complained_at = -math.inf

@@ -14,7 +14,7 @@ import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
 from gateway.remote.keys import LinkKey
-from gateway.remote.messages import Downward, Knock, Refused, Upward
+from gateway.remote.messages import Downward, Dropped, Knock, Refused, Upward
 from gateway.remote.sockets import MESSAGES_PER_TURN, open_socket, try_to_send
 from gateway.settings import LinkSettings
 from shared.errors import StartError
@@ -47,12 +47,16 @@ class Link:
     async def run(self, take: Callable[[Downward], None], on_loss: Callable[[], None]) -> NoReturn:
         """Raises `StartError` if the front refuses this worker."""
         address, hang_ups, last_trouble = self._settings.address, 0, None
+        has_joined = False
         while True:
             was_hung_up_on = await self._connect_once(take)
             hang_ups = hang_ups + 1 if was_hung_up_on and await self._speaks_zeromq() else 0
             if hang_ups == HANG_UPS_FOR_WRONG_KEY:
-                raise StartError(_WRONG_KEY)
+                if not has_joined:
+                    raise StartError(_WRONG_KEY)
+                log.warning("The front keeps hanging up. It may have new keys")
             if self._is_answered:
+                has_joined = True
                 log.warning("The link to the front at %s has ended", address)
                 on_loss()
                 last_trouble = None
@@ -99,6 +103,8 @@ class Link:
             message = self._decode(await socket.recv())
             if isinstance(message, Refused):
                 raise StartError(f"the front refused this worker: {message.reason}")
+            if isinstance(message, Dropped):
+                break
             self._is_answered = True
             take(message)
             if count % MESSAGES_PER_TURN == 0:

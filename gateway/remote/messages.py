@@ -24,6 +24,7 @@ class Knock(Struct, array_like=True, tag=True):
     model: str
     host: str
     replicas: int
+    instance: str  # the same for as long as its process lives
 
 
 class Offer(Struct, array_like=True, tag=True):
@@ -55,7 +56,15 @@ class Restarted(Struct, array_like=True, tag=True):
     trouble: str | None
 
 
-Upward = Knock | Offer | Withdrawal | Roster | Restarted | Step | Prepared
+class GivingUp(Struct, array_like=True, tag=True):
+    reason: str
+
+
+class Probe(Struct, array_like=True, tag=True):
+    """The front sends it to a silent worker, which sends it back."""
+
+
+Upward = Knock | Offer | Withdrawal | Roster | Restarted | GivingUp | Probe | Step | Prepared
 
 
 # From the front to a worker.
@@ -85,8 +94,8 @@ class Restart(Struct, array_like=True, tag=True):
     pass
 
 
-class Probe(Struct, array_like=True, tag=True):
-    """Only by sending does the front learn that a connection has ended."""
+class Dropped(Struct, array_like=True, tag=True):
+    """The front no longer listens on this connection, and the worker should make another."""
 
 
-Downward = Welcome | Refused | Orders | Emptied | Restart | Probe
+Downward = Welcome | Refused | Orders | Emptied | Restart | Probe | Dropped

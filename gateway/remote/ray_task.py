@@ -3,9 +3,10 @@
 import uvloop
 
 from gateway.logs import start_logging
+from gateway.paths import default_state_dir
 from gateway.remote.agent import Agent
 from gateway.remote.ray_placement import Errand
-from gateway.settings import LinkSettings, LogSettings, WorkerCommandSettings, default_state_dir
+from gateway.settings import LinkSettings, LogSettings, WorkerCommandSettings
 
 
 def serve(errand: Errand) -> str:

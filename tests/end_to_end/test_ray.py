@@ -21,7 +21,12 @@ pytestmark = [pytest.mark.own_network, pytest.mark.needs("ip", "unshare")]
 
 NODE_IP = "10.77.0.1"
 ADDRESS = f"{NODE_IP}:6379"
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "disabled"}
+ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": "0123456789abcdef",
+}
 
 
 class Node:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -104,6 +105,51 @@ def test_what_a_worker_made_while_out_of_touch_is_dropped(spread):
         assert "Traceback" not in front.log + worker.log
 
 
+def test_a_link_that_keeps_breaking_blames_no_request(spread, tmp_path):
+    front = spread.front("--step-seconds", "0.01")
+    spread.worker("--gate", tmp_path / "never")  # a suspect would wait for this spare
+    with Relay(spread.port) as relay:
+        spread.worker("--connect", f"127.0.0.1:{relay.port}")
+        wait_for_states(front, "ready", "loading")
+        with front.send_raw(COMPLETIONS, {"prompt": "never scheduled"}) as client:
+            for _ in range(4):
+                wait_for(lambda: reading(front, "vllm:num_requests_running") == 1)
+                joins = front.log.count("is ready\n")
+                relay.cut()
+                wait_for(lambda joins=joins: front.log.count("is ready\n") > joins)
+            client.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                client.recv(1)
+    assert reading(front, "headrace_resumes_total") >= 4
+
+
+def test_a_request_that_kills_whole_workers_is_still_found(spread):
+    front = spread.front()
+    with ThreadPoolExecutor() as threads:
+        worker = spread.worker()
+        wait_for_states(front, "ready")
+        verdict = threads.submit(refusal, front, 422, prompt="never scheduled")
+        for _ in range(3):
+            wait_for(lambda: reading(front, "vllm:num_requests_running") == 1)
+            worker.process.kill()
+            wait_for_states(front)
+            worker = spread.worker()
+            wait_for_states(front, "ready")
+        assert verdict.result(60)["code"] == "poison_request"
+
+
+def test_a_worker_that_is_stuck_on_a_sound_link_loses_its_jobs_and_returns(spread):
+    front = spread.front("--stall-timeout", "2", "--replicas", "1")
+    stall = "import signal, time; signal.signal(signal.SIGUSR1, lambda *_: time.sleep(8))"
+    command = [sys.executable, "-c", f"{stall}; from gateway.cli.main import main; main()"]
+    worker = spread.worker(command=command)
+    wait_for_states(front, *PAIR)
+    stick = partial(worker.process.send_signal, signal.SIGUSR1)
+    assert are_whole(ask_through(stick, front, questions(8)))
+    assert "is lost, with 4 jobs" in front.log
+    wait_for_states(front, *PAIR)
+
+
 @pytest.mark.own_network
 @pytest.mark.needs("ip", "unshare", "nsenter")
 def test_cutting_a_real_link_under_load_loses_no_stream(spread):
@@ -174,6 +220,21 @@ def test_a_restart_reaches_the_workers_and_old_weights_finish_their_answers(spre
     assert "the weights are gone" in front.http.post("/admin/restart").json()["error"]["message"]
 
 
+def test_a_restart_passes_over_a_worker_that_leaves(spread, tmp_path):
+    (gate := tmp_path / "gate").touch()
+    front, leaving = spread.front(), spread.worker("--gate", gate)
+    wait_for_states(front, "ready")
+    spread.worker("--served-model-name", "echo", model=gate.rename(tmp_path / "other.bin"))
+    wait_for_states(front, *PAIR)
+    assert "whose weights differ" in front.log
+    with ThreadPoolExecutor() as threads:
+        restart = threads.submit(front.http.post, "/admin/restart")
+        wait_for(lambda: len(leaving.workers) == 2)
+        leaving.process.terminate()
+    assert restart.result().status_code == 200
+    wait_for(lambda: front.replicas == [("ready", 1)])
+
+
 @pytest.mark.parametrize("copied", [True, False])
 def test_a_stream_goes_on_only_in_a_copy_of_the_same_weights(spread, tmp_path, copied):
     (first := tmp_path / "first").mkdir()
@@ -217,11 +278,13 @@ def test_a_wrong_model_protocol_or_engine_is_refused_with_the_reason(spread):
     worker = spread.worker(command=[sys.executable, "-c", f"{later}; exit(main())"])
     assert "speaks protocol 99, and the front 1" in worker.last_words()
     assert "--no-such-flag" in spread.worker("--no-such-flag").last_words()
-    spread.worker()
+    front.wait_for_log("No engine can start in .*--no-such-flag")
+    first = spread.worker()
     wait_for_states(front, "ready")
+    first.process.terminate()  # requests that wait may have been accepted for its context
     short = spread.worker("--max-model-len", "100")
     assert "max_model_len is 100, and the server's is 32768" in short.last_words()
-    assert (front.log.count("A worker was refused"), front.replicas) == (3, [("ready", 0)])
+    assert front.log.count("A worker was refused") == 3
 
 
 def test_no_prompt_crosses_the_link_in_the_clear(spread, monkeypatch):

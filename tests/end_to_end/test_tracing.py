@@ -1,5 +1,6 @@
 """Spans, as a collector gets them."""
 
+import socket
 import subprocess
 import sys
 import threading
@@ -83,3 +84,11 @@ def test_failures_are_marked_and_spans_have_a_limit(traced):
 def test_a_server_without_the_flags_imports_neither_extra():
     check = "import sys, gateway.cli.main; exit(bool({'opentelemetry', 'ray'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_a_silent_collector_does_not_hold_up_the_exit(launch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        server = launch("echo", "--otlp-traces-endpoint", f"127.0.0.1:{silent.getsockname()[1]}")
+        send(server.wait_until_ready(), 1, n=64, max_tokens=2, temperature=1)
+        server.process.terminate()
+        assert server.process.wait(9) == 0  # one try of the exporter takes ten seconds

@@ -23,6 +23,8 @@ tests:
       - {series: 'headrace_queue_wait_seconds_bucket{model_name="good", class="bulk", le="+Inf"}', values: 0+9x20}
       - {series: 'headrace_queue_wait_seconds_bucket{model_name="bad", class="interactive", le="5"}', values: 0x20}
       - {series: 'headrace_queue_wait_seconds_bucket{model_name="bad", class="interactive", le="+Inf"}', values: 0+9x20}
+      - {series: 'headrace_resumes_total{model_name="good"}', values: 0x9 200x10}
+      - {series: 'headrace_resumes_total{model_name="bad"}', values: 0+3x20}
     promql_expr_test:
       - expr: count by (alertname, model_name, instance) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -35,3 +37,4 @@ tests:
           - {labels: '{alertname="HeadraceRefusesRequests", model_name="bad"}', value: 1}
           - {labels: '{alertname="HeadraceAnswersFail", model_name="bad"}', value: 1}
           - {labels: '{alertname="HeadraceChatsWait", model_name="bad"}', value: 1}
+          - {labels: '{alertname="HeadraceKeepsLosingWorkers", model_name="bad"}', value: 1}

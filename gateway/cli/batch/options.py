@@ -7,6 +7,7 @@ from pathlib import Path
 
 from gateway.cli.arguments import with_dashes
 from gateway.cli.flags import SUMMARIES, Parser
+from gateway.paths import from_home
 from shared.errors import StartError
 
 _EPILOG = """\
@@ -68,7 +69,7 @@ def parse_options(arguments: list[str]) -> Options:
 def _path(name: str) -> Path:
     if name.lower().startswith(("http://", "https://")):
         raise StartError(f"{name} is a URL, and only files can be read or written")
-    return Path(name).expanduser()
+    return from_home(name)
 
 
 def _root_of(url: str) -> str:
