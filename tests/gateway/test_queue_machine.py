@@ -56,6 +56,7 @@ class QueueMachine(RuleBasedStateMachine):
     @initialize(replicas=st.integers(1, 3))
     def start(self, replicas):
         self.dispatcher = new_dispatcher(MAX_QUEUED, resume_timeout=10**6, is_shared=True)
+        self.pardonable = []
         self.tenants = [Tenant("a"), Tenant("b", weight=3)]
         self.dispatcher.expect_replicas(replicas)
         self.replicas, self.workers, self.dead = replicas, [], deque(maxlen=2)
@@ -108,6 +109,11 @@ class QueueMachine(RuleBasedStateMachine):
         for client in self.clients:
             client.kills_met += death is not None
         self.bury(self.workers[pick % len(self.workers)], death)
+
+    @precondition(lambda self: self.pardonable)
+    @rule()
+    def learn_that_only_a_link_had_broken(self):
+        self.dispatcher.pardon(self.pardonable.pop(0))
 
     @precondition(lambda self: self.dead)
     @rule()
@@ -211,7 +217,9 @@ class QueueMachine(RuleBasedStateMachine):
     def bury(self, worker, death):
         self.workers.remove(worker)
         self.dead.append(worker)
-        self.dispatcher.on_worker_gone(worker.id, death)
+        charges = self.dispatcher.on_worker_gone(worker.id, death)
+        if death is Death.KILLED:
+            self.pardonable.append(charges)
 
 
 TestQueue = QueueMachine.TestCase
