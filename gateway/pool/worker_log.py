@@ -36,7 +36,8 @@ class WorkerLog:
     def _read(self) -> None:
         with os.fdopen(self._read_end, "rb") as pipe:
             while line := pipe.readline(MAX_LINE_BYTES):
-                if text := line.decode(errors="replace").rstrip():
+                # Of a progress bar, only its last state.
+                if text := line.decode(errors="replace").rstrip().rpartition("\r")[2]:
                     # Whatever --log-level is: a library's plain line may be its dying words.
                     log.handle(self._record(text))
 
