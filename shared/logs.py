@@ -16,12 +16,10 @@ def about(request_id: str, **fields: object) -> dict[str, Any]:
 
 
 class TextFormatter(logging.Formatter):
-    def __init__(self) -> None:
-        super().__init__("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
-
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
-        line = super().formatMessage(record)
-        return f"{line} [{request_id}]" if (request_id := _request_id(record)) else line
+        time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        request = f" [{request_id}]" if (request_id := _request_id(record)) else ""
+        return f"{time} {record.levelname}{request} {record.message}"
 
 
 class JsonFormatter(logging.Formatter):

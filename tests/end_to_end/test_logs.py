@@ -20,9 +20,9 @@ def test_the_access_log_has_no_prompt_key_query_or_forged_line(launch):
     server.http.get("/a%0A2030-01-01%20ERROR%1B?key=sk-hush", headers={"authorization": "Bearer x"})
     body = {"prompt": "hush", "max_tokens": 3}
     server.http.post(COMPLETIONS, json=body, headers={"x-request-id": "mine"})
-    server.wait_for_log(r"INFO 127.0.0.1 key-1 POST /v1/completions 200 [\d.]+ s \[mine\]\n")
+    server.wait_for_log(r"INFO \[mine\] 127.0.0.1 key-1 POST /v1/completions 200 [\d.]+ s\n")
     assert " - GET /a%0A2030-01-01%20ERROR%1B 401 " in server.log
-    assert re.search(r"DEBUG Job \d+ begins attempt 1, after 0 tokens \[mine\]", server.log)
+    assert re.search(r"DEBUG \[mine\] Job \d+ begins attempt 1, after 0 tokens", server.log)
     assert ("hush" in server.log, "GET /health" in server.log) == (False, False)
 
 
@@ -68,7 +68,7 @@ def test_a_file_rotates_by_time_and_takes_the_workers_lines(launch, tmp_path):
     server = launch("echo", "--log-file", file, "--log-keep", "2")
     server.http.base_url = server.wait_for_log(r"ready at (\S+)/v1")[1]
     server.http.post(COMPLETIONS, json={"prompt": "fault in add"}, headers={"x-request-id": "mine"})
-    wait_for(lambda: "could not start the request [mine]\nTraceback" in file.read_text())
+    wait_for(lambda: "[mine] The engine could not start the request\nTraceback" in file.read_text())
     assert sorted(path.name[13:17] for path in tmp_path.iterdir()) == ["", "2001", "2004"]
     assert "INFO" not in server.log
     assert "cannot write --log-file" in launch("echo", "--log-file", tmp_path).last_words()
