@@ -97,7 +97,7 @@ class Router:
     def hold(self) -> None:
         self.flow = Flow.HELD
         for replica in self.replicas.values():
-            self._vacate(replica)
+            self._vacate(replica, list(replica.running.values()))
 
     def route(self) -> None:
         if self.flow is not Flow.OPEN:
@@ -174,10 +174,14 @@ class Router:
             self.suspects[job.id] = job
         elif not job.is_bound_to_weights or job.weights_epoch == replica.weights_epoch:
             self._hand_over(job, replica, run)
-        elif same := [r for r in self.replicas.values() if r.has_weights(job.weights_epoch)]:
-            self._hand_over(job, idlest(same, job.rank), run)
+        elif same := self._with_weights_of(job):
+            outside_the_court = [r for r in same if r is not self._court]
+            self._hand_over(job, idlest(outside_the_court or same, job.rank), run)
         else:
             self._fail(job, WEIGHTS_CHANGED)
+
+    def _with_weights_of(self, job: Job) -> list[Replica]:
+        return [r for r in self.replicas.values() if r.has_weights(job.weights_epoch)]
 
     def _hand_over(self, job: Job, replica: Replica, run: bool) -> None:
         run = run and (job.plan is not None or not job.source.prepare_only)
@@ -197,14 +201,19 @@ class Router:
             self._court = court = self._choose_court() if self.suspects else None
             if court is None:
                 return
-            self._vacate(court)
+            # A stream that no other replica can continue would only come back, so it may finish.
+            movable = [
+                job
+                for job in court.running.values()
+                if not job.is_bound_to_weights or self._with_weights_of(job) != [court]
+            ]
+            self._vacate(court, movable)
             if court.jobs:
                 return
             for job in self._blame.next_group(list(self.suspects.values())):
                 self._send(self.suspects.pop(job.id), court)
 
-    def _vacate(self, replica: Replica) -> None:
-        jobs = list(replica.running.values())
+    def _vacate(self, replica: Replica, jobs: list[Job]) -> None:
         for job in jobs:
             replica.abort(job)
         self.add_first([job for job in jobs if job.plan])  # the rest join with their verdicts

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -220,6 +221,23 @@ class QueueMachine(RuleBasedStateMachine):
         charges = self.dispatcher.on_worker_gone(worker.id, death)
         if death is Death.KILLED:
             self.pardonable.append(charges)
+
+
+def test_a_trial_waits_for_a_stream_that_no_other_replica_can_continue():
+    state = QueueMachine()
+    ask = partial(state.request, n=1, tenant=0, is_bulk=False, priority=0)
+    state.start(replicas=3)
+    ask(first=1, length=3, streamed=True)
+    state.lag(pick=0, is_responsive=False)
+    ask(first=CRASHES_IN_STEP, length=1, streamed=False)
+    state.start_worker()
+    state.work(pick=1, deeds=["take", "step"])
+    state.hear_from_the_dead()
+    state.start_worker(new_weights=True)
+    for _ in range(2):
+        ask(first=1, length=1, streamed=False)
+    state.teardown()
+    assert not state.clients[0].failures
 
 
 TestQueue = QueueMachine.TestCase
