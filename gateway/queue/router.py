@@ -201,17 +201,16 @@ class Router:
             self._court = court = self._choose_court() if self.suspects else None
             if court is None:
                 return
-            # A stream that no other replica can continue would only come back, so it may finish.
-            movable = [
-                job
-                for job in court.running.values()
-                if not job.is_bound_to_weights or self._with_weights_of(job) != [court]
-            ]
-            self._vacate(court, movable)
+            self._vacate(court, [j for j in court.running.values() if not self._would_return(j)])
             if court.jobs:
                 return
             for job in self._blame.next_group(list(self.suspects.values())):
                 self._send(self.suspects.pop(job.id), court)
+
+    def _would_return(self, job: Job) -> bool:
+        """To the court, from other replicas that all lack its weights. It finishes first."""
+        is_stranded = job.is_bound_to_weights and self._with_weights_of(job) == [self._court]
+        return is_stranded and bool(self._usable())
 
     def _vacate(self, replica: Replica, jobs: list[Job]) -> None:
         for job in jobs:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -23,7 +24,9 @@ def run_in_namespace(test):
         pytest.skip("this kernel allows no network namespaces")
     command = [*_UNSHARE, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", test.nodeid]
     environment = os.environ | {_INSIDE: "1", "PYTEST_ADDOPTS": ""}
-    inner = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:  # or it would tidy up after other runs
+        command.append(f"--basetemp={folder}")
+        inner = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert "1 passed" in inner.stdout, inner.stdout + inner.stderr
     return True
 
