@@ -9,6 +9,7 @@ import msgspec
 
 MAX_LINE_BYTES = 2**20  # a longer line is logged in pieces
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
+_RAY_SOURCE = re.compile(r"\(.*?pid=\d+[^)]*\) ")  # Ray puts it before each line of a task
 
 log = logging.getLogger("headrace.engine")
 
@@ -42,10 +43,13 @@ class WorkerLog:
                     log.handle(self._record(text))
 
     def _record(self, line: str) -> logging.LogRecord:
+        line = _COLOURS.sub("", line)
+        source = found[0] if (found := _RAY_SOURCE.match(line)) else ""
         try:
-            entry = msgspec.json.decode(line, type=_Entry)
+            entry = msgspec.json.decode(line.removeprefix(source), type=_Entry)
+            entry.message = source + entry.message
         except msgspec.DecodeError:
-            entry = _Entry("INFO", log.name, _COLOURS.sub("", line))
+            entry = _Entry("INFO", log.name, line)
         return logging.makeLogRecord(
             {
                 "name": entry.logger,

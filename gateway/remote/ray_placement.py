@@ -21,6 +21,11 @@ from shared.errors import StartError
 
 RETRY_SECONDS = 5
 STOP_SECONDS = 5
+_RAY_SETTINGS = {
+    # Under `uv run`, Ray would send the working directory to every node and install it there.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DEDUP_LOGS": "0",  # it would drop lines that differ only in their request's id
+}
 
 log = logging.getLogger("headrace")
 
@@ -33,6 +38,7 @@ class Errand(msgspec.Struct, frozen=True):
     model: str
     name: str
     log_level: str
+    logs_json: bool  # for the front to read
 
 
 class Setback(msgspec.Struct):
@@ -57,7 +63,7 @@ async def keep_placed(errand: Errand, pool: Pool) -> None:
 
     while True:
         last = Setback(None, f"the connection to Ray at {errand.ray.address} has ended")
-        async with _driver(errand, pool.settings.gathers_logs) as lines:
+        async with _driver(errand) as lines:
             async for line in lines:
                 if (setback := msgspec.json.decode(line, type=Setback)).replica is None:
                     last = setback
@@ -68,15 +74,14 @@ async def keep_placed(errand: Errand, pool: Pool) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _driver(errand: Errand, gathers_logs: bool) -> AsyncIterator[asyncio.StreamReader]:
-    output = WorkerLog() if gathers_logs else None
+async def _driver(errand: Errand) -> AsyncIterator[asyncio.StreamReader]:
+    output = WorkerLog() if errand.logs_json else None
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "gateway.remote.ray_driver"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=output.write_end if output else None,
-        # Under `uv run`, Ray would send the working directory to every node and install it there.
-        env=os.environ | {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"},
+        env=os.environ | _RAY_SETTINGS,
         start_new_session=True,  # or Ctrl-C would take the workers away before the drain
     )
     assert process.stdin

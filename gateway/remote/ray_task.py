@@ -20,7 +20,7 @@ def serve(errand: Errand) -> str:
         state_dir=str(default_state_dir()),
         replicas=1,
         gpus=[],  # Ray leaves only the task's own visible
-        log=LogSettings(errand.log_level),
+        log=LogSettings(errand.log_level, errand.logs_json),
         probe_address=None,
     )
     start_logging(settings.log)

@@ -48,6 +48,7 @@ class Remotes:
                         model=model.pool.engine.model,
                         name=served.name,
                         log_level=self._log_level,
+                        logs_json=model.pool.gathers_logs,
                     )
                     group.create_task(keep_placed(errand, served.pool))
 

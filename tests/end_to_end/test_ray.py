@@ -1,6 +1,7 @@
 """A real Ray cluster, whose nodes are groups of processes here."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -96,6 +97,19 @@ def test_wrong_settings_end_the_start_and_a_lost_driver_is_replaced(launch):
         server.worker.kill()
         server.wait_for_log("Ray will try again")
         assert ask(server, max_tokens=5).only.text == "Hello"
+
+
+def test_a_placed_workers_lines_keep_their_level_and_request_id(launch):
+    with cluster(1):
+        flags = ["--ray-address", ADDRESS, "--log-format", "json"]
+        server = launch("echo", *flags, env=ENVIRONMENT).wait_until_ready()
+        body, headers = {"prompt": "fault in add"}, {"x-request-id": "mine"}
+        server.http.post("/v1/completions", json=body, headers=headers)
+        server.wait_for_log("The engine could not")
+        [line] = [json.loads(line) for line in server.log.splitlines() if "could not" in line]
+        assert (line["level"], line["request_id"]) == ("ERROR", "mine")
+        assert line["message"].startswith("(headrace worker echo pid=")
+        assert "Traceback" in line["exception"]
 
 
 def test_no_cluster_ends_the_start(launch):
