@@ -13,6 +13,7 @@ import uvloop
 
 from bench.batch_client import ROUTE, BatchClient, write_rows
 from bench.errors import BenchError
+from bench.report.report import Table
 from bench.servers import Server, running_simulated
 from bench.simulated import answer_to
 
@@ -23,13 +24,11 @@ SECONDS_BETWEEN_CHATS = 0.02
 PHASES = ["idle", "upload", "validating", "in_progress", "download", "cancelling"]
 
 
-def measure_batch_scale(sizes: list[int]) -> str:
-    columns = ["Rows", "File", "Time a row", "Front, at most", *(f"`{p}`" for p in PHASES)]
-    rows = [columns, ["--:"] * len(columns), *map(_measure, sizes)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+def measure_batch_scale(sizes: list[int]) -> Table:
+    return Table("Batches beside chats", list(map(_measure, sizes)), labels=0)
 
 
-def _measure(size: int) -> list[str]:
+def _measure(size: int) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         requests, results = Path(folder, "in.jsonl"), Path(folder, "out.jsonl")
         write_rows(requests, (_body(number) for number in range(size)))
@@ -37,13 +36,13 @@ def _measure(size: int) -> list[str]:
             seconds, memory, chats = uvloop.run(_run(server, requests, results))
         if sorted(_numbers_of_right_answers(results)) != list(range(size)):
             raise BenchError("not every row has exactly one result, with the right text")
-        return [
-            f"{size:,}",
-            f"{requests.stat().st_size / 1e6:,.0f} MB",
-            f"{seconds / size * 1e6:.0f} µs",
-            f"{memory / 2**20:.0f} MiB",
-            *(_median_and_longest(chats[phase]) for phase in PHASES),
-        ]
+        return {
+            "Rows": f"{size:,}",
+            "File": f"{requests.stat().st_size / 1e6:,.0f} MB",
+            "Time a row": f"{seconds / size * 1e6:.0f} µs",
+            "Front, at most": f"{memory / 2**20:.0f} MiB",
+            **{phase: _median_and_longest(chats[phase]) for phase in PHASES},
+        }
 
 
 async def _run(

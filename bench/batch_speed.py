@@ -20,12 +20,13 @@ from bench.load.run import run_load
 from bench.load.script import write_script
 from bench.load.target import Target
 from bench.load.workloads import Workload
+from bench.report.report import Table, amount
 from bench.servers import STAY_LOCAL
 
 PEER = "vllm run-batch"
 
 
-def measure_batch_speed(setup: Setup, workload: Workload, rounds: int) -> str:
+def measure_batch_speed(setup: Setup, workload: Workload, rounds: int) -> Table:
     """Each run has a fresh engine and no warm-up, as the peer can have none."""
     ways = [("batch", _as_batch), ("client", _as_requests), (PEER, _by_peer)]
     bodies = [conversation.turns[0] for conversation in write_script(workload, setup.model, 0)]
@@ -42,11 +43,15 @@ def measure_batch_speed(setup: Setup, workload: Workload, rounds: int) -> str:
             print(f"Round {number + 1}, {name}: {tokens / seconds:,.0f} tokens/s", file=sys.stderr)
     medians = {name: statistics.median(own) for name, own in rates.items()}
     rows = [
-        f"| {name} | {medians[name]:,.0f} | {min(own):,.0f} to {max(own):,.0f} "
-        f"| {medians['batch'] / medians[name]:.2f} |"
+        {
+            "Run as": name,
+            "Tokens/s": amount(medians[name]),
+            "Range": f"{amount(min(own))} to {amount(max(own))}",
+            "Batch's ratio": f"{medians['batch'] / medians[name]:.2f}",
+        }
         for name, own in rates.items()
     ]
-    return "\n".join(["| Run as | Tokens/s | Range | Batch's ratio |", "|---|--:|--:|--:|", *rows])
+    return Table("A batch and its peers", rows)
 
 
 def _as_batch(setup: Setup, workload: Workload, folder: Path) -> tuple[float, int]:

@@ -48,7 +48,7 @@ class Footprint(NamedTuple):
 
 
 @dataclass
-class Report:
+class Findings:
     requests: int = 0
     tokens: int = 0
     seconds: float = 0.0
@@ -66,23 +66,23 @@ class Report:
         )
 
 
-def run_chaos(engine: str, requests: int, faults: int, seed: int) -> Report:
+def run_chaos(engine: str, requests: int, faults: int, seed: int) -> Findings:
     with running_simulated(SERVER_FLAGS, engine) as server:
         # Without faults, so that the memory that the load itself needs is in the baseline.
         warm_up = uvloop.run(_Storm(server, ~seed).run(min(requests, 1000), faults=0))
         before = Footprint.at_rest(server)
-        report = uvloop.run(_Storm(server, seed).run(requests, faults))
+        findings = uvloop.run(_Storm(server, seed).run(requests, faults))
         after = Footprint.at_rest(server)
-    report.footprints = [before, after]
-    report.problems += warm_up.problems
-    report.problems += Counter(
+    findings.footprints = [before, after]
+    findings.problems += warm_up.problems
+    findings.problems += Counter(
         {
             "MiB leaked": int(after.mib - before.mib) * (after.mib > before.mib + MEMORY_SLACK_MIB),
             "descriptors leaked": after.descriptors - before.descriptors,
             "processes leaked": after.processes - before.processes,
         }
     )
-    return report
+    return findings
 
 
 class _Storm:
@@ -91,9 +91,9 @@ class _Storm:
         self._seed = seed
         self._chance = random.Random(seed)
         self._open: dict[int, CheckedRequest] = {}
-        self._report = Report()
+        self._findings = Findings()
 
-    async def run(self, requests: int, faults: int) -> Report:
+    async def run(self, requests: int, faults: int) -> Findings:
         kinds = [FAULTS[number % len(FAULTS)] for number in range(faults)]
         self._chance.shuffle(kinds)
         # Each fault strikes as a certain request starts, so it always meets work in flight.
@@ -114,16 +114,16 @@ class _Storm:
         connector = aiohttp.TCPConnector(limit=0)
         async with aiohttp.ClientSession(self._server.url, connector=connector) as session:
             await asyncio.gather(*(client(session) for _ in range(CLIENTS)))
-        self._report.seconds = time.monotonic() - started
-        return self._report
+        self._findings.seconds = time.monotonic() - started
+        return self._findings
 
     async def _request(self, session: aiohttp.ClientSession, number: int) -> None:
         self._open[number] = request = CheckedRequest(number, self._seed)
         if problem := await request.run(session):
-            self._report.problems[problem] += 1
+            self._findings.problems[problem] += 1
         del self._open[number]
-        self._report.requests += 1
-        self._report.tokens += request.tokens
+        self._findings.requests += 1
+        self._findings.tokens += request.tokens
 
     async def _strike(self, kind: str) -> None:
         if kind == "reload":
@@ -138,7 +138,7 @@ class _Storm:
             )
             while not self._signal_a_worker(number, draw):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
-        self._report.faults[kind] += 1
+        self._findings.faults[kind] += 1
 
     def _signal_a_worker(self, number: signal.Signals, draw: float) -> bool:
         """Any that is alive, even one that is still loading."""

@@ -18,7 +18,7 @@ QUEUE = 200
 
 
 @dataclass
-class Report:
+class Findings:
     whole: int = 0
     refusal_seconds: list[float] = field(default_factory=list)
     mib: list[float] = field(default_factory=list)  # the front's, each second
@@ -36,14 +36,14 @@ class Report:
         )
 
 
-def measure_overload(seconds: int) -> Report:
+def measure_overload(seconds: int) -> Findings:
     flags = ["--max-num-seqs", str(SLOTS), "--step-seconds", str(STEP_SECONDS)]
     with running_simulated([*flags, "--max-num-queued-reqs", str(QUEUE)]) as server:
         return uvloop.run(_offer(server, seconds))
 
 
-async def _offer(server: Server, seconds: int) -> Report:
-    report, rate = Report(), int(10 * CAPACITY)
+async def _offer(server: Server, seconds: int) -> Findings:
+    findings, rate = Findings(), int(10 * CAPACITY)
     connector = aiohttp.TCPConnector(limit=0)
     async with (
         aiohttp.ClientSession(server.url, connector=connector) as session,
@@ -53,21 +53,23 @@ async def _offer(server: Server, seconds: int) -> Report:
         for number in range(seconds * rate):
             due = started + number / rate
             await asyncio.sleep(due - time.perf_counter())
-            group.create_task(_request(session, f"Request {number}", due, report))
+            group.create_task(_request(session, f"Request {number}", due, findings))
             if (number + 1) % rate == 0:
-                report.mib.append(server.front.memory_info().rss / 2**20)
-    return report
+                findings.mib.append(server.front.memory_info().rss / 2**20)
+    return findings
 
 
-async def _request(session: aiohttp.ClientSession, prompt: str, due: float, report: Report) -> None:
+async def _request(
+    session: aiohttp.ClientSession, prompt: str, due: float, findings: Findings
+) -> None:
     body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS}
     async with session.post("/v1/completions", json=body) as response:
         reply = await response.json()
     if response.status == 429 and "retry-after" in response.headers:
-        report.refusal_seconds.append(max(0, time.perf_counter() - due))
+        findings.refusal_seconds.append(max(0, time.perf_counter() - due))
     elif response.status != 200:
-        report.problems[f"HTTP {response.status}"] += 1
+        findings.problems[f"HTTP {response.status}"] += 1
     elif reply["choices"][0]["text"] != answer_to(prompt, ANSWER_TOKENS):
-        report.problems["wrong tokens"] += 1
+        findings.problems["wrong tokens"] += 1
     else:
-        report.whole += 1
+        findings.whole += 1

@@ -4,6 +4,7 @@ import gc
 import random
 import time
 
+from bench.report.report import Table
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.job import Job, Source
 from gateway.queue.replica import Replica
@@ -17,6 +18,7 @@ from shared.wire import Load, Plan, Prepared, Step, Verdict
 
 TENANTS = 100
 REPEATS = 20_000
+DEEDS = ("Join", "Cancel", "Finish one, start the next")
 _PLAN = Plan([1] * 100, NEUTRAL, 1)
 _ENGINE = Capabilities(
     engine="none",
@@ -29,12 +31,12 @@ _ENGINE = Capabilities(
 )
 
 
-def measure_queue_cost() -> str:
-    lines = ["| Waiting | Join | Cancel | Finish one, start the next |", "|--:|--:|--:|--:|"]
+def measure_queue_cost() -> Table:
+    rows = []
     for depth in (1000, 100_000):
-        costs = " | ".join(f"{seconds * 1e6:.1f} µs" for seconds in _Queue(depth).time())
-        lines.append(f"| {depth:,} | {costs} |")
-    return "\n".join(lines)
+        costs = [f"{seconds * 1e6:.1f} µs" for seconds in _Queue(depth).time()]
+        rows.append({"Waiting": f"{depth:,}", **dict(zip(DEEDS, costs, strict=True))})
+    return Table("The queue's own work", rows, labels=0)
 
 
 class _Queue:

@@ -8,6 +8,7 @@ import aiohttp
 import uvloop
 
 from bench.load.script import WORDS
+from bench.report.report import Table
 from bench.servers import running_simulated
 
 REPLICAS = 4
@@ -19,13 +20,19 @@ SYSTEM_PROMPT = "You are a helpful assistant. Answer briefly, and say so when yo
 CACHE_TOKENS = (32_768, 1_000_000)
 
 
-def measure_routing() -> str:
-    lines = ["| Each replica's cache | Least loaded | By prefix | Ratio |", "|--:|--:|--:|--:|"]
+def measure_routing() -> Table:
+    rows = []
     for tokens in CACHE_TOKENS:
         by_load, by_prefix = (_hit_rate(way, tokens) for way in ("least-loaded", "prefix"))
-        cells = f"{by_load:.0%} | {by_prefix:.0%} | {by_prefix / by_load:.1f}"
-        lines.append(f"| {tokens:,} tokens | {cells} |")
-    return "\n".join(lines)
+        rows.append(
+            {
+                "Each replica's cache": f"{tokens:,} tokens",
+                "Least loaded": f"{by_load:.0%}",
+                "By prefix": f"{by_prefix:.0%}",
+                "Ratio": f"{by_prefix / by_load:.1f}",
+            }
+        )
+    return Table("Prompt tokens found in the cache", rows)
 
 
 def _hit_rate(routing: str, cache_tokens: int) -> float:
