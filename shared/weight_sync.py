@@ -20,7 +20,7 @@ class Receive(Struct, array_like=True, tag=True):
     shape: list[int]
 
 
-class Load(Struct, array_like=True, tag=True):
+class LoadTensor(Struct, array_like=True, tag=True):
     """Put what was received into the model. It comes only when every worker has the tensor."""
 
     name: str
@@ -34,7 +34,7 @@ class ResetCache(Struct, array_like=True, tag=True):
     pass
 
 
-RankOrder = Join | Receive | Load | Leave
+RankOrder = Join | Receive | LoadTensor | Leave
 SyncOrder = RankOrder | ResetCache
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from engine_worker.weight_sync.link import Link
-from shared.weight_sync import Join, Leave, Load, RankOrder, Receive
+from shared.weight_sync import Join, Leave, LoadTensor, RankOrder, Receive
 
 log = logging.getLogger("headrace.worker")
 
@@ -27,7 +27,7 @@ class Trainee:
 
     def obey(self, order: RankOrder) -> str | None:
         """What went wrong on the link. A failed load raises, as the model is then in doubt."""
-        if isinstance(order, Load):
+        if isinstance(order, LoadTensor):
             self._load(order.name, self._received.pop())
             return None
         try:

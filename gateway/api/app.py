@@ -15,7 +15,7 @@ from gateway.api.batches.owner import KeyOwner
 from gateway.api.caller import Caller
 from gateway.api.generating import GENERATING_ROUTES
 from gateway.api.idempotency.routes import retriable
-from gateway.api.idempotency.store import KeyStore
+from gateway.api.idempotency.store import AnswerStore
 from gateway.api.keyring import Keyring
 from gateway.api.middleware import wrap
 from gateway.api.openai import models
@@ -84,7 +84,7 @@ def create_app(
     settings: ServeSettings,
     is_loopback: bool,
 ) -> ASGIApp:
-    answers = KeyStore(settings.max_idempotency_bytes, settings.idempotency_timeout)
+    answers = AnswerStore(settings.max_idempotency_bytes, settings.idempotency_timeout)
 
     def call(endpoint: _Endpoint, request: Request) -> Awaitable[Response]:
         key, request_id = request.scope["key"], request.scope["request_id"]

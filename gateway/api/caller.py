@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.api.idempotency.store import KeyStore
+from gateway.api.idempotency.store import AnswerStore
 from gateway.api.keyring import Key, Keyring
 from gateway.api.service import Service
 from gateway.queue.tenant import Claim, Tenant
@@ -28,7 +28,7 @@ class Caller:
     key: Key
     request_id: str
     keep_alive_seconds: float
-    answers: KeyStore | None = None  # a batch's rows have their own files
+    answers: AnswerStore | None = None  # a batch's rows have their own files
     observer: Observer | None = None
 
     @property

@@ -13,17 +13,17 @@ _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 @dataclass(frozen=True)
-class Share:
+class Devices:
     environment: dict[str, str]
     gpus: str | None = None
 
 
 def share_out(
     wants: list[tuple[int, list[str]]], environment: Mapping[str, str]
-) -> list[list[Share]]:
+) -> list[list[Devices]]:
     """Each model wants a number of replicas, and may name its GPUs. The others share the rest."""
     if wants == [(1, [])]:
-        return [[Share({})]]
+        return [[Devices({})]]
     if not any(replicas for replicas, _ in wants):
         return [[] for _ in wants]
     # Compute threads wait for each other, so there must be no more of them than cores.
@@ -42,7 +42,10 @@ def share_out(
     if len(set(taken)) < len(taken):
         log.warning("Replicas share GPUs, so each needs a lower --gpu-memory-utilization")
     return [
-        [Share({**common, variable: gpus}, gpus) if gpus else Share(common) for gpus in of_model]
+        [
+            Devices({**common, variable: gpus}, gpus) if gpus else Devices(common)
+            for gpus in of_model
+        ]
         for of_model in lists
     ]
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from gateway.pool.devices import Share
+from gateway.pool.devices import Devices
 from gateway.pool.employer import Employer
 from gateway.pool.reader import Reader
 from gateway.pool.seats import Guest, Seat
@@ -58,7 +58,7 @@ class Pool:
         return (self.first_ready.done() or bool(self.failure)) and not self._employer.is_closing
 
     async def run(
-        self, shares: list[Share], locks: Mapping[str, asyncio.Lock], on_down: Callable[[], None]
+        self, shares: list[Devices], locks: Mapping[str, asyncio.Lock], on_down: Callable[[], None]
     ) -> str:
         """Serve until cancelled, or return why the front cannot go on. `locks` are by GPUs."""
         self._on_down = on_down
@@ -111,7 +111,7 @@ class Pool:
         self._on_down()
 
     def _supervise(
-        self, shares: list[Share], locks: Mapping[str, asyncio.Lock], socket_dir: str
+        self, shares: list[Devices], locks: Mapping[str, asyncio.Lock], socket_dir: str
     ) -> None:
         for number, share in enumerate(shares):
             loading = locks[share.gpus] if share.gpus else asyncio.Lock()
@@ -120,7 +120,7 @@ class Pool:
             self.supervisors.append(supervisor)
         self.review()
 
-    def _new_worker(self, share: Share, socket_dir: str) -> Worker:
+    def _new_worker(self, share: Devices, socket_dir: str) -> Worker:
         settings = WorkerSettings(
             self.new_worker_id(),
             self.settings.engine,

@@ -16,7 +16,7 @@ from gateway.pool.worker import Worker
 from gateway.queue.dispatcher import Dispatcher
 from shared.capabilities import Trainable
 from shared.errors import ErrorCode, RequestError, invalid
-from shared.weight_sync import Join, Leave, Load, Receive, ResetCache, Synced, SyncOrder
+from shared.weight_sync import Join, Leave, LoadTensor, Receive, ResetCache, Synced, SyncOrder
 
 log = logging.getLogger("headrace")
 
@@ -144,7 +144,9 @@ class WeightSync:
         # Unless every worker saw it fail, the trainer may take the tensor for delivered.
         if not all(answer and answer.trouble for answer in answers):
             self._updates.note_tensor(name, [w.replica for w in self._group if w.replica])
-        if trouble := _trouble(answers) or _trouble(await self._tell(self._group, Load(name))):
+        if trouble := _trouble(answers) or _trouble(
+            await self._tell(self._group, LoadTensor(name))
+        ):
             await self._break_off(f"{name} did not arrive ({trouble})")
         else:
             self._sizes[name] = math.prod(order.shape)

@@ -38,7 +38,7 @@ class Withdrawal(Struct, array_like=True, tag=True):
     death: Death | None
 
 
-class Place(Struct, array_like=True):
+class SeatState(Struct, array_like=True):
     state: str
     restarts: int
     term: int | None
@@ -47,7 +47,7 @@ class Place(Struct, array_like=True):
 class Roster(Struct, array_like=True, tag=True):
     """Sent when it changes."""
 
-    places: list[Place]
+    places: list[SeatState]
     unresponsive: list[int]
     retiring: list[int]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gateway.pool.supervisor import Supervisor
 from gateway.queue.blame import Death
 from gateway.queue.replica import Replica
-from gateway.remote.messages import Emptied, Offer, Orders, Place, Roster, Upward, Withdrawal
+from gateway.remote.messages import Emptied, Offer, Orders, Roster, SeatState, Upward, Withdrawal
 from shared.capabilities import Capabilities
 from shared.errors import Failure
 from shared.wire import Forget, Prepared, Step
@@ -78,7 +78,7 @@ class Uplink:
         engines = self._engines.values()
         terms: dict[Replica | None, int] = {engine.replica: engine.term for engine in engines}
         roster = Roster(
-            [Place(s.state, s.restarts, terms.get(s.replica)) for s in self.supervisors],
+            [SeatState(s.state, s.restarts, terms.get(s.replica)) for s in self.supervisors],
             [engine.term for engine in engines if not engine.replica.is_responsive],
             [engine.term for engine in engines if engine.replica.is_retiring],
         )

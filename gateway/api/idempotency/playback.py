@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.idempotency.recording import Reader
-from gateway.api.idempotency.store import Entry, KeyStore
+from gateway.api.idempotency.store import AnswerStore, Entry
 from gateway.api.keep_alive import COMMENT_BETWEEN_IDS, KeepAlive
 from gateway.api.reply import EventStream, Reply
 from gateway.http.departure import on_departure
@@ -18,7 +18,7 @@ from shared.errors import INTERNAL_FAULT, RequestError
 log = logging.getLogger("headrace")
 
 
-async def record(keys: KeyStore, entry: Entry, making_reply: Awaitable[Reply]) -> None:
+async def record(answers: AnswerStore, entry: Entry, making_reply: Awaitable[Reply]) -> None:
     recording = entry.recording
 
     async def send(message: Message) -> None:
@@ -26,7 +26,7 @@ async def record(keys: KeyStore, entry: Entry, making_reply: Awaitable[Reply]) -
             recording.head = message
             recording.write(b"", is_last=False)
             return
-        is_kept = keys.grow(entry, len(message["body"]))
+        is_kept = answers.grow(entry, len(message["body"]))
         recording.write(message["body"], is_last=not message.get("more_body"))
         if not is_kept:
             if not recording.readers:
@@ -38,23 +38,23 @@ async def record(keys: KeyStore, entry: Entry, making_reply: Awaitable[Reply]) -
         reply = await making_reply
         recording.is_stream = isinstance(reply, EventStream)
         if not await reply.send_to(send) and not entry.is_lasting:
-            keys.forget(entry)
+            answers.forget(entry)
     except Exception as error:
         if not isinstance(error, RequestError):
             log.exception("A reply could not be made")
         recording.refusal = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
         recording.write(b"", is_last=True)
-        keys.forget(entry)
+        answers.forget(entry)
     finally:
-        keys.on_made(entry)
+        answers.on_made(entry)
 
 
 class Playback(Response):
     def __init__(
-        self, keys: KeyStore, entry: Entry, position: int, keep_alive_seconds: float
+        self, answers: AnswerStore, entry: Entry, position: int, keep_alive_seconds: float
     ) -> None:
         self._keep_alive_seconds = keep_alive_seconds
-        self._keys = keys
+        self._answers = answers
         self._entry = entry
         self._reader = Reader(position, wants_ids=not entry.is_lasting)
         self._has_all = self._has_left = False
@@ -81,12 +81,12 @@ class Playback(Response):
     def _attending(self) -> Iterator[None]:
         entry = self._entry
         entry.recording.readers.add(self._reader)
-        self._keys.on_arrival(entry)
+        self._answers.on_arrival(entry)
         try:
             yield
         finally:
             entry.recording.leave(self._reader)
-            self._keys.on_departure(entry, self._has_all)
+            self._answers.on_departure(entry, self._has_all)
 
     async def _play(self, send: Send, send_stream: Send) -> bool:
         recording, reader, has_begun = self._entry.recording, self._reader, False

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from gateway.api.body import read_fields
 from gateway.api.caller import Caller
 from gateway.api.idempotency.playback import Playback, record
-from gateway.api.idempotency.store import Entry, KeyStore
+from gateway.api.idempotency.store import AnswerStore, Entry
 from gateway.api.reply import Endpoint
 from shared.errors import ErrorCode, RequestError, invalid
 
@@ -19,7 +19,7 @@ MAX_KEY_LENGTH = 255
 
 
 async def retriable(
-    keys: KeyStore, endpoint: Endpoint, caller: Caller, request: Request
+    answers: AnswerStore, endpoint: Endpoint, caller: Caller, request: Request
 ) -> Response:
     fields = await read_fields(request)
     key = request.headers.get("idempotency-key", "").strip('"')
@@ -32,13 +32,13 @@ async def retriable(
         raise invalid(None, f"`Idempotency-Key` is longer than {MAX_KEY_LENGTH} characters.")
     key = f"{caller.key.tenant.name}\0{key}"  # no other API key can reach it
     fingerprint = _fingerprint(request.scope["path"], fields)
-    entry = keys.find(key, fingerprint)
+    entry = answers.find(key, fingerprint)
     if last_event:
-        return Playback(keys, *_place_of(entry, last_event), caller.keep_alive_seconds)
+        return Playback(answers, *_place_of(entry, last_event), caller.keep_alive_seconds)
     if entry is None:
-        keys.add(entry := Entry(key, fingerprint), 0, instead="without an `Idempotency-Key`")
-        entry.maker = asyncio.create_task(record(keys, entry, endpoint(caller, fields)))
-    return Playback(keys, entry, 0, caller.keep_alive_seconds)
+        answers.add(entry := Entry(key, fingerprint), 0, instead="without an `Idempotency-Key`")
+        entry.maker = asyncio.create_task(record(answers, entry, endpoint(caller, fields)))
+    return Playback(answers, entry, 0, caller.keep_alive_seconds)
 
 
 def _fingerprint(path: str, fields: dict[str, Any]) -> bytes:

@@ -25,7 +25,7 @@ class Entry:
     expiry: asyncio.TimerHandle | None = None
 
 
-class KeyStore:
+class AnswerStore:
     def __init__(self, max_bytes: int, timeout: float) -> None:
         self._max_bytes = max_bytes
         self._timeout = timeout

@@ -49,11 +49,15 @@ CAN_BE_DISABLED: dict[str, tuple[Any, ...]] = {
 
 
 def refuse_ruled_out(fields: dict[str, Any], disabled: frozenset[str]) -> None:
-    for name in fields.keys() & _NOT_BUILT.keys():
-        if fields.pop(name) not in _NOT_BUILT[name]:
+    refuse_not_built(fields, _NOT_BUILT)
+    refuse_disabled(fields, disabled)
+
+
+def refuse_not_built(fields: dict[str, Any], neutral_values: dict[str, tuple[Any, ...]]) -> None:
+    for name in fields.keys() & neutral_values.keys():
+        if fields.pop(name) not in neutral_values[name]:
             instead = f" Use `{_INSTEAD[name]}`." if name in _INSTEAD else ""
             raise unsupported(name, f"`{name}` is not supported.{instead}")
-    refuse_disabled(fields, disabled)
 
 
 def refuse_disabled(fields: dict[str, Any], disabled: frozenset[str]) -> None:

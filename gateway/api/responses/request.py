@@ -13,7 +13,7 @@ from gateway.api.turn.order import TurnRequest
 from shared.errors import unsupported
 
 # Each with the values that ask for nothing.
-_NOT_BUILT: dict[str, tuple[Any, ...]] = {
+NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "conversation": (),
     "prompt": (),
     "context_management": ([],),
@@ -65,9 +65,3 @@ class ResponseRequest(TurnRequest, kw_only=True):
     @property
     def is_read_as_it_grows(self) -> bool:
         return self.stream or self.background
-
-
-def refuse_not_built(fields: dict[str, Any]) -> None:
-    for name in fields.keys() & _NOT_BUILT.keys():
-        if fields.pop(name) not in _NOT_BUILT[name]:
-            raise unsupported(name, f"`{name}` is not supported on this route.")

@@ -12,12 +12,12 @@ from gateway.api.body import convert, take
 from gateway.api.caller import Caller
 from gateway.api.idempotency.playback import Playback
 from gateway.api.openai.conversation import Conversation
-from gateway.api.openai.ruled_out import refuse_ruled_out
+from gateway.api.openai.ruled_out import refuse_not_built, refuse_ruled_out
 from gateway.api.reply import EventStream, Reply
 from gateway.api.responses.background import Receipt, RecordedStream
 from gateway.api.responses.encoder import ResponseEncoder, event_ending
 from gateway.api.responses.items import Item, messages_of, without_hosted_fields
-from gateway.api.responses.request import ResponseRequest, refuse_not_built
+from gateway.api.responses.request import NOT_BUILT, ResponseRequest
 from gateway.api.responses.stored import (
     OWN_NAMES,
     ResponseGeneration,
@@ -38,7 +38,7 @@ class Retrieval(Struct):
 
 async def create_response(caller: Caller, fields: dict[str, Any]) -> Reply:
     service, model = caller.resolve_for("completion", fields.pop("model", None), for_chat=True)
-    refuse_not_built(fields)
+    refuse_not_built(fields, NOT_BUILT)
     refuse_ruled_out(fields, service.settings.disabled_options)
     body = _body(caller, fields)
     given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input

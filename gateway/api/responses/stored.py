@@ -9,7 +9,7 @@ from msgspec.json import decode, encode
 
 from gateway.api.body import MAX_BODY_BYTES
 from gateway.api.caller import Caller
-from gateway.api.idempotency.store import Entry, KeyStore
+from gateway.api.idempotency.store import AnswerStore, Entry
 from gateway.api.responses.encoder import ResponseEncoder, response_id_in
 from gateway.api.responses.items import Item
 from gateway.api.turn.order import fields_renamed
@@ -37,7 +37,7 @@ class StoredResponse(Entry):
 
     is_lasting = True
 
-    store: KeyStore
+    store: AnswerStore
     history: bytes  # the items before the answer
     is_background: bool
     running: tuple[Generation, ResponseEncoder] | None
