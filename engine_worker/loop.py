@@ -125,10 +125,16 @@ class EngineLoop:
         self._reads_bulk = False
         if ration and all(rank.is_bulk for rank in readers):
             self._reads_bulk = bool(readers) and ration.may_start
-            self._pacer.adjust(
-                seconds, wanted_more=len(rationed) > ration.tokens or self._reads_bulk
-            )
+            unread = self._still_reading(samples) if self._reads_bulk else 0
+            self._pacer.adjust(seconds, wanted_more=len(rationed) + unread > ration.tokens)
         return samples
+
+    def _still_reading(self, samples: list[Sampled]) -> int:
+        """The tokens of prompts that this step did not finish. Only those can need more of one."""
+        answered = {sampled.key for sampled in samples}
+        return sum(
+            s.length for key, s in self._sequences.items() if s.is_reading and key not in answered
+        )
 
     def _read(self, samples: list[Sampled]) -> None:
         ended = []

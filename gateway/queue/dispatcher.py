@@ -148,7 +148,7 @@ class Dispatcher:
             held = len(self._jobs)
             self._deliver(replica, step.outputs)
             if step.load.reads_bulk:
-                self._starved_seconds = 0
+                self._note_bulk_fed()
             replica.note_step(step.load, finishes=held - len(self._jobs))
             self._router.route()
 
@@ -200,9 +200,12 @@ class Dispatcher:
         self._starved_seconds += seconds
         is_overdue = self._starved_seconds >= OVERDUE_SECONDS
         if bulk > bulk_then or not self.backlog.bulk.jobs or is_overdue:
-            self._starved_seconds, self._tokens_when_fed = 0, [chats, bulk]
+            self._note_bulk_fed()
         if is_overdue and bulk == bulk_then and chats > chats_then:
             self._router.promote_bulk()
+
+    def _note_bulk_fed(self) -> None:
+        self._starved_seconds, self._tokens_when_fed = 0, list(self.meter.generated_tokens)
 
     def _hold(self, jobs: list[Job]) -> None:
         for job in jobs:

@@ -59,6 +59,16 @@ def test_steps_are_short_while_chats_are_about_and_whole_again_after(
     assert worker.step()[0] == pytest.approx(STEP_SECONDS + 2048 / tokens_per_second)
 
 
+def test_short_bulk_prompts_earn_no_long_step_for_a_long_one(monkeypatch):
+    worker = Worker(monkeypatch)
+    worker.have_a_chat()
+    for _ in range(30):
+        worker.add(Rank.BULK, prompt_tokens=5, max_tokens=1)
+        worker.step()
+    worker.add(Rank.BULK, prompt_tokens=10_000)
+    assert worker.step()[0] <= STEP_MULTIPLE * STEP_SECONDS
+
+
 def test_a_chats_prompt_has_the_step_to_itself(monkeypatch):
     worker = Worker(monkeypatch)
     answering = worker.add(Rank.BULK)

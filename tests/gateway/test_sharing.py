@@ -159,6 +159,16 @@ def test_a_long_bulk_prompt_is_not_overdue_while_it_is_being_read(a, reads_bulk)
     assert bulk.rank.is_bulk == reads_bulk
 
 
+def test_one_long_step_that_reads_a_bulk_prompt_does_not_make_it_overdue(a):
+    queue = Queue(slots=1)
+    queue.submit(a, 900)
+    bulk = queue.submit(a, 3, is_bulk=True)
+    queue.turn(3)
+    queue.dispatcher.on_step(Step(queue.workers[0].id, [], Load(1, 0, reads_bulk=True)))
+    queue.dispatcher.tick(OVERDUE_SECONDS)
+    assert bulk.rank.is_bulk
+
+
 def test_bulk_work_is_refused_first(a):
     queue = Queue(slots=2, max_jobs=100)
     assert (queue.fill(a, is_bulk=True), queue.fill(a)) == (2 + 80, 20)
