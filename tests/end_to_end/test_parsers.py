@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.asking import HELLO, ask, refused_field
+from tests.support.asking import HELLO, ask, refusal, refused_field
 from tests.support.scripted_model import CALLS, SCRIPT
 from tests.support.seamed_engines import SEAMED
 from tests.support.smollm import force
@@ -97,7 +97,12 @@ def test_a_bad_word_is_seen_across_a_seam(scripted, engine):
     "schema", [{"type": "string", "pattern": "(ab["}, {"$ref": "#/$defs/none"}]
 )
 def test_a_bad_schema_is_refused_beside_a_parser_too(scripted, schema):
-    assert refused_field(scripted, structured_outputs={"json": schema}) == "structured_outputs"
+    error = refusal(scripted, structured_outputs={"json": schema})
+    assert (error["param"], "`structured_outputs`" in error["message"]) == (
+        "structured_outputs",
+        True,
+    )
+    assert ".cc:" not in error["message"]
 
 
 def test_an_id_that_the_tokenizer_lacks_has_no_text(scripted):

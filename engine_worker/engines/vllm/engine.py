@@ -1,5 +1,6 @@
 """The `Engine` protocol on vLLM."""
 
+import re
 from typing import Any
 
 from jinja2 import TemplateError
@@ -33,6 +34,8 @@ from shared.weight_sync import RankOrder
 from shared.wire import Media, Plan
 
 _REFUSALS = VLLMClientError, ValueError, TemplateError, MediaError
+# xgrammar begins an error with the time, and a place in its own source.
+_XGRAMMAR_STAMP = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")
 
 
 class VllmEngine:
@@ -189,7 +192,8 @@ def _blamed_on(field: str | None, error: Exception) -> RequestError:
         return invalid(field, f"`{field}` has {error}.")
     field = field or getattr(error, "parameter", None)
     what = f"`{field}`" if field else "the request"
-    return invalid(field, f"vLLM refused {what}: {str(error)[:500]}")
+    reason = _XGRAMMAR_STAMP.sub("", str(error)[:500]).strip()
+    return invalid(field, f"vLLM refused {what}: {reason}")
 
 
 def _load_adapters(core: Core, sources: dict[str, str]) -> dict[str, LoRARequest]:
