@@ -97,12 +97,10 @@ def test_a_bad_word_is_seen_across_a_seam(scripted, engine):
     "schema", [{"type": "string", "pattern": "(ab["}, {"$ref": "#/$defs/none"}]
 )
 def test_a_bad_schema_is_refused_beside_a_parser_too(scripted, schema):
-    error = refusal(scripted, structured_outputs={"json": schema})
-    assert (error["param"], "`structured_outputs`" in error["message"]) == (
-        "structured_outputs",
-        True,
-    )
-    assert ".cc:" not in error["message"]
+    assert refused_field(scripted, structured_outputs={"json": schema}) == "structured_outputs"
+    message = refusal(scripted, structured_outputs={"json": schema})["message"]
+    assert "`structured_outputs`" in message
+    assert ".cc:" not in message
 
 
 def test_an_id_that_the_tokenizer_lacks_has_no_text(scripted):
