@@ -51,6 +51,7 @@ class EngineLoop:
         self._aborts = 0
         self._blank_steps = 0
         self._reads_bulk = False
+        self._last_start: float | None = None  # of the step before, if it left work unfinished
 
     @property
     def idle(self) -> bool:
@@ -94,6 +95,8 @@ class EngineLoop:
         self._give_out_slots(keeps_spare=chats_are_about)
         samples = self._run_engine(self._seating.bulk if chats_are_about else [])
         self._read(samples)
+        if not self._sequences:
+            self._last_start = None
         self._memory = self._engine.memory()
         outputs, self._outputs = self._outputs, []
         self._blank_steps = 0 if outputs or not self._sequences else self._blank_steps + 1
@@ -121,7 +124,10 @@ class EngineLoop:
         samples = self._engine.step(ration)
         seconds = self._clock() - started
         if any(sampled.token_ids or sampled.vector is not None for sampled in samples):
-            self._pacer.note_step(seconds)
+            # An engine that overlaps its steps may have done this one before it was asked.
+            with_last = 0 if self._last_start is None else started + seconds - self._last_start
+            self._pacer.note_step(max(seconds, with_last / 2))
+        self._last_start = started
         self._reads_bulk = False
         if ration and all(rank.is_bulk for rank in readers):
             self._reads_bulk = bool(readers) and ration.may_start

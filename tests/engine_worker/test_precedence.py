@@ -34,6 +34,21 @@ class Worker:
         self.loop.obey(stage(self.engine, Run(job := next(self._jobs), 1, plan, [], rank)))
         return job
 
+    def overlap_steps(self, monkeypatch):
+        """As vLLM does on a GPU: a call starts one step, and waits for the one before it."""
+        compute, costs = self.engine.step, []
+        monkeypatch.setattr(time, "sleep", costs.append)
+        under_way = self.now, []
+
+        def step(ration):
+            nonlocal under_way
+            (ends, samples), coming = under_way, compute(ration)
+            self.now = max(self.now, ends)
+            under_way = self.now + costs.pop(), coming
+            return samples
+
+        self.engine.step = step
+
     def have_a_chat(self):
         self.add(Rank.INTERACTIVE, max_tokens=1)
         self.loop.step()
@@ -57,6 +72,19 @@ def test_steps_are_short_while_chats_are_about_and_whole_again_after(
     assert last == pytest.approx(STEP_MULTIPLE * STEP_SECONDS, rel=0.05)
     worker.sleep(CHATS_LINGER_SECONDS)
     assert worker.step()[0] == pytest.approx(STEP_SECONDS + 2048 / tokens_per_second)
+
+
+def test_a_step_that_ended_during_a_pause_does_not_starve_bulk_work(monkeypatch):
+    worker = Worker(monkeypatch)
+    worker.overlap_steps(monkeypatch)
+    worker.add(Rank.INTERACTIVE)
+    for pause in (0, 0, STEP_SECONDS, 0):
+        worker.sleep(pause)
+        worker.step()
+    for _ in range(20):
+        worker.add(Rank.BULK, prompt_tokens=10_000, max_tokens=1)
+    *_, last = [worker.step()[0] for _ in range(40)]
+    assert STEP_MULTIPLE / 2 <= round(last / STEP_SECONDS) <= STEP_MULTIPLE
 
 
 def test_short_bulk_prompts_earn_no_long_step_for_a_long_one(monkeypatch):
