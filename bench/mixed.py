@@ -18,6 +18,8 @@ from bench.load.workloads import WORKLOADS, Workload, chats_beside
 from bench.report.report import Table, duration
 
 IDLE_CHATS = 15
+# Bulk requests are all sent at once and not streamed, so the last is silent for the whole run.
+SILENCE_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,7 @@ class Scenario:
 
 
 _PROMPTS = replace(WORKLOADS["mixed"], name="prompts", burstiness=0)
-_ANSWERS = replace(
-    _PROMPTS, name="answers", requests=64, prompt_words=Lengths(10), max_tokens=Lengths(256)
-)
+_ANSWERS = replace(_PROMPTS, name="answers", prompt_words=Lengths(10), max_tokens=Lengths(256))
 SCENARIOS = {"prompts": Scenario(_PROMPTS), "answers": Scenario(_ANSWERS, ("--max-num-seqs", "32"))}
 
 
@@ -40,13 +40,15 @@ class _Round(NamedTuple):
     chats: Group
 
 
-def measure_mixed(setup: Setup, names: list[str], rounds: int) -> Table:
+def measure_mixed(setup: Setup, requests: dict[str, int], rounds: int) -> Table:
+    """`requests` has the size of the bulk work in each scenario to run."""
     runs: dict[tuple[str, str], list[_Round]] = defaultdict(list)
-    for name, number in itertools.product(names, range(rounds)):
+    for name, number in itertools.product(requests, range(rounds)):
+        bulk = replace(SCENARIOS[name].bulk, requests=requests[name])
         for launcher in (HEADRACE, VLLM)[:: -1 if number % 2 else 1]:
             print(f"Round {number + 1}, {name}, {launcher.label}", file=sys.stderr)
             with launcher.start(setup, *SCENARIOS[name].flags) as server:
-                result = _round(Target(server.url), SCENARIOS[name].bulk, number)
+                result = _round(Target(server.url, timeout=SILENCE_SECONDS), bulk, number)
             runs[name, launcher.label].append(result)
     rows = [{"Bulk work": name, "Server": label} | _row(own) for (name, label), own in runs.items()]
     return Table("Chats beside bulk work", rows, 2)

@@ -42,10 +42,12 @@ def add_mixed(parser: Parser) -> None:
     """time chats beside bulk work, on Headrace and `vllm serve`"""
 
     def run(args: Args) -> None:
+        requests = {name: getattr(args, name) for name in args.scenario or SCENARIOS}
         with chosen_setup(args, []) as setup:
-            print(measure_mixed(setup, args.scenario or list(SCENARIOS), args.rounds))
+            print(measure_mixed(setup, requests, args.rounds))
 
     parser.add_argument("--scenario", nargs="+", choices=SCENARIOS, help="default: each")
+    _add_counts(parser, prompts=200, answers=64)
     add_setup_flags(parser, SMALL_MODEL)
     parser.set_defaults(run=run)
 
