@@ -12,8 +12,6 @@ from bench.load.flags import add_workload_flags, chosen_workloads
 from bench.report.report import add_output_flags, publish
 
 DEFAULT_WORKLOADS = ["stream", "short"]
-# At vLLM's default for a CPU, 2,048, a step takes few short chats, which slows every server.
-ONE_LAYER_STEP_TOKENS = 16_384
 
 
 def add_compare(parser: argparse.ArgumentParser) -> None:
@@ -46,8 +44,6 @@ def _compare(args: argparse.Namespace) -> int:
     flags = ["--max-num-seqs", "256"] if engine == "vllm" else []
     if embeds == {False}:
         flags += ["--max-model-len", "2048"]
-        if engine == "vllm" and args.model is None:
-            flags += ["--max-num-batched-tokens", str(ONE_LAYER_STEP_TOKENS)]
     elif not args.venv:
         flags += ["--dtype", "float32"]  # vLLM would take float16, which a CPU only emulates
     known = {n: peer.for_embedders() if embeds == {True} else peer for n, peer in PEERS.items()}
