@@ -1,6 +1,7 @@
 """The `compare` command."""
 
 import argparse
+from dataclasses import replace
 
 from bench.compare.contenders import bare_engine, server
 from bench.compare.reports import compare_report
@@ -12,6 +13,12 @@ from bench.load.flags import add_workload_flags, chosen_workloads
 from bench.report.report import add_output_flags, publish
 
 DEFAULT_WORKLOADS = ["stream", "short"]
+# Left alone, glibc gives back a step's tensors and faults them in again at the next. How often
+# differs from one process to another, and would be put down to the server.
+STEADY_HEAP = {
+    "MALLOC_MMAP_THRESHOLD_": str(64 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+}
 
 
 def add_compare(parser: argparse.ArgumentParser) -> None:
@@ -47,7 +54,8 @@ def _compare(args: argparse.Namespace) -> int:
     elif not args.venv:
         flags += ["--dtype", "float32"]  # vLLM would take float16, which a CPU only emulates
     known = {n: peer.for_embedders() if embeds == {True} else peer for n, peer in PEERS.items()}
-    with chosen_setup(args, flags, engine, embeds == {True}) as setup:
+    with chosen_setup(args, flags, engine, embeds == {True}) as chosen:
+        setup = replace(chosen, environment=chosen.environment | STEADY_HEAP)
         contenders = [server(HEADRACE, setup, args.processes)] + [
             server(known[n], setup, args.processes) if n in known else bare_engine(setup, workloads)
             for n in peers
