@@ -38,6 +38,7 @@ def answer_to(prompt: str, length: int) -> str:
 
 
 class ByteCodec:
+    grammar_tokenizer = None
     longest_token = 1
     special_ids = frozenset({0})
     special_tokens = {"\0": 0}

@@ -45,6 +45,13 @@ def source_for_guidance(grammar: Grammar) -> str:
     return json.dumps({**json.loads(grammar.source), "x-guidance": options})
 
 
+def nested(inner: Grammar, outer: str) -> Grammar:
+    """`outer` is in Lark, and has `@inner` where the other goes."""
+    first, *rest = json.loads(_serialized(inner))["grammars"]
+    grammars = [{"lark_grammar": outer}, {**first, "name": "inner"}, *rest]
+    return Grammar("llguidance", json.dumps({"grammars": grammars}), inner.field)
+
+
 def _serialized(grammar: Grammar) -> str:
     if grammar.kind == "structural_tag":
         raise unsupported(grammar.field, f"A structural tag in `{grammar.field}` needs xgrammar.")

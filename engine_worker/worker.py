@@ -8,32 +8,31 @@ import signal
 import sys
 import threading
 from queue import SimpleQueue
-from typing import Any, NoReturn, cast
+from typing import NoReturn, cast
 
 import zmq
+from msgspec.structs import replace
 
 from engine_worker.engines.choose import load_engine
 from engine_worker.engines.protocol import Engine, TrainableEngine
 from engine_worker.intake import start_intake
-from engine_worker.loop import EngineLoop, Order, stage
+from engine_worker.loop import EngineLoop, Order
 from engine_worker.stalls import Activity
+from engine_worker.warm_up import warm_up
 from engine_worker.watchdog import Watchdog
 from shared.channels import Sender
 from shared.errors import RequestError, StartError
 from shared.logs import JsonFormatter, TextFormatter
-from shared.prompts import ChatPrompt, Message, TextPrompt, TokenPrompt
-from shared.rank import Rank
-from shared.sampling import Pooling, Sampling
+from shared.prompts import ChatPrompt, Message
 from shared.settings import GC_THRESHOLD, WorkerSettings, report_address
 from shared.weight_sync import ResetCache, Sync, Synced
-from shared.wire import PROTOCOL_VERSION, Hello, Report, Run, StartFailed, Step
+from shared.wire import PROTOCOL_VERSION, Hello, Report, StartFailed, Step
 
 log = logging.getLogger("headrace.worker")
 
 # Grammar compilers recurse once for each link in a chain of references, and a stack overflow
 # would end the process. This is address space, which costs nothing until it is used.
 THREAD_STACK_BYTES = 256 * 2**20
-WARM_UP_TOKENS = 4
 
 
 def run_worker(settings: WorkerSettings) -> int:
@@ -48,12 +47,12 @@ def run_worker(settings: WorkerSettings) -> int:
 
     reports: Sender[Report] = Sender(report_address(settings.socket_dir))
     try:
-        engine = load_engine(settings.engine)
+        engine = load_engine(replace(settings.engine, worker=settings.worker))
         if settings.engine.weight_sync_timeout and not engine.capabilities.trainable:
             raise StartError("--enable-rl needs a model that generates text, on a built-in engine")
         _try_templates(engine, settings.engine.chat_templates)
         loop = EngineLoop(engine)
-        _warm_up(engine, loop)
+        warm_up(engine, loop)
     except Exception as error:
         reports.send(StartFailed(settings.worker, _explain(error, settings.engine.model)))
         reports.close(linger_ms=2000)
@@ -99,24 +98,6 @@ def _sync(engine: TrainableEngine, sync: Sync) -> str | None:
     if isinstance(sync.order, ResetCache):
         return None if engine.reset_cache() else "running requests hold part of the cache"
     return next(filter(None, engine.tell_ranks(sync.order)), None)
-
-
-def _warm_up(engine: Engine, loop: EngineLoop) -> None:
-    """An engine that fails on everything must fail here, or requests would get the blame.
-
-    This also shows the loop how quick a step can be.
-    """
-    tokens = min(WARM_UP_TOKENS, engine.capabilities.max_model_len - 1)
-    sampling = Sampling(max_tokens=tokens, ignore_eos=True)
-    if engine.capabilities.pooler:
-        task: Any = "embed" if "embed" in engine.capabilities.tasks else "classify"
-        sampling = Sampling(pooling=Pooling(task))
-    plan = engine.prepare(TextPrompt("a") if sampling.pooling else TokenPrompt([0]), sampling)
-    loop.obey(stage(engine, Run(job=0, attempt=1, plan=plan, rank=Rank.BULK)))
-    while not loop.idle:
-        for output in loop.step():
-            if output.failure:
-                raise StartError(f"the engine cannot run the model: {output.failure.message}")
 
 
 def _try_templates(engine: Engine, templates: list[str]) -> None:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class Grammar(Struct, frozen=True, omit_defaults=True):
-    kind: Literal["json", "regex", "choice", "grammar", "structural_tag"]
+    kind: Literal["json", "regex", "choice", "grammar", "structural_tag", "llguidance"]
     source: str  # JSON text, but for a regex or a grammar
     field: str  # where the request gave it, for error messages
     lenient: bool = False  # schema keywords that cannot be enforced are passed over

@@ -32,6 +32,7 @@ class EngineSettings(Struct, frozen=True):
     adapters: dict[str, str] = {}  # name: folder or hub name
     chat_templates: list[str] = []  # the operator's, to be tried before the worker says hello
     weight_sync_timeout: float | None = None  # set if a trainer may replace the weights
+    worker: int = 0  # no two workers of a model share it, so it can set their random draws apart
 
 
 class WorkerSettings(Struct, frozen=True):

@@ -1,22 +1,35 @@
 import contextlib
 import os
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from tests.support.namespaces import run_in_namespace
 from tests.support.remote import Spread
-from tests.support.server import CPU_VLLM, ECHO, Server
+from tests.support.server import CPU_VLLM, ECHO, VLLM_V2, Server
 from tests.support.smollm import MODEL, SLOTS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 settings.load_profile("seeded")
 
+collect_ignore = ["dry_vllm"]  # test_dry_vllm.py runs these where vLLM is installed
+
 
 def leave_out(reason):
     """CI must never pass with tests left out for want of a program."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share an engine go to one of pytest's processes, so that it starts only once."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            shared = [name for name in ("server", "scripted") if name in item.fixturenames]
+            engine = item.callspec.params.get("engine", "") if hasattr(item, "callspec") else ""
+            item.add_marker(pytest.mark.xdist_group(f"{[*shared, item.nodeid.partition(":")[0]][0]}:{engine}"))
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +47,22 @@ def pytest_pyfunc_call(pyfuncitem):
 def cpu_vllm():
     if not (CPU_VLLM / "bin" / "headrace").exists():
         leave_out("vLLM's CPU build is missing: run tests/vllm_cpu/install")
+
+
+@pytest.fixture(scope="session")
+def vllm_v2():
+    if not (VLLM_V2 / "bin" / "headrace").exists():
+        leave_out("the official vLLM is missing: run tests/vllm_cpu/install-v2")
+    return VLLM_V2
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The tiny model's `folder`, and the `model` as transformers runs it."""
+    from tests.support.tiny_model import write_tiny_model
+
+    folder = tmp_path_factory.mktemp("tiny")
+    return SimpleNamespace(folder=str(folder), model=write_tiny_model(folder))
 
 
 @pytest.fixture(scope="session", params=["portable", "vllm"])

@@ -3,8 +3,10 @@
 import importlib.util
 import logging
 import pkgutil
+import sys
 from collections.abc import Callable
 
+from engine_worker.devices import has_nvidia_gpu
 from engine_worker.engines.protocol import Engine
 from shared.errors import StartError
 from shared.settings import EngineSettings
@@ -16,6 +18,12 @@ BUILT_IN = {
     "portable": "engine_worker.engines.portable.load:load",
 }
 
+_NOT_INSTALLED = "vLLM is not installed (it comes with the `vllm` extra)"
+_HOW = (
+    "To get it, run `uv run --extra vllm headrace serve` in Headrace's checkout, or "
+    "`pip install '/path/to/checkout[vllm]'`"
+)
+
 
 def load_engine(settings: EngineSettings) -> Engine:
     name = settings.engine
@@ -25,6 +33,8 @@ def load_engine(settings: EngineSettings) -> Engine:
         log.info(
             "Using the %s engine, as %s", name, obstacle or "vLLM has a device that it can use"
         )
+        if obstacle == _NOT_INSTALLED and sys.platform == "linux" and has_nvidia_gpu():
+            log.warning("This machine has an NVIDIA GPU, on which vLLM is much faster. %s", _HOW)
     elif name == "vllm" and (obstacle := _obstacle_to_vllm()):
         raise StartError(f"--engine vllm cannot be used, as {obstacle}")
     try:
@@ -43,7 +53,7 @@ def load_engine(settings: EngineSettings) -> Engine:
 
 def _obstacle_to_vllm() -> str | None:
     if importlib.util.find_spec("vllm") is None:
-        return "vLLM is not installed (it comes with the `vllm` extra)"
+        return _NOT_INSTALLED
     try:
         from engine_worker.engines.vllm.device import has_device
 

@@ -13,8 +13,12 @@ _HEAD = re.compile(
 )
 
 
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
 def new_call(index: int, name: str, arguments: str = "") -> CallDelta:
-    return CallDelta(index, arguments, f"call_{secrets.token_hex(12)}", name)
+    return CallDelta(index, arguments, new_call_id(), name)
 
 
 class CallReader:

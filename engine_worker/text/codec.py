@@ -40,6 +40,10 @@ class Codec:
         self._tokenizer = tokenizer
         vocabulary: dict[str, int] = tokenizer.get_vocab()
         self._names = {token: name for name, token in vocabulary.items()}
+        # Tokens that are part of a character can share a name, and then only one is listed.
+        for token in set(range(len(tokenizer))) - self._names.keys():
+            if name := tokenizer.convert_ids_to_tokens([token])[0]:
+                self._names[token] = REPLACEMENT if isinstance(name, bytes) else name
         self.longest_token = max(map(len, vocabulary))  # in characters
         added = getattr(tokenizer, "added_tokens_decoder", {})
         self.special_ids = frozenset(

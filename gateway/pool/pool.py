@@ -31,7 +31,9 @@ NO_ENGINE = Failure(ErrorCode.ENGINE_LOST, "The engine stopped, and cannot be st
 
 
 class Pool:
-    def __init__(self, settings: PoolSettings, employer: Employer, model: str | None) -> None:
+    def __init__(
+        self, settings: PoolSettings, employer: Employer, model: str | None, first_worker: int = 0
+    ) -> None:
         """`model` is its name in the log, where there are several."""
         self.supervisors: list[Supervisor] = []
         self.guests: list[Guest] = []
@@ -41,7 +43,7 @@ class Pool:
         self._employer = employer
         self._model = model
         self._workers: dict[int, Worker] = {}
-        self._worker_ids = itertools.count()
+        self._worker_ids = itertools.count(first_worker)
         self._failed: set[Supervisor] = set()
         self._on_down: Callable[[], object] = bool
         self._trouble: asyncio.Queue[str] = asyncio.Queue()

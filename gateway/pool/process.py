@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Self
 
@@ -59,7 +60,7 @@ class WorkerProcess:
                 stdin=worker_end,
                 stdout=sink,
                 stderr=sink,
-                env=os.environ | environment,
+                env=os.environ | environment | {"PATH": _path_with_own_programs()},
                 start_new_session=True,  # its own process group, which Ctrl-C does not reach
             )
             pid = process.pid
@@ -120,6 +121,11 @@ class WorkerProcess:
         self._settings_file.unlink(missing_ok=True)
         if self._output:
             await asyncio.to_thread(self._output.thread.join, LAST_LINES_SECONDS)
+
+
+def _path_with_own_programs() -> str:
+    """vLLM looks for `ninja` there, and a service manager activates no virtual environment."""
+    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -102,7 +102,7 @@ class Agent:
         if self._pool is None or self._pool.settings != wanted:
             log.info("Loading %s%s", own.model, ", with new settings" if self._pool else "")
             self._uplink = Uplink(self._link.send)
-            self._pool = Pool(wanted, self._uplink, None)
+            self._pool = Pool(wanted, self._uplink, None, welcome.first_worker)
             self._uplink.supervisors = self._pool.supervisors
             task = asyncio.create_task(self._run_pool(self._pool, self._pool_tasks))
             task.add_done_callback(self._on_task_done)

@@ -31,6 +31,8 @@ from shared.wire import Prepared, Step
 
 Send = Callable[[Downward], bool]  # false if the connection has ended
 
+WORKER_IDS_PER_HOST = 100_000
+
 _OF_THE_MODEL = ("vocab_size", "eos_token_ids")
 # A job that one replica has accepted must be able to go on in any other.
 _OF_THE_ENGINE = ("engine", "max_model_len", "max_logprobs", "tasks", "options", "pooler")
@@ -66,7 +68,8 @@ class Host:
         self._silent_seconds = 0.0
         self._charges: Charges = []
         log.info("Welcoming %s", self.name)
-        send(Welcome(pool.settings.engine, pool.settings.stall_timeout))
+        first_worker = (pool.new_worker_id() + 1) * WORKER_IDS_PER_HOST
+        send(Welcome(pool.settings.engine, pool.settings.stall_timeout, first_worker))
         pool.guests.append(self)
         pool.review()
 

@@ -73,6 +73,7 @@ Upward = Knock | Offer | Withdrawal | Roster | Restarted | GivingUp | Probe | St
 class Welcome(Struct, array_like=True, tag=True):
     engine: EngineSettings
     stall_timeout: float
+    first_worker: int = 0  # the id of its first engine, far from those of any other machine
 
 
 class Refused(Struct, array_like=True, tag=True):

@@ -3,34 +3,17 @@
 import base64
 import contextlib
 import http.server
-import io
 import threading
 import time
 
-import PIL.Image
 import pytest
 from transformers import AutoTokenizer
 
 from gateway.api.images import MAX_IMAGE_BYTES, MAX_IMAGES
 from tests.support.asking import CHAT, ask, ask_whole, refusal
 from tests.support.interrupting import ask_through
+from tests.support.pictures import VISION_MODEL, data_url, png, showing
 from tests.support.server import Server
-
-VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def png(colour, size=(64, 64), mode="RGB"):
-    PIL.Image.new(mode, size, colour).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
-
-
-def data_url(data):
-    return "data:image/png;base64," + base64.b64encode(data).decode()
-
-
-def showing(*urls, question="What color is this image?"):
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]}
 
 
 class Pictures(http.server.BaseHTTPRequestHandler):

@@ -18,7 +18,6 @@ from engine_worker.engines.protocol import Memory, Sampled
 from engine_worker.parsing.hermes import HermesCalls
 from engine_worker.parsing.think import ThinkParser
 from engine_worker.planning import Planner
-from engine_worker.worker import WARM_UP_TOKENS
 from shared.capabilities import Capabilities
 from shared.sampling import OPTIONS
 
@@ -92,7 +91,6 @@ class EchoEngine:
         self._planner = Planner(self.capabilities, self.codec, settings.prompts, _last_message)
         self.answers = {}
         self._late = []
-        self._steps = itertools.count()
 
     def tokenize(self, prompt):
         return self._planner.tokenize(prompt)
@@ -137,7 +135,8 @@ class EchoEngine:
     def step(self, ration):
         if self._flags.cannot_step:
             raise RuntimeError("on purpose")
-        time.sleep(self._flags.step_seconds if next(self._steps) >= WARM_UP_TOKENS else 0)
+        is_warm_up = not any(any(prompt) for prompt, _ in self.answers.values())
+        time.sleep(0 if is_warm_up else self._flags.step_seconds)
         sampled, self._late = self._late, []
         for key, (prompt, tokens) in self.answers.items():
             _IN_STEP.get(prompt, bool)()

@@ -22,7 +22,8 @@ def run_in_namespace(test):
     probe = [*_UNSHARE, "ip", "link", "add", "type", "veth"]
     if subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("this kernel allows no network namespaces")
-    command = [*_UNSHARE, sys.executable, "-m", "pytest", "-p", "no:cacheprovider", test.nodeid]
+    name = test.nodeid.partition("@")[0]  # pytest-xdist adds its group
+    command = [*_UNSHARE, sys.executable, "-m", "pytest", "-n0", "-p", "no:cacheprovider", name]
     environment = os.environ | {_INSIDE: "1", "PYTEST_ADDOPTS": ""}
     with tempfile.TemporaryDirectory() as folder:  # or it would tidy up after other runs
         command.append(f"--basetemp={folder}")

@@ -10,6 +10,7 @@ from engine_worker.engines.choose import BUILT_IN
 from shared.rank import Rank
 
 SEAMED = {"cache_salt": "seamed"}
+SEAMED_VLLM = f"{__name__}:vllm_engine"
 
 
 def portable_engine(settings):

@@ -19,6 +19,9 @@ from bench.servers import CPU_ENVIRONMENT, STAY_LOCAL
 
 ROOT = Path(__file__).parents[2]
 CPU_VLLM = ROOT / ".venv-vllm"
+# The official vLLM, with the model runner of a GPU. Another version's folder can be named.
+VLLM_V2 = Path(os.environ.get("HEADRACE_TEST_VLLM_V2", ROOT / ".venv-vllm-v2"))
+VLLM_ENVIRONMENT = CPU_ENVIRONMENT | STAY_LOCAL | {"VLLM_CPU_KVCACHE_SPACE": "1"}
 ECHO = "tests.support.echo_engine:EchoEngine"
 
 
@@ -40,13 +43,13 @@ def is_gone(process):
 class Command:
     """A `headrace` process, with its output in a file."""
 
-    def __init__(self, *arguments, engine=None, cwd=None, env=None, command=None):
+    def __init__(self, *arguments, engine=None, cwd=None, env=None, command=None, vllm=CPU_VLLM):
         bin_dir = Path(sys.executable).parent
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **(env or {})}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it doubles the time of each start
         if "vllm" in (engine or "").lower():
-            bin_dir = CPU_VLLM / "bin"
-            environment |= CPU_ENVIRONMENT | STAY_LOCAL
+            bin_dir = vllm / "bin"
+            environment |= VLLM_ENVIRONMENT | ({"TRITON_INTERPRET": "1"} if vllm == VLLM_V2 else {})
             arguments += ("--enforce-eager",)
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")

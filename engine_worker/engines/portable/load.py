@@ -1,5 +1,6 @@
 """Finds out what kind of model it is, and loads the portable engine for that kind."""
 
+import logging
 import os
 
 import torch
@@ -9,7 +10,10 @@ from engine_worker.engines.portable.options import parse_options
 from engine_worker.engines.portable.poolers import pooling_model
 from engine_worker.engines.portable.pooling import PoolingEngine
 from engine_worker.engines.protocol import Engine
+from shared.errors import StartError
 from shared.settings import EngineSettings
+
+log = logging.getLogger("headrace.worker")
 
 
 def load(settings: EngineSettings) -> Engine:
@@ -18,6 +22,13 @@ def load(settings: EngineSettings) -> Engine:
         # Compute threads wait for each other, so one that shares a core with the front would
         # slow them all many times over.
         torch.set_num_threads(max(1, torch.get_num_threads() - 1))
-    if model := pooling_model(settings.model, options):
-        return PoolingEngine(settings, options, model)
-    return PortableEngine(settings, options)
+    log.info("The portable engine runs on %s", options.device)
+    try:
+        if model := pooling_model(settings.model, options):
+            return PoolingEngine(settings, options, model)
+        return PortableEngine(settings, options)
+    except torch.OutOfMemoryError as error:
+        raise StartError(
+            f"{settings.model!r} does not fit in the free memory of {options.device}. To run it "
+            "on the CPU, pass --device cpu"
+        ) from error

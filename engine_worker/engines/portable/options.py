@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from engine_worker.devices import best_device
 from engine_worker.engines.flags import parse_flags
 from shared.errors import StartError
 from shared.settings import EngineSettings, read_size
@@ -20,7 +21,7 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
     _refuse_what_needs_vllm(settings)
     parser = argparse.ArgumentParser(add_help=False)
     parser.add_argument("--dtype", choices=["auto", *_DTYPES], default="auto")
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--device", default="auto")
     parser.add_argument("--max-model-len", type=length)
     parser.add_argument("--max-num-seqs", type=positive, default=32)
     parser.add_argument("--max-num-batched-tokens", type=positive, default=512)
@@ -28,7 +29,10 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
     parser.add_argument("--max-logprobs", type=positive, default=20)
     parser.add_argument("--revision")
     parser.add_argument("--trust-remote-code", action=argparse.BooleanOptionalAction, default=False)
-    return parse_flags("portable", parser, settings.flags)
+    options = parse_flags("portable", parser, settings.flags)
+    if options.device == "auto":
+        options.device = best_device()
+    return options
 
 
 def check_length(wanted: int | None, trained: int) -> None:

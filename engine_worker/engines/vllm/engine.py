@@ -10,12 +10,14 @@ from vllm.lora.request import LoRARequest
 
 from engine_worker.adapters.cache import adapter_folder
 from engine_worker.engines.protocol import Memory, Ration, Sampled
-from engine_worker.engines.vllm.core import Core, named
-from engine_worker.engines.vllm.media import MediaError
-from engine_worker.engines.vllm.params import ParamsMaker
-from engine_worker.engines.vllm.parsers import Parsers
-from engine_worker.engines.vllm.pooling import describe_pooler, pooling_params, usable_length
-from engine_worker.engines.vllm.renderer import Renderer
+from engine_worker.engines.vllm.compat.core import Core
+from engine_worker.engines.vllm.compat.grammars import Grammars
+from engine_worker.engines.vllm.compat.media import MediaError
+from engine_worker.engines.vllm.compat.mistral import MistralCodec, is_mistral
+from engine_worker.engines.vllm.compat.parsers import Parsers
+from engine_worker.engines.vllm.compat.pooling import describe_pooler, pooling_params, usable_length
+from engine_worker.engines.vllm.compat.renderer import Renderer
+from engine_worker.engines.vllm.params import sampling_params
 from engine_worker.generation_config import eos_token_ids
 from engine_worker.hub import hub_commit
 from engine_worker.parsing.parser import Parser
@@ -45,7 +47,11 @@ class VllmEngine:
         vocab_size = model.get_vocab_size()
         eos_ids = eos_token_ids(model.try_get_generation_config(), core.renderer.get_eos_token_id())
         generates = "generate" in core.tasks
-        self.codec = codec_for(tokenizer, vocab_size, eos_ids, generates)
+        self.codec = (
+            MistralCodec(tokenizer)
+            if is_mistral(tokenizer)
+            else codec_for(tokenizer, vocab_size, eos_ids, generates)
+        )
         tasks, pooler, context = {"completion"}, None, model.max_model_len
         if not generates:
             tasks, pooler = describe_pooler(model, core.tasks)
@@ -53,8 +59,8 @@ class VllmEngine:
             if (model.encoder_config or {}).get("do_lower_case"):
                 self.codec.fold_case()
         self._renderer = Renderer(core.renderer, settings.prompts.content_format)
-        self._parsers = Parsers(settings.parsers, tokenizer, core.config)
-        self._params = ParamsMaker(core.config.structured_outputs_config.backend, self.codec)
+        self._grammars = Grammars(core, self.codec, eos_ids)
+        self._parsers = Parsers(settings.parsers, tokenizer, core.config, self._grammars.can_nest)
         self._adapters = _load_adapters(core, settings.adapters)
         self.capabilities = Capabilities(
             engine="vllm",
@@ -75,7 +81,7 @@ class VllmEngine:
         )
         # The last plan to be prepared, with the request that was made to check it. Its start
         # usually comes next. Holding the plan keeps its id its own.
-        self._checked: dict[int, tuple[Plan, tuple[Any, list[int]]]] = {}
+        self._checked: dict[int, tuple[Plan, Any]] = {}
         planner = self.capabilities, self.codec, settings.prompts, self._renderer.render
         self._planner = (
             Planner(*planner)
@@ -106,8 +112,7 @@ class VllmEngine:
             field = "tools"
             plan = self._parsers.adjust(plan)
             field = plan.sampling.grammar.field if plan.sampling.grammar else None
-            self._params.check_grammar(plan.sampling.grammar)
-            self._checked = {id(plan): (plan, self.stage(0, plan, []))}
+            self._checked = {id(plan): (plan, self._check(plan, [], []))}
         except _REFUSALS as error:
             raise _blamed_on(field, error) from error
         return plan
@@ -115,29 +120,16 @@ class VllmEngine:
     def parser(self, plan: Plan) -> Parser | None:
         return self._parsers.parser(plan)
 
-    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> tuple[Any, list[int]]:
+    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Any:
         if not delivered_ids and (checked := self._checked.pop(id(plan), None)):
-            _, (request, answered) = checked
-            return named(request, key), answered
+            return self._core.stage(key, checked[1], [])
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
         answered = delivered_ids if _has_state(plan.sampling) else []
         in_prompt = [] if answered else delivered_ids
-        if plan.sampling.pooling:
-            params = pooling_params(plan)
-        else:
-            params = self._params.make(plan, len(in_prompt), answered)
-        request = self._core.make_request(
-            key,
-            self._renderer.engine_input(plan, in_prompt),
-            params,
-            self._adapters[plan.sampling.adapter] if plan.sampling.adapter else None,
-        )
-        if plan.sampling.grammar:
-            self._parsers.say_where_grammar_starts(plan, request)
-        return request, answered
+        return self._core.stage(key, self._check(plan, in_prompt, answered), answered)
 
-    def add(self, staged: tuple[Any, list[int]], rank: Rank) -> None:
-        self._core.add(*staged, rank)
+    def add(self, staged: Any, rank: Rank) -> None:
+        self._core.add(staged, rank)
 
     def abort(self, keys: list[int]) -> None:
         self._core.abort(keys)
@@ -157,6 +149,23 @@ class VllmEngine:
     def reset_cache(self) -> bool:
         return self._core.reset_cache()
 
+    def _check(self, plan: Plan, in_prompt: list[int], answered: list[int]) -> Any:
+        """Runs all of vLLM's own checks, and changes nothing in the engine."""
+        sampling = plan.sampling
+        checked = self._core.input_processor.process_inputs(
+            "unnamed",
+            self._renderer.engine_input(plan, in_prompt),
+            pooling_params(plan)
+            if sampling.pooling
+            else sampling_params(plan, len(in_prompt), answered),
+            supported_tasks=self._core.tasks,
+            lora_request=self._adapters[sampling.adapter] if sampling.adapter else None,
+        )
+        if sampling.grammar:
+            self._grammars.attach(sampling.grammar, checked)
+            self._parsers.say_where_grammar_starts(plan, checked)
+        return checked
+
     def _media(self, prompt: Prompt) -> Media | None:
         images, audio = getattr(prompt, "images", []), getattr(prompt, "audio", None)
         return Media(images, self._planner.tokenize(prompt), audio) if images or audio else None
@@ -171,6 +180,7 @@ def _trainable(core: Core) -> Trainable:
             "on vLLM, --enable-rl takes no model that is quantized, or has experts, latent "
             "attention or recurrent layers"
         )
+    core.call_ranks("check_weights")
     tensors = tensors_of_saved(model.model, model.revision, model.trust_remote_code)
     return Trainable("gloo" if core.is_on_cpu else "nccl", core.call_ranks("gpu_uuid"), tensors)
 

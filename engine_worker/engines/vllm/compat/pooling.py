@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm import PoolingParams
 
+from engine_worker.engines.vllm.compat.checks import VERSION
 from shared.capabilities import Pooler
 from shared.errors import StartError
 from shared.wire import Plan
@@ -39,8 +40,10 @@ def usable_length(model: Any, tokenizer: Any) -> int:
 def pooling_params(plan: Plan) -> PoolingParams:
     pooling = plan.sampling.pooling
     assert pooling
+    # From 0.33 the second token type has an end as well as a start.
+    types = (plan.pair_start, len(plan.prompt_ids)) if VERSION >= (0, 33) else plan.pair_start
     return PoolingParams(
         task=pooling.task,
         use_activation=False if pooling.task == "embed" else pooling.use_activation,
-        extra_kwargs={"compressed_token_type_ids": plan.pair_start} if plan.pair_start else None,
+        extra_kwargs={"compressed_token_type_ids": types} if plan.pair_start else None,
     )

@@ -2,17 +2,25 @@
 
 import contextlib
 import functools
+import json
 import threading
 import time
 from typing import Any
 
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.renderers import ChatParams
 
 from engine_worker.conversation import plain_message, template_variables
-from engine_worker.engines.vllm.media import MediaError, decode_media, open_image
-from engine_worker.engines.vllm.text_chats import TextChats, has_plain_templates, is_only_text
+from engine_worker.engines.vllm.compat import harmony, mistral
+from engine_worker.engines.vllm.compat.checks import require
+from engine_worker.engines.vllm.compat.media import MediaError, decode_media, open_image
+from engine_worker.engines.vllm.compat.text_chats import (
+    TextChats,
+    has_plain_templates,
+    is_only_text,
+)
 from shared.prompts import ChatPrompt, Image, Message
 from shared.wire import Media, Plan
 
@@ -21,7 +29,10 @@ TEMPLATES_KEPT = 16
 
 class Renderer:
     def __init__(self, renderer: Any, content_format: str) -> None:
+        require(renderer, "mm_processor", "render_messages", "process_for_engine")
         self._renderer = renderer
+        self._is_harmony = harmony.is_harmony(renderer.model_config)
+        self._is_mistral = mistral.is_mistral(renderer.get_tokenizer())
         self._content_format = content_format
         self._media_lock = threading.Lock()  # vLLM's processor and its cache are for one thread
         self._has_plain_templates = has_plain_templates(renderer)
@@ -38,23 +49,36 @@ class Renderer:
         return True
 
     def media_kinds(self) -> set[str]:
-        model = self._renderer.model_config
-        if not model.is_multimodal_model:
+        """The operator can turn off each kind that a model has, or all of them."""
+        if (processor := self._renderer.mm_processor) is None:
             return set()
-        known = self._renderer.get_mm_processor().info.supported_mm_limits
-        takes_audio = "audio" in known and model.multimodal_config.enable_mm_embeds
-        return ({"images"} if "image" in known else set()) | ({"audio"} if takes_audio else set())
+        options = self._renderer.model_config.multimodal_config
+        takes = {
+            "images": processor.info.allowed_mm_limits.get("image"),
+            "audio": "audio" in processor.info.supported_mm_limits and options.enable_mm_embeds,
+        }
+        return {kind for kind in takes if takes[kind]}
 
     def render(self, chat: ChatPrompt) -> str | list[int]:
         """Each image leaves only a marker."""
-        messages = [plain_message(message, _image_part) for message in chat.messages]
+        messages = list(map(self._message, chat.messages))
+        if self._is_harmony and not chat.template:
+            return harmony.render(chat, messages, _tools(chat))
         if self._has_plain_templates and is_only_text(chat):
             with contextlib.suppress(Exception):  # vLLM's own way then words the refusal
                 return self._text_chats(chat.template).render(messages, chat.add_generation_prompt)
+        variables = template_variables(chat)
+        if tools := _tools(chat):
+            variables["tools"] = [tool.model_dump() for tool in tools]
+        if self._is_mistral:
+            mistral.check(chat)
+            mistral.shorten_call_ids(messages)
+            variables["tokenize"] = True  # its control tokens cannot be spelled
         params = ChatParams(
             chat_template=chat.template,
             chat_template_content_format=self._content_format,
-            chat_template_kwargs=template_variables(chat),
+            chat_template_kwargs=variables,
+            tool_choice=_tool_choice(chat),
         )
         _, prompt = self._renderer.render_messages(messages, params)
         rendered: str | list[int] = prompt.get("prompt_token_ids") or prompt["prompt"]
@@ -74,6 +98,21 @@ class Renderer:
             prompt["cache_salt"] = plan.sampling.cache_salt
         return prompt
 
+    def _message(self, message: Message) -> dict[str, Any]:
+        """As vLLM's server would have it, since some renderers read it with no conversion."""
+        plain = plain_message(message, _image_part)
+        match message.content:
+            case [""] if message.tool_calls:
+                plain["content"] = None
+            case [str(text)]:
+                plain["content"] = text
+        for call, past in zip(plain.get("tool_calls", ()), message.tool_calls, strict=True):
+            arguments = past.arguments if call["function"]["arguments"] else "{}"
+            # A template may print these whole, so their keys are in vLLM's order.
+            call["function"] = {"arguments": arguments, "name": past.name}
+            call["type"] = call.pop("type")
+        return plain
+
     def _process(self, media: Media) -> Any:
         with self._media_lock:
             data = decode_media(media, self._renderer.model_config.dtype)
@@ -84,6 +123,19 @@ class Renderer:
                 return self._renderer.process_for_engine(prompt, time.time(), skip_mm_cache=True)
             except (RuntimeError, AssertionError) as error:  # how vLLM tells of a missing marker
                 raise MediaError(f"media that the prompt has no place for: {error}") from error
+
+
+def _tools(chat: ChatPrompt) -> list[Any] | None:
+    if chat.tools is None:
+        return None
+    return [ChatCompletionToolsParam(**tool) for tool in json.loads(chat.tools.definitions)]
+
+
+def _tool_choice(chat: ChatPrompt) -> str | None:
+    """A forced call is made by the worker's own grammar, so the prompt only shows the tools."""
+    if chat.tools is None:
+        return None
+    return "none" if chat.tools.mode == "none" else "auto"
 
 
 def _image_part(image: Image) -> dict[str, Any]:

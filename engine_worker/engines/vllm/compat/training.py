@@ -7,7 +7,8 @@ import torch
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 
-from engine_worker.engines.vllm.nccl import NcclLink
+from engine_worker.engines.vllm.compat.checks import refuse
+from engine_worker.engines.vllm.compat.nccl import NcclLink
 from engine_worker.weight_sync.link import GlooLink
 from engine_worker.weight_sync.trainee import Trainee
 from shared.weight_sync import RankOrder
@@ -23,6 +24,14 @@ class WorkerExtension:
             return ""
         properties = torch.get_device_module(self.device).get_device_properties(self.device)
         return str(getattr(properties, "uuid", ""))
+
+    def check_weights(self: Any) -> None:
+        """A weight that was packed and thrown away would take its updates in silence."""
+        layers = [layer for layer in self.get_model().modules() if isinstance(layer, LinearBase)]
+        if not all(layer.weight.numel() for layer in layers):
+            refuse("`LinearBase._cpu_skip_gemm_dispatch`")
+        if current_platform.is_cpu() and not all(hasattr(layer, "cpu_linear") for layer in layers):
+            refuse("`LinearBase.cpu_linear`")
 
     def obey_trainer(self, order: RankOrder) -> str | None:
         return self._trainee.obey(order)

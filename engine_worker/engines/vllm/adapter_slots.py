@@ -1,0 +1,44 @@
+"""Keeps a request out of the engine until its adapter has one of the --max-loras slots.
+
+vLLM would count such a request as ready and pass over it, so bulk work with the other adapters
+could keep an interactive request waiting for ever. And before 0.33 it counts only the adapters of
+the step in hand, so it would take in one too many while bulk work is paused. This does no I/O.
+"""
+
+from typing import Generic, TypeVar
+
+from shared.rank import Rank
+
+T = TypeVar("T")
+
+
+class AdapterSlots(Generic[T]):
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._admitted: dict[int, int] = {}  # the adapter, by key
+        self._waiting: dict[int, tuple[int, Rank, T]] = {}
+
+    def add(self, key: int, adapter: int, rank: Rank, request: T) -> None:
+        self._waiting[key] = adapter, rank, request
+
+    def remove(self, keys: list[int]) -> None:
+        for key in keys:
+            self._admitted.pop(key, None)
+            self._waiting.pop(key, None)
+
+    def admit(self) -> list[T]:
+        """While an interactive request waits, no bulk one joins, so that a slot comes free."""
+        if not self._waiting:
+            return []
+        loaded, admitted, is_draining = set(self._admitted.values()), [], False
+        for key, (adapter, rank, request) in sorted(self._waiting.items(), key=lambda w: w[1][1]):
+            if rank.is_bulk and is_draining:
+                break
+            if adapter in loaded or len(loaded) < self._slots:
+                loaded.add(adapter)
+                self._admitted[key] = adapter
+                del self._waiting[key]
+                admitted.append(request)
+            elif not rank.is_bulk:
+                is_draining = True
+        return admitted

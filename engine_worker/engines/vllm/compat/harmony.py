@@ -1,0 +1,94 @@
+"""Harmony, the chat format of gpt-oss: its prompts, its answers, and grammars inside them."""
+
+import json
+from typing import Any
+
+from vllm.entrypoints.openai.parser import harmony_utils
+
+from engine_worker.grammars import nested
+from engine_worker.parsing.parser import Parsed, Parser
+from engine_worker.text.stops import StopMatcher
+from shared.errors import unsupported
+from shared.prompts import ChatPrompt
+from shared.sampling import Grammar, Sampling
+
+TOOL_PARSER = "openai"
+
+# The model may reason first. What the client asked for is the content of the final message.
+_ANSWER = r"""
+start: analysis? <|channel|> "final" (" " <|constrain|>? "json")? <|message|> @inner
+analysis: <|channel|> "analysis" <|message|> /(.|\n)*/ <|end|> <|start|> "assistant"
+"""
+
+
+def is_harmony(model_config: Any) -> bool:
+    return bool(model_config.hf_config.model_type == "gpt_oss")
+
+
+def render(chat: ChatPrompt, messages: list[dict[str, Any]], tools: list[Any] | None) -> list[int]:
+    if chat.continue_final_message:
+        field = "continue_final_message"
+        raise unsupported(field, f"`{field}` is not supported in this model's format, Harmony.")
+    instructions, messages = harmony_utils.extract_instructions_from_messages(messages)
+    effort = json.loads(chat.template_kwargs).get("reasoning_effort")
+    if effort is not None and effort not in list(harmony_utils.REASONING_EFFORT):
+        field = "reasoning_effort"
+        raise unsupported(field, f"For this model, `{field}` is low, medium or high.")
+    preamble = harmony_utils.build_harmony_preamble(
+        instructions=instructions,
+        tools=tools,
+        reasoning_effort=effort,
+        with_custom_tools=tools is not None,
+    )
+    conversation = [*preamble, *harmony_utils.parse_chat_inputs_to_harmony_messages(messages)]
+    ids: list[int] = harmony_utils.render_for_completion(conversation)
+    return ids if chat.add_generation_prompt else ids[: -len(_encode("<|start|>assistant"))]
+
+
+def in_final_message(grammar: Grammar) -> Grammar:
+    return nested(grammar, _ANSWER)
+
+
+class HarmonyStream:
+    """Mends two things in vLLM's streaming parser, which reads tokens and not text.
+
+    It runs one message into the next, where the whole answer has a line break. And it never sees
+    that the worker has cut a stop string from the text.
+    """
+
+    def __init__(self, parser: Parser, sampling: Sampling) -> None:
+        self._parser = parser
+        self._min_tokens = sampling.min_tokens
+        self._stops = (
+            StopMatcher(sampling.stop, sampling.include_stop_str_in_output)
+            if sampling.stop
+            else None
+        )
+        [self._message_token] = _encode("<|message|>")
+        self._count = 0
+        self._field = ""  # the one that the current message has written to
+        self._written: set[str] = set()
+
+    def push(self, text: str, token: int, last: bool) -> Parsed:
+        parsed = self._parser.push(text, token, last)
+        self._count += 1
+        for field in ("reasoning", "content"):
+            if piece := getattr(parsed, field):
+                piece = (
+                    self._stops.push(piece, self._count > self._min_tokens)
+                    if self._stops
+                    else piece
+                )
+                separator = "\n" if field in self._written and field != self._field else ""
+                setattr(parsed, field, separator + piece)
+                self._written.add(field)
+                self._field = field
+        if last or token == self._message_token:
+            if self._stops and self._field:
+                setattr(parsed, self._field, getattr(parsed, self._field) + self._stops.flush())
+            self._field = ""
+        return parsed
+
+
+def _encode(text: str) -> list[int]:
+    return list(harmony_utils.get_encoding().encode(text, allowed_special="all"))

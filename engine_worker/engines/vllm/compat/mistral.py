@@ -1,0 +1,67 @@
+"""Mistral's own tokenizer, from `mistral_common`, which has no tokenizer.json form."""
+
+import re
+from typing import Any
+
+from vllm.tokenizers.mistral import MistralTokenizer
+
+from engine_worker.text.codec import Codec
+from shared.errors import unsupported
+from shared.prompts import ChatPrompt
+
+
+def is_mistral(tokenizer: Any) -> bool:
+    return isinstance(tokenizer, MistralTokenizer)
+
+
+def check(chat: ChatPrompt) -> None:
+    if chat.template:
+        raise unsupported(
+            "chat_template",
+            "Mistral's own tokenizer takes no `chat_template`. For one, start the server with "
+            "--tokenizer-mode hf.",
+        )
+
+
+def shorten_call_ids(messages: list[dict[str, Any]]) -> None:
+    """Its prompts take ids of nine characters, and clients send back longer ones."""
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            call["id"] = call["id"][-9:]
+        if "tool_call_id" in message:
+            message["tool_call_id"] = message["tool_call_id"][-9:]
+
+
+class MistralCodec(Codec):
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer)
+        self._inner = tokenizer.tokenizer
+        self._is_tekken = tokenizer.is_tekken
+        # vLLM leaves the markers of calls and reasoning in the text, and its parsers rely on that.
+        self._skipped = frozenset(
+            token
+            for token in self.special_ids
+            if not tokenizer.convert_ids_to_tokens([token], skip_special_tokens=True)
+        )
+        if self._is_tekken:
+            self.grammar_tokenizer = tokenizer.llg_tokenizer
+
+    def decode(self, ids: list[int]) -> str:
+        return self.spell([token for token in ids if token not in self._skipped])
+
+    def spell(self, ids: list[int]) -> str:
+        """Asked to keep special tokens, SentencePiece would give its pieces in place of text."""
+        known = [token for token in ids if token in self._names]
+        text = b"".join(map(self.piece, known)).decode(errors="replace")
+        has_dummy_space = known and not self._is_tekken and self._names[known[0]].startswith("▁")
+        return text[1:] if has_dummy_space else text
+
+    def piece(self, token: int) -> bytes:
+        name = self._names.get(token, "")
+        if not name or token in self.special_ids:
+            return name.encode()
+        if self._is_tekken:
+            return bytes(self._inner.id_to_byte_piece(token))
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return bytes.fromhex(byte[1])
+        return name.replace("▁", " ").encode()

@@ -1,0 +1,203 @@
+"""vLLM's tool and reasoning parsers.
+
+Every answer goes through the streaming parser and ends with the whole-answer one, so that
+streaming changes nothing in it.
+"""
+
+import functools
+import json
+from typing import Any
+
+from msgspec.structs import replace
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.parser import ParserManager
+from vllm.parser.engine.adapters import ParserEngineReasoningAdapter, ParserEngineToolAdapter
+from vllm.parser.engine.parser_engine_config import ParserState
+from vllm.tool_parsers import ToolParserManager
+
+from engine_worker.engines.vllm.compat import harmony
+from engine_worker.engines.vllm.compat.checks import require
+from engine_worker.engines.vllm.compat.grammars import structured_outputs
+from engine_worker.grammars import nested
+from engine_worker.parsing.parser import Parsed, Parser
+from engine_worker.parsing.reconcile import Reconciled
+from shared.errors import StartError, unsupported
+from shared.outputs import CallDelta
+from shared.sampling import Grammar
+from shared.settings import ParserSettings
+from shared.wire import Plan
+
+
+class Parsers:
+    def __init__(
+        self, settings: ParserSettings, tokenizer: Any, config: Any, can_nest_grammars: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._model_config = config.model_config
+        self._is_harmony = harmony.is_harmony(config.model_config)
+        self._can_nest_grammars = can_nest_grammars
+        tool_parser = settings.tool_call_parser or (
+            harmony.TOOL_PARSER if self._is_harmony else None
+        )
+        reasoning_parser = config.structured_outputs_config.reasoning_parser
+        self._parses_calls = tool_parser is not None
+        self._parses_reasoning = bool(reasoning_parser)
+        if settings.tool_parser_plugin:
+            ToolParserManager.import_tool_parser(settings.tool_parser_plugin)
+        try:
+            self._parser_class = ParserManager.get_parser(
+                tool_parser_name=tool_parser,
+                reasoning_parser_name=reasoning_parser,
+                enable_auto_tools=self._parses_calls,
+                model_name=self._model_config.model,
+                is_harmony=self._is_harmony,
+                tokenizer=tokenizer,
+            )
+        except TypeError as error:
+            raise StartError(str(error)) from error
+        if self._parser_class:
+            require(self._parser_class, "parse", "parse_delta", "set_prompt_token_ids")
+            self._markers = _call_markers(self._parser_class(tokenizer))
+
+    def adjust(self, plan: Plan) -> Plan:
+        """A parser may need special tokens kept, and may hold strict tools to a grammar."""
+        if plan.optional_tools and not self._parses_calls:
+            raise unsupported(
+                "tool_choice",
+                '`tool_choice` "auto", the default with `tools`, needs a server started with '
+                '--enable-auto-tool-choice and --tool-call-parser. "required" and a named tool '
+                "work without them.",
+            )
+        if not (request := self._request(plan)):
+            return plan
+        grammar = plan.sampling.grammar
+        if grammar and self._is_harmony:
+            grammar = self._in_final_message(grammar, plan)
+        elif grammar and self._can_nest_grammars and self._may_skip_reasoning(plan, request):
+            grammar = self._after_any_reasoning(grammar, self._new_parser(plan, request))
+        request = self._new_parser(plan, request).adjust_request(request)
+        if plan.optional_tools and not grammar:
+            grammar = _grammar(request.structured_outputs, "tools")
+        skips = request.skip_special_tokens
+        return replace(
+            plan, sampling=replace(plan.sampling, skip_special_tokens=skips, grammar=grammar)
+        )
+
+    def parser(self, plan: Plan) -> Parser | None:
+        if not (request := self._request(plan)):
+            return None
+        stream: Parser = _Stream(self._new_parser(plan, request), request, plan.prompt_ids)
+        if self._is_harmony:  # its two ways of parsing read the same tokens with the same code
+            return harmony.HarmonyStream(stream, plan.sampling)
+        parse_whole = functools.partial(self._parse_whole, plan, request)
+        names = {tool.function.name for tool in request.tools or ()}
+        return Reconciled(stream, parse_whole, names, self._markers)
+
+    def say_where_grammar_starts(self, plan: Plan, checked: Any) -> None:
+        """With a reasoning parser, the core applies a grammar only after the reasoning."""
+        checked.reasoning_ended = True
+        grammar, request = plan.sampling.grammar, self._request(plan)
+        if not (grammar and request and self._parses_reasoning):
+            return
+        if (grammar.field, grammar.kind) == ("tools", "grammar"):
+            return  # Mistral's parser writes a grammar of the whole answer
+        if grammar.kind == "structural_tag" or not self._may_skip_reasoning(plan, request):
+            parser = self._new_parser(plan, request)
+            checked.reasoning_ended = parser.is_reasoning_end(plan.prompt_ids)
+            checked.reasoning_parser_kwargs = {"chat_template_kwargs": request.chat_template_kwargs}
+
+    def _may_skip_reasoning(self, plan: Plan, request: Any) -> bool:
+        """The core would then wait for ever for the reasoning to end, and apply no grammar."""
+        parser = self._new_parser(plan, request)
+        if not self._parses_reasoning or parser.is_reasoning_end(plan.prompt_ids):
+            return False
+        [*_, token] = self._tokenizer.encode("a", add_special_tokens=False)
+        return bool(_Stream(parser, request, plan.prompt_ids).push("a", token, True).content)
+
+    def _after_any_reasoning(self, grammar: Grammar, parser: Any) -> Grammar:
+        """Where the markers are not tokens of their own, the model answers with no reasoning."""
+        vocabulary, reasoner = self._tokenizer.get_vocab(), parser.reasoning_parser
+        start, end = map(vocabulary.get, (reasoner.reasoning_start_str, reasoner.reasoning_end_str))
+        if start is None or end is None:
+            return grammar
+        return nested(grammar, f"start: (<[{start}]> /(.|\\n)*/ <[{end}]>)? @inner")
+
+    def _in_final_message(self, grammar: Grammar, plan: Plan) -> Grammar | None:
+        if self._can_nest_grammars:
+            return harmony.in_final_message(grammar)
+        request = ChatCompletionRequest(messages=[], structured_outputs=structured_outputs(grammar))
+        request = self._new_parser(plan, request).adjust_request(request)
+        return _grammar(request.structured_outputs, grammar.field)
+
+    def _parse_whole(self, plan: Plan, request: Any, text: str, tokens: list[int]) -> Parsed:
+        reasoning, content, calls = self._new_parser(plan, request).parse(
+            text, request, enable_auto_tools=self._parses_calls, model_output_token_ids=tokens
+        )
+        deltas = [CallDelta(n, c.arguments, c.id, c.name) for n, c in enumerate(calls or ())]
+        return Parsed(content or "", reasoning or "", deltas)
+
+    def _request(self, plan: Plan) -> Any:
+        """None where there is nothing to parse."""
+        # A forced call is the worker's own business, so the parser sees it as plain content.
+        tools = plan.optional_tools
+        if plan.parsing is None or not (self._parses_reasoning or tools):
+            return None
+        return ChatCompletionRequest(
+            messages=[],
+            tools=json.loads(tools.definitions) if tools else None,
+            tool_choice="auto" if tools else "none",
+            chat_template_kwargs=json.loads(plan.parsing.template_kwargs),
+            skip_special_tokens=plan.sampling.skip_special_tokens,
+        )
+
+    def _new_parser(self, plan: Plan, request: Any) -> Any:
+        parser = self._parser_class(
+            self._tokenizer,
+            request.tools,
+            chat_template_kwargs=request.chat_template_kwargs or {},
+            model_config=self._model_config,
+        )
+        parser.set_prompt_token_ids(plan.prompt_ids)
+        return parser
+
+
+class _Stream:
+    def __init__(self, parser: Any, request: Any, prompt_ids: list[int]) -> None:
+        self._parser = parser
+        self._request = request
+        self._prompt_ids = prompt_ids
+
+    def push(self, text: str, token: int, last: bool) -> Parsed:
+        delta = self._parser.parse_delta(
+            text, [token], self._request, prompt_token_ids=self._prompt_ids, finished=last
+        )
+        if delta is None:
+            return Parsed()
+        # The parser's own id is kept, as some templates take back no other kind.
+        calls = [
+            CallDelta(call.index, call.function.arguments or "", call.id, call.function.name)
+            for call in delta.tool_calls or ()
+            if call.function
+        ]
+        return Parsed(delta.content or "", delta.reasoning or "", calls)
+
+
+def _call_markers(parser: Any) -> set[str]:
+    """What begins a call for vLLM's state-machine parsers. The others lose no text to a marker."""
+    markers = set()
+    for part in (parser.reasoning_parser, parser.tool_parser):
+        if isinstance(part, ParserEngineReasoningAdapter | ParserEngineToolAdapter):
+            require(part, "_parser_engine")
+            machine = part._parser_engine.parser_engine_config
+            for (state, name), step in machine.transitions.items():
+                if state is ParserState.CONTENT and step.next_state.name.startswith("TOOL"):
+                    spelled = machine.terminals.get(name, ())
+                    markers.update([spelled] if isinstance(spelled, str) else spelled)
+    return markers
+
+
+def _grammar(params: Any, field: str) -> Grammar | None:
+    for kind in ("structural_tag", "json", "grammar", "regex"):
+        if params and (source := getattr(params, kind)):
+            return Grammar(kind, source if isinstance(source, str) else json.dumps(source), field)
+    return None

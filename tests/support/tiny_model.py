@@ -1,0 +1,58 @@
+"""A random two-layer model with a vocabulary of bytes, for tests in which the text does not matter.
+
+Its weights are large, so that every token of the context changes the answer, with no near ties.
+"""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+END = 256  # each id below it is that byte
+VOCABULARY = 320
+CONTEXT = 2048
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.2,
+    "eos_token_id": END,
+}
+_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer():
+    vocabulary = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|im_end|>", "<|im_start|>"])
+    backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_TEMPLATE
+    )
+
+
+def write_tiny_model(folder, kind="qwen3", **settings):
+    """Gives the model as transformers runs it."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return model
+
+
+def greedy(model, prompt_ids, count):
+    ids = model.generate(torch.tensor([prompt_ids]), max_new_tokens=count, do_sample=False)
+    return ids[0, len(prompt_ids) :].tolist()

@@ -1,0 +1,60 @@
+"""Two ranks, with n-gram speculation."""
+
+import json
+
+import pytest
+
+from tests.support.asking import ask_whole
+from tests.support.readings import reading
+from tests.support.seamed_engines import SEAMED, SEAMED_VLLM
+from tests.support.server import Server, is_gone, wait_for
+from tests.support.stateful import STATEFUL, A
+from tests.support.tiny_model import greedy
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+
+
+@pytest.fixture(scope="module")
+def ranks(vllm_v2, tiny):
+    flags = ["--dtype", "float32", "--max-num-seqs", "4", "--tensor-parallel-size", "2"]
+    flags += ["--speculative-config", json.dumps(NGRAM)]
+    with Server(tiny.folder, *flags, engine=SEAMED_VLLM, vllm=vllm_v2) as server:
+        yield server.wait_until_ready()
+
+
+def rank_processes(server):
+    return [child for child in server.worker.children() if "Worker" in " ".join(child.cmdline())]
+
+
+def test_an_answer_equals_transformers(ranks, tiny):
+    assert "V2 model runner" in ranks.log
+    answer = ask_whole(ranks, prompt="abcabcab", max_tokens=16, return_token_ids=True)
+    assert answer.only.token_ids == greedy(tiny.model, list(b"abcabcab"), 16)
+
+
+def test_a_step_gives_several_tokens_and_none_passes_a_stop_string(ranks):
+    gaps = reading(ranks, "vllm:inter_token_latency_seconds_count")
+    options = {"prompt": "a" * 9, "max_tokens": 30, "allowed_token_ids": [A], "stop": "a" * 15}
+    assert ask_whole(ranks, **options).usage["completion_tokens"] == 15
+    assert reading(ranks, "vllm:inter_token_latency_seconds_count") < gaps + 10
+
+
+@pytest.mark.parametrize("state", STATEFUL)
+def test_an_answer_that_is_resumed_at_every_step_is_the_same(ranks, state):
+    options = {**STATEFUL[state], "return_token_ids": True}
+    assert ask_whole(ranks, **options, **SEAMED) == ask_whole(ranks, **options)
+
+
+def test_ranks_are_spawned(ranks):
+    """A forked one would have the worker's own objects, at the same addresses."""
+    def heap(process):
+        return next(m.addr.split("-")[0] for m in process.memory_maps(False) if m.path == "[stack]")
+
+    assert len({heap(process) for process in (ranks.worker, *rank_processes(ranks))}) == 3
+
+
+def test_the_death_of_an_idle_rank_is_noticed(ranks):
+    worker, (dead, other) = ranks.worker, rank_processes(ranks)
+    dead.kill()
+    wait_for(lambda: ranks.http.get("/health").status_code == 503, 15)
+    wait_for(lambda: is_gone(worker) and is_gone(other))
