@@ -44,6 +44,7 @@ def run_worker(settings: WorkerSettings) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(THREAD_STACK_BYTES)
     faulthandler.enable()
+    gc.set_threshold(GC_THRESHOLD)
 
     reports: Sender[Report] = Sender(report_address(settings.socket_dir))
     try:
@@ -72,7 +73,6 @@ def _serve(
     orders: SimpleQueue[Order | Sync] = SimpleQueue()
     activity = Activity(loop.allowance)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
-    gc.set_threshold(GC_THRESHOLD)
     Watchdog(settings, [activity, *start_intake(settings, engine, orders)]).start()
     reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
 

@@ -16,6 +16,7 @@ from gateway.pool.fleet import run_pools
 from gateway.pool.pool import NO_ENGINE
 from gateway.remote.remotes import Remotes
 from gateway.settings import ServeSettings
+from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure
 
 log = logging.getLogger("headrace")
@@ -55,6 +56,10 @@ class Server:
     @property
     def has_loaded_a_model(self) -> bool:
         return any(service.pool.first_ready.done() for service in self._services)
+
+    async def loaded(self) -> list[Capabilities]:
+        """Waits until each model has had a worker."""
+        return [await asyncio.shield(service.pool.first_ready) for service in self._services]
 
     def stop(self) -> None:
         """The first call drains, and the second does not wait."""

@@ -1,6 +1,8 @@
 import contextlib
 import os
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +10,7 @@ from hypothesis import settings
 
 from tests.support.namespaces import run_in_namespace
 from tests.support.remote import Spread
-from tests.support.server import CPU_VLLM, ECHO, VLLM_V2, Server
+from tests.support.server import CPU_VLLM, ECHO, ROOT, VLLM_V2, Server
 from tests.support.smollm import MODEL, SLOTS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
@@ -22,6 +24,13 @@ def leave_out(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+def pytest_configure():
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores are shared between tests
+    if not os.environ.get("HF_HUB_OFFLINE"):
+        subprocess.run([sys.executable, "-m", "tests.support.hub"], cwd=ROOT, check=True)
+        os.environ["HF_HUB_OFFLINE"] = "1"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share an engine go to one of pytest's processes, so that it starts only once."""
@@ -29,7 +38,8 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("xdist_group"):
             shared = [name for name in ("server", "scripted") if name in item.fixturenames]
             engine = item.callspec.params.get("engine", "") if hasattr(item, "callspec") else ""
-            item.add_marker(pytest.mark.xdist_group(f"{[*shared, item.nodeid.partition(":")[0]][0]}:{engine}"))
+            owner = shared[0] if shared else f"{item.path.parent.name}/{item.path.stem}"
+            item.add_marker(pytest.mark.xdist_group(f"{owner}:{engine}"))
 
 
 def pytest_runtest_setup(item):

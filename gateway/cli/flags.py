@@ -14,6 +14,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Of the commands that have parsers of their own.
 SUMMARIES = {
     "batch": "run a file of requests",
+    "doctor": "check a model's answers and their recovery on this machine",
     "worker": "run a model for a front on another machine",
     "link-keys": "make the keys for the link between a front and its workers",
 }

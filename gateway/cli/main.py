@@ -23,6 +23,10 @@ def main() -> int:
                 from gateway.cli.batch.command import run_batch  # a server starts quicker without
 
                 return run_batch(arguments)
+            case ["doctor", *arguments]:
+                from gateway.cli.doctor.command import run_doctor
+
+                return run_doctor(arguments)
             case ["link-keys", *arguments]:
                 make_link_keys(arguments)
                 return 0

@@ -116,6 +116,8 @@ class Dry:
 
     def _encode_within_text(self, text):
         """SentencePiece would put a space before each piece."""
+        if not getattr(self.tokenizer, "is_spm", False):
+            return self.tokenizer.encode(text, add_special_tokens=False)
         lead = self.tokenizer.encode("\x01", add_special_tokens=False)
         return self.tokenizer.encode("\x01" + text, add_special_tokens=False)[len(lead) :]
 

@@ -1,4 +1,4 @@
-"""PEFT adapters: merged as the model, and beside it on vLLM."""
+"""PEFT adapters: merged as the model."""
 
 import json
 
@@ -92,22 +92,6 @@ def test_a_missing_base_is_named(tmp_path):
         )
 
 
-def test_adapters_beside_the_base(launch, engine, adapter):
-    folder, ids, _ = adapter
-    both = launch(MODEL, "--lora-modules", f"tuned={folder}", engine=engine)
-    if engine == "portable":
-        assert "--lora-modules needs the vllm engine" in both.last_words()
-        return
-    cards = both.wait_until_ready().http.get("/v1/models").json()["data"]
-    assert [(card["id"], card["parent"]) for card in cards] == [(MODEL, None), ("tuned", MODEL)]
-
-    def logprobs(model):
-        answer = ask_whole(
-            both, model=model, prompt=PROMPT + ids, echo=True, logprobs=0, max_tokens=0
-        )
-        return answer.only.logprobs["token_logprobs"][len(PROMPT) :]
-
-    # vLLM runs adapters in 16 bits.
-    expected = pytest.approx(adapter[2], abs=0.25)
-    assert logprobs("tuned") == expected
-    assert logprobs(MODEL) != expected
+def test_adapters_beside_the_base_need_vllm(launch, adapter):
+    server = launch(MODEL, "--lora-modules", f"tuned={adapter[0]}", engine="portable")
+    assert "--lora-modules needs the vllm engine" in server.last_words()

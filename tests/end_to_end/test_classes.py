@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.asking import COMPLETIONS, ask_whole
 from tests.support.readings import load, reading
 from tests.support.server import wait_for
-from tests.support.smollm import KIWI, MODEL, SLOTS, force
+from tests.support.smollm import KIWI, SLOTS, force
 
 FLEX = {"service_tier": "flex", "ignore_eos": True}
 PREEMPTIONS = "vllm:num_preemptions_total"
@@ -34,21 +34,3 @@ def test_a_chat_is_answered_while_a_long_bulk_prompt_is_still_being_read(server)
         assert ask_whole(server, max_tokens=17, **force(KIWI)).only.text == " kiwi" * 17
         assert reading(server, "headrace_queue_tokens", class_="bulk") == 8000
     wait_for(lambda: load(server) == (0, 0))
-
-
-def test_a_chat_gets_memory_that_bulk_work_holds(launch, engine):
-    # Either has room for about 1,000 tokens.
-    small = {
-        "vllm": ["--num-gpu-blocks-override", "9", "--block-size", "128"],
-        "portable": ["--kv-cache-memory-bytes", "48m"],
-    }
-    server = launch(MODEL, "--max-model-len", "1000", *small[engine], engine=engine)
-    server.wait_until_ready()
-    prompts = [list(range(start, start + 300)) for start in (1000, 2000)]
-    with ThreadPoolExecutor(2) as pool:
-        options = {"max_tokens": 150, "logit_bias": {KIWI: 100}, **FLEX}
-        bulk = [pool.submit(ask_whole, server, prompt=prompt, **options) for prompt in prompts]
-        wait_for(lambda: reading(server, "vllm:time_to_first_token_seconds_count") == 2)
-        ask_whole(server, prompt=list(range(3000, 3600)), max_tokens=1)
-        assert not any(answer.done() for answer in bulk)
-        assert [answer.result().only.text for answer in bulk] == [" kiwi" * 150] * 2

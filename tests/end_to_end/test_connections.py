@@ -188,3 +188,12 @@ def test_a_request_with_connection_close_is_answered_and_closed(echo, stream):
         connection.sendall(raw_post(body, "Connection: close"))
         [(status, headers, _)] = replies_until_closed(connection)
     assert (status, headers[b"connection"]) == (200, b"close")
+
+
+@pytest.mark.xdist_group("idle")  # so that it waits beside other tests
+def test_a_connection_is_still_open_after_90_idle_seconds(echo):
+    with echo.connect() as connection:
+        for seconds in (0, 90):
+            time.sleep(seconds)
+            connection.sendall(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert connection.recv(1000).startswith(b"HTTP/1.1 200")

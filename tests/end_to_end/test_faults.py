@@ -1,7 +1,6 @@
 """Faults that need no restart, and the death of the front."""
 
 import signal
-import time
 from pathlib import Path
 
 import psutil
@@ -9,9 +8,8 @@ import pytest
 
 from engine_worker.slow_work import LONG_PROMPT_CHARS
 from tests.support.asking import COMPLETIONS, ask, refusal
-from tests.support.readings import reading
+from tests.support.readings import load
 from tests.support.server import is_gone, wait_for
-from tests.support.smollm import MODEL
 
 ENDLESS = {"prompt": "abc", "max_tokens": 900_000}
 
@@ -47,15 +45,17 @@ def test_a_long_prompt_delays_no_other(launch):
             assert ask(server, max_tokens=5).only.text == "Hello"
 
 
-def test_an_abort_that_overtakes_slow_work_still_holds(launch):
+def test_an_abort_that_overtakes_slow_work_still_holds(launch, tmp_path):
     server = launch("echo", "--max-num-seqs", "1").wait_until_ready()
-    slow = {**ENDLESS, "prompt": "slow to stage" + "." * LONG_PROMPT_CHARS}
+    slow = {**ENDLESS, "prompt": f"stage in {tmp_path}\n" + "." * LONG_PROMPT_CHARS}
     with server.send_raw(COMPLETIONS, slow):
-        wait_for(lambda: reading(server, "vllm:num_requests_waiting"))
-        time.sleep(0.2)  # for the worker to begin on it
-    time.sleep(1.5)  # the job would now hold the only slot for minutes
-    response = server.http.post(COMPLETIONS, json={"prompt": "a"}, timeout=30)
-    assert response.status_code == 200
+        wait_for((tmp_path / "begun").exists)
+    wait_for(lambda: load(server) == (0, 0))
+    server.http.post("/tokenize", json={"prompt": "a"}).raise_for_status()  # it follows the abort
+    (tmp_path / "may end").touch()
+    wait_for((tmp_path / "ended").exists)
+    for _ in range(3):  # the job would hold the only slot for minutes
+        assert server.http.post(COMPLETIONS, json={"prompt": "a"}, timeout=30).status_code == 200
 
 
 @pytest.mark.parametrize("state", ["loading", "stuck", "frozen"])
@@ -74,12 +74,3 @@ def test_a_killed_front_leaves_nothing_behind(launch, tmp_path, state):
     front.kill()
     wait_for(lambda: all(map(is_gone, family)), 5)
     assert not folder.exists()
-
-
-def test_a_killed_front_takes_a_real_engine_with_it(launch, engine):
-    server = launch(MODEL, engine=engine).wait_until_ready()
-    family = psutil.Process(server.process.pid).children(recursive=True)
-    with server.stream(COMPLETIONS, {"prompt": "Go", "max_tokens": 4000}) as events:
-        next(events)
-        server.process.kill()
-    wait_for(lambda: all(map(is_gone, family)), 5)

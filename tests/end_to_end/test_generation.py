@@ -3,18 +3,15 @@
 import json
 import re
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 import torch
 
-from bench.compare.one_layer import write_one_layer_model
 from tests.support.asking import CHAT, HELLO, Choice, ask, ask_whole
 from tests.support.smollm import BYTE_F0, CONTEXT, END, KIWI, MODEL, SLOTS, force
 
-HEALTH = b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 STORY = "Once upon a time, there was a"
 
 
@@ -22,15 +19,6 @@ STORY = "Once upon a time, there was a"
 def sdk(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
-
-
-@pytest.fixture(scope="module", autouse=True)
-def idle_connection(server):
-    """Opened first and used last, so that its wait overlaps the other tests."""
-    with server.connect() as connection:
-        connection.sendall(HEALTH)
-        connection.recv(1000)
-        yield connection, time.monotonic()
 
 
 def test_the_sdk_streams_a_chat(sdk):
@@ -120,11 +108,6 @@ def test_a_seed_repeats_an_answer_even_in_a_busy_batch(server):
     assert len(set(together)) == 4
 
 
-def test_a_seed_with_a_prompt_that_takes_several_steps(server):
-    options = {"prompt": "rain and sun, " * 1250, "temperature": 0.8, "seed": 1, "max_tokens": 4}
-    assert ask_whole(server, **options).usage["prompt_tokens"] > 5000
-
-
 @pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1}])
 def test_narrow_sampling_is_greedy(server, narrowing):
     greedy = ask_whole(server, prompt=STORY)
@@ -162,26 +145,7 @@ def test_text_parts_and_the_developer_role(server):
 
 
 def test_usage_is_streamed_only_on_request(server):
-    with server.stream(CHAT, {"messages": HELLO, "max_tokens": 2}) as events:
+    with server.stream(CHAT, {"messages": HELLO, "max_tokens": 2, **force(KIWI)}) as events:
         *chunks, _ = events
-    assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks)
-
-
-def test_defaults_come_from_the_generation_config(launch, engine, tmp_path):
-    write_one_layer_model(tmp_path)
-    defaults = {"do_sample": True, "top_k": 1, "max_new_tokens": 5, "eos_token_id": [END, KIWI]}
-    (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
-    own = launch(str(tmp_path), "--max-model-len", "1K", engine=engine).wait_until_ready()
-    greedy = ask_whole(own)
-    assert greedy.usage["completion_tokens"] == 5
-    assert ask_whole(own, temperature=None) == greedy
-    assert ask_whole(own, temperature=None, top_k=-1) != greedy
-    assert ask_whole(own, **force(KIWI)).only == Choice("", "stop")
-    assert own.http.get("/v1/models").json()["data"][0]["max_model_len"] == 1024
-
-
-def test_a_connection_is_still_open_after_90_idle_seconds(idle_connection):
-    connection, since = idle_connection
-    time.sleep(max(0, since + 90 - time.monotonic()))
-    connection.sendall(HEALTH)
-    assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+    assert "".join(c["choices"][0]["delta"].get("content", "") for c in chunks) == " kiwi kiwi"
+    assert not any("usage" in chunk for chunk in chunks)

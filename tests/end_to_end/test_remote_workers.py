@@ -316,7 +316,8 @@ def test_the_key_command(tmp_path):
         read_key(front, "front")
 
 
-def test_a_real_model_answers_alike_through_a_break(spread, engine):
+def test_a_real_model_answers_alike_through_a_break(spread):
+    engine = "portable"  # the link is the same for each
     front = spread.front("--dtype", "float32", model=MODEL, engine=None)
     asked = [{"prompt": "Once upon a time", "max_tokens": 40, "seed": 3, "temperature": 1}]
     with Relay(spread.port) as relay:

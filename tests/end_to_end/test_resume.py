@@ -1,7 +1,6 @@
 """An answer is the same whether or not its worker dies on the way."""
 
 import json
-import signal
 
 import pytest
 
@@ -54,17 +53,20 @@ def mortal(engine):
         yield server
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda s: s.name)
-def test_sixteen_streams_of_every_kind_equal_an_undisturbed_run(mortal, fault):
+def test_sixteen_streams_of_every_kind_equal_an_undisturbed_run(mortal):
     [(_, restarts)] = mortal.replicas
-    answers = ask_through(
-        lambda: mortal.worker.send_signal(fault), mortal, STREAMED, WHOLE, after=8
-    )
+    answers = ask_through(mortal.worker.kill, mortal, STREAMED, WHOLE, after=8)
     assert mortal.replicas == [("ready", restarts + 1)]
     for answer, undisturbed in zip(answers, mortal.undisturbed, strict=True):
         assert answer == undisturbed
         logprobs = [leaves([c.logprobs for c in a.choices]) for a in (answer, undisturbed)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+
+
+@pytest.mark.parametrize("engine", ["portable"], indirect=True)  # no engine has a part in it
+def test_an_answer_outlives_a_frozen_worker(mortal):
+    [answer] = ask_through(mortal.worker.suspend, mortal, STREAMED[:1])
+    assert answer == mortal.undisturbed[0]
 
 
 def test_a_long_prefill_is_no_stall(mortal):

@@ -37,6 +37,7 @@ def flags(replicas, timeout):
 def pair(engine, folder):
     with Server(folder, *flags(2, 120), engine=engine) as server:
         wait_until_up(server.wait_until_ready())
+        server.first_draws = rollout(server, ["a"], n=8, temperature=2, max_tokens=100)
         yield server
 
 
@@ -92,6 +93,10 @@ def status(server):
 
 def chat(server):
     return server.http.post(COMPLETIONS, json={"prompt": "Hello", "max_tokens": 2})
+
+
+def test_fresh_replicas_do_not_repeat_each_others_draws(pair):
+    assert len({tuple(ids[:8]) for ids in pair.first_draws}) == 8
 
 
 def test_trls_client_generates_and_sends_weights(cpu_vllm, pair, greedy):

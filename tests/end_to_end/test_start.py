@@ -1,5 +1,6 @@
 """How `headrace serve` starts, and how it declines to."""
 
+import shutil
 import socket
 from pathlib import Path
 
@@ -32,8 +33,10 @@ def test_the_front_idles_under_100_mib(launch):
     assert psutil.Process(server.process.pid).memory_info().rss < 100 * 2**20
 
 
-def test_auto_says_which_engine_it_took_and_why(launch):
-    server = launch(engine="auto").wait_until_ready()
+def test_auto_says_which_engine_it_took_and_why(launch, tmp_path):
+    """As on a first start, the model is downloaded."""
+    hub = {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path)}
+    server = launch(engine="auto", env=hub).wait_until_ready()
     assert "Using the portable engine, as vLLM" in server.log
     assert "For another: headrace serve" in server.log
     assert server.http.get("/v1/models").json()["data"][0]["id"] == MODEL
@@ -52,8 +55,8 @@ def test_a_wrong_model_name(launch, engine):
     assert "Traceback" not in server.log
 
 
-def test_a_mistyped_engine_flag(launch, engine):
-    server = launch(MODEL, "--max-modle-len", "5", engine=engine)
+def test_a_mistyped_engine_flag(launch):
+    server = launch(MODEL, "--max-modle-len", "5", engine="portable")
     assert "--max-modle-len" in server.last_words()
     assert "Traceback" not in server.log
 
@@ -71,6 +74,12 @@ def test_a_busy_port(launch):
         server = launch("echo", port=port)
         assert f"port {port}: Address already in use" in server.last_words()
     assert len(server.log.splitlines()) == 1
+
+
+def test_a_worker_finds_the_programs_of_its_environment(launch):
+    """vLLM looks for `ninja`, and a service manager activates no environment."""
+    server = launch("echo", env={"PATH": "/usr/bin:/bin"}).wait_until_ready()
+    assert shutil.which("headrace", path=server.worker.environ()["PATH"])
 
 
 def test_the_users_own_shared_folder_is_not_imported(launch, tmp_path):

@@ -1,6 +1,7 @@
 """Grammars and forced tool calls on both engines, with no parser flag."""
 
 import json
+import re
 
 import jsonschema
 import pytest
@@ -155,6 +156,11 @@ def test_contradictions_do_not_harm_the_engine(server, options):
     )
     assert response.status_code in (200, 400), response.text
     assert ask_whole(server, max_tokens=1, **force(KIWI)).only.text == " kiwi"
+    assert server.replicas == [("ready", 0)]
+
+
+WIDE = dict.fromkeys(map(str, range(19_900)), True)
+RULES = "".join(f"r{n}:r{n + 1}\n" for n in range(10_000))
 
 
 def chain(length):
@@ -163,24 +169,23 @@ def chain(length):
 
 
 @pytest.mark.parametrize(
-    "constraint",
+    ("constraint", "text"),
     [
-        {"regex": "(a{1000}){1000}b"},
-        {"json": chain(9_900)},
-        {"json": {"type": "object", "properties": dict.fromkeys(map(str, range(19_900)), True)}},
-        {
-            "grammar": "start: r0\n"
-            + "".join(f"r{n}:r{n + 1}\n" for n in range(10_000))
-            + 'r10000:"a"'
-        },
-        {"grammar": "start: x\nx: x x | /./"},
+        ({"regex": "(a{1000}){1000}b"}, "a+"),
+        ({"json": chain(9_900)}, "null"),
+        ({"json": {"type": "object", "properties": WIDE}}, None),
+        ({"grammar": f'start: r0\n{RULES}r10000:"a"'}, "a"),
+        ({"grammar": "start: x\nx: x x | /./"}, ".+"),
     ],
     ids=["repeats", "references", "properties", "rules", "ambiguity"],
 )
-def test_the_worst_grammars_within_the_limits_end_alone(server, constraint):
+def test_the_worst_grammars_hold_or_are_refused_and_harm_no_worker(server, constraint, text):
     body = {"prompt": "A", "structured_outputs": constraint, "max_tokens": 8}
-    assert server.http.post("/v1/completions", json=body).status_code in (200, 400, 500)
-    assert ask_whole(server, max_tokens=1, **force(KIWI)).only.text == " kiwi"
+    if text:
+        assert re.fullmatch(text, ask_whole(server, **body).only.text)
+    else:
+        assert refused_field(server, **body) == "structured_outputs"
+    assert server.replicas == [("ready", 0)]
 
 
 def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(server):

@@ -38,6 +38,13 @@ def _spin(seconds):
         pass
 
 
+def _pause_in(folder):
+    (folder / "begun").touch()
+    while not (folder / "may end").exists():
+        time.sleep(0.02)
+    (folder / "ended").touch()
+
+
 def _compile():
     spin = "import time; end = time.time() + 3\nwhile time.time() < end: pass"
     subprocess.run([sys.executable, "-c", spin], check=True)
@@ -113,8 +120,8 @@ class EchoEngine:
         prompt = bytes(plan.prompt_ids)
         if prompt == b"fault in stage":
             raise RuntimeError("on purpose")
-        if prompt.startswith(b"slow to stage"):
-            time.sleep(1)
+        if prompt.startswith(b"stage in "):
+            _pause_in(Path(prompt.splitlines()[0].removeprefix(b"stage in ").decode()))
         tokens = itertools.islice(itertools.cycle(prompt), len(delivered_ids), None)
         # With `cache_salt: "die at 3"`, the worker is killed when it has sent three tokens.
         seam = int((plan.sampling.cache_salt or "").partition("die at ")[2] or 0)

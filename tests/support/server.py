@@ -51,11 +51,13 @@ class Command:
             bin_dir = vllm / "bin"
             environment |= VLLM_ENVIRONMENT | ({"TRITON_INTERPRET": "1"} if vllm == VLLM_V2 else {})
             arguments += ("--enforce-eager",)
+        # A real engine takes all the CPU that it can get, and other tests run beside it.
+        nice = ["nice", "-n", "5"] if re.search("vllm|portable", engine or "") else []
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*(command or [bin_dir / "headrace"]), *map(str, arguments)],
+                [*nice, *(command or [bin_dir / "headrace"]), *map(str, arguments)],
                 stdout=log,
                 stderr=log,
                 env=environment,

@@ -36,6 +36,15 @@ def adapted(vllm_v2, tiny, tmp_path_factory):
         yield server.wait_until_ready()
 
 
+def test_each_adapter_is_listed_under_its_base(adapted):
+    cards = adapted.http.get("/v1/models").json()["data"]
+    assert {card["id"]: card["parent"] for card in cards} == {
+        "base": None,
+        "one": "base",
+        "two": "base",
+    }
+
+
 def test_each_adapter_equals_peft(adapted):
     def logprobs(name):
         answer = ask_whole(adapted, model=name, prompt=PROMPT, echo=True, logprobs=0, max_tokens=0)

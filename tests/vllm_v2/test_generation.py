@@ -28,14 +28,7 @@ def v2(vllm_v2, tiny):
     flags += ["--enable-auto-tool-choice", "--tool-call-parser=hermes"]
     flags += ["--reasoning-parser=deepseek_r1"]
     with Server(tiny.folder, *flags, engine=SEAMED_VLLM, vllm=vllm_v2) as server:
-        server.wait_until_ready()
-        server.first_draw = unseeded(server)
-        yield server
-
-
-def unseeded(server):
-    options = {**STORY, "max_tokens": 8, "temperature": 2, "return_token_ids": True}
-    return ask_whole(server, **options).only.token_ids
+        yield server.wait_until_ready()
 
 
 def test_it_is_the_runner_of_a_gpu(v2):
@@ -102,11 +95,6 @@ def test_every_kind_of_state_survives_a_kill(v2):
     assert (answers, v2.replicas) == (undisturbed, [("ready", 1)])
     logprobs = [leaves([a.only.logprobs for a in run]) for run in (answers, undisturbed)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
-
-
-def test_a_new_worker_draws_other_numbers(launch, vllm_v2, tiny, v2):
-    other = launch(tiny.folder, "--dtype", "float32", engine="vllm", vllm=vllm_v2)
-    assert unseeded(other.wait_until_ready()) != v2.first_draw
 
 
 def test_interactive_requests_take_slots_from_bulk_work_which_ends_undisturbed(v2):

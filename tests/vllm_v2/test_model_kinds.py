@@ -50,7 +50,7 @@ def test_an_answer_about_an_image_is_resumed(start):
 
 def test_a_hybrid_model_equals_transformers_and_is_resumed(start, tmp_path):
     mamba = {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 16, "mamba_chunk_size": 16}
-    model = write_tiny_model(tmp_path, "bamba", attn_layer_indices=[1], **mamba)
+    model = write_tiny_model(tmp_path, "falcon_h1", mamba_d_ssm=128, **mamba)
     server = start(tmp_path)
     answer = ask_whole(server, prompt="A mill", max_tokens=8, return_token_ids=True)
     assert answer.only.token_ids == greedy(model, list(b"A mill"), 8)

@@ -1,6 +1,7 @@
 """Two ranks, with n-gram speculation."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,18 +40,23 @@ def test_a_step_gives_several_tokens_and_none_passes_a_stop_string(ranks):
     assert reading(ranks, "vllm:inter_token_latency_seconds_count") < gaps + 10
 
 
-@pytest.mark.parametrize("state", STATEFUL)
-def test_an_answer_that_is_resumed_at_every_step_is_the_same(ranks, state):
-    options = {**STATEFUL[state], "return_token_ids": True}
-    assert ask_whole(ranks, **options, **SEAMED) == ask_whole(ranks, **options)
+def test_answers_that_are_resumed_at_every_step_are_the_same(ranks):
+    def answers(seams):
+        short = {"max_tokens": 8, "return_token_ids": True, **seams}
+        bodies = [STATEFUL[state] | short for state in ("none", "seed", "penalties", "grammar")]
+        with ThreadPoolExecutor() as clients:
+            return list(clients.map(lambda body: ask_whole(ranks, **body), bodies))
+
+    assert answers(SEAMED) == answers({})
 
 
 def test_ranks_are_spawned(ranks):
-    """A forked one would have the worker's own objects, at the same addresses."""
-    def heap(process):
+    """A forked one would have its stack at the same address as the worker."""
+
+    def stack(process):
         return next(m.addr.split("-")[0] for m in process.memory_maps(False) if m.path == "[stack]")
 
-    assert len({heap(process) for process in (ranks.worker, *rank_processes(ranks))}) == 3
+    assert len({stack(process) for process in (ranks.worker, *rank_processes(ranks))}) == 3
 
 
 def test_the_death_of_an_idle_rank_is_noticed(ranks):

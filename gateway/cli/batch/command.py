@@ -1,13 +1,11 @@
 """Checks the input, starts a server if none is given, and writes the output."""
 
 import asyncio
-import secrets
 import signal
 import sqlite3
 import sys
 import traceback
 from collections.abc import Callable, Coroutine
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,9 +22,10 @@ from gateway.cli.batch.options import Options, parse_options
 from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
 from gateway.cli.flags import DEFAULT_MODEL
+from gateway.cli.private import private_settings
 from gateway.logs import start_logging
 from gateway.server import Server
-from gateway.settings import KeySettings, LogSettings, ServeSettings
+from gateway.settings import LogSettings, ServeSettings
 from shared.errors import StartError
 
 SOME_FAILED, NO_OUTPUT, INTERRUPTED = 1, 2, 130
@@ -87,24 +86,12 @@ def _check_input(path: Path) -> Row:
 
 
 def _own_settings(options: Options, first: Row, workspace: Workspace) -> ServeSettings:
-    """The server is on loopback, with a key that only this process knows."""
     named = model_of(first)
     default_model = named if named and isinstance(named, str) else DEFAULT_MODEL
     settings = parse_arguments(["serve", *options.serve_flags], default_model)
     if options.input.stat().st_size > settings.batches.max_file_bytes:
         raise StartError(f"{options.input} is larger than --max-file-bytes, which can be raised")
-    return replace(
-        settings,
-        host="127.0.0.1",
-        port=0,
-        uds=None,
-        tls=None,
-        has_access_log=False,
-        keys=[KeySettings("batch", secrets.token_hex())],
-        admin_networks=[],
-        shutdown_timeout=0,
-        batches=replace(settings.batches, folder=workspace.store, is_folder_chosen=True),
-    )
+    return private_settings(settings, workspace.store)
 
 
 def _models_in(settings: ServeSettings) -> str:

@@ -184,7 +184,7 @@ class _Stream:
 
 def _call_markers(parser: Any) -> set[str]:
     """What begins a call for vLLM's state-machine parsers. The others lose no text to a marker."""
-    markers = set()
+    markers: set[str] = set()
     for part in (parser.reasoning_parser, parser.tool_parser):
         if isinstance(part, ParserEngineReasoningAdapter | ParserEngineToolAdapter):
             require(part, "_parser_engine")

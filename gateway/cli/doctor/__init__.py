@@ -1,0 +1,1 @@
+"""`headrace doctor`: checks Headrace's promises on the user's own model and hardware."""

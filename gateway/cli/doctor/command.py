@@ -1,0 +1,100 @@
+"""Reads the command line, starts a private server, and runs the checks on it."""
+
+import argparse
+import asyncio
+import shutil
+import signal
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import uvloop
+
+from gateway.cli.arguments import parse_arguments
+from gateway.cli.doctor.checks import run_checks
+from gateway.cli.doctor.client import Client
+from gateway.cli.doctor.report import Report
+from gateway.cli.flags import DEFAULT_MODEL, SUMMARIES, Parser
+from gateway.cli.private import private_settings
+from gateway.logs import start_logging
+from gateway.profiles import Profiles
+from gateway.server import Server
+from gateway.settings import ServeSettings
+from shared.errors import StartError
+
+INTERRUPTED = 130
+
+_DESCRIPTION = f"""\
+{SUMMARIES["doctor"].capitalize()}. It starts a server of its own, with the flags of
+`headrace serve`, and kills that server's worker once. The default MODEL is
+{DEFAULT_MODEL}.
+
+The exit status is 1 if a check fails.
+"""
+
+
+def run_doctor(arguments: list[str]) -> int:
+    parser = Parser(
+        prog="headrace doctor",
+        usage="headrace doctor [MODEL] [--json] [serve flags] [engine flags]",
+        description=_DESCRIPTION,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object, at the end")
+    options, serve_flags = parser.parse_known_args(arguments)
+    given = parse_arguments(["serve", *serve_flags])
+    if len(given.models) > 1:
+        raise StartError("doctor checks one model at a time, and the config file lists several")
+    if given.link or given.models[0].ray:
+        raise StartError("doctor checks an engine on this machine: run it where the worker runs")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    folder = Path(tempfile.mkdtemp(prefix="headrace-doctor-"))
+    settings = _own_settings(given, folder)
+    start_logging(settings.log)
+    try:
+        report = Report(given.models[0].pool.engine.model, settings.log.file, options.json)
+        uvloop.run(_examine(settings, report))
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        shutil.rmtree(folder)
+        return INTERRUPTED
+    shutil.rmtree(folder / "batches" if report.has_failed and not given.log.file else folder)
+    report.end()
+    return int(report.has_failed)
+
+
+def _own_settings(given: ServeSettings, folder: Path) -> ServeSettings:
+    """One replica, without the limits that would refuse a check."""
+    [model] = given.models
+    api = replace(model.api, disabled_options=frozenset())
+    model = replace(
+        model,
+        pool=replace(model.pool, replicas=1, gathers_logs=True),
+        api=replace(api, chat=replace(api.chat, profiles=Profiles([]))),
+    )
+    log = replace(given.log, file=given.log.file or folder / "server.log")
+    return replace(private_settings(given, folder / "batches"), models=[model], log=log)
+
+
+async def _examine(settings: ServeSettings, report: Report) -> None:
+    server = Server(settings, is_private=True)
+    checking = asyncio.create_task(_check(server, settings.keys[0].key, report))
+    checking.add_done_callback(lambda _: server.stop())
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, checking.cancel)
+    if trouble := await server.run():
+        checking.cancel()
+        await asyncio.wait([checking])
+        report.add("restart" if server.has_loaded_a_model else "start", "failed", trouble)
+    else:
+        await checking
+
+
+async def _check(server: Server, key: str, report: Report) -> None:
+    began = time.monotonic()
+    [engine] = await server.loaded()
+    seconds = time.monotonic() - began
+    report.add("start", "passed", f"The {engine.engine} engine was ready in {seconds:.0f} s.")
+    async with Client(server.url, key, engine) as client:
+        await run_checks(client, report)

@@ -1,0 +1,78 @@
+"""Kills the worker while an answer with each kind of state is under way."""
+
+import asyncio
+import signal
+import time
+
+from gateway.cli.doctor.client import Answer, Client, signal_worker, until
+from gateway.cli.doctor.report import CheckError, NotApplicableError, Report
+from gateway.cli.doctor.states import State, states
+
+MIN_TOKENS, MAX_TOKENS = 64, 256  # a stop string can be no longer
+# Each answer is long enough to take about this long, so that none ends before the kill.
+ANSWER_SECONDS = 2
+# Tokens that the worker sent before its death arrive within this time. No engine restarts in it.
+SETTLE_SECONDS = 0.5
+
+
+async def check_resume(client: Client, report: Report) -> None:
+    try:
+        kinds = await states(client, length := await _answer_length(client))
+    except (CheckError, NotApplicableError) as error:
+        report.add("resume", "failed" if isinstance(error, CheckError) else "skipped", str(error))
+        return
+    slots = client.engine.max_num_seqs
+    for first in range(0, len(kinds), slots):
+        await _interrupt(client, report, kinds[first : first + slots], length // 4)
+
+
+async def _answer_length(client: Client) -> int:
+    if (room := client.engine.max_model_len // 4) < MIN_TOKENS:
+        raise NotApplicableError(f"It needs a context of {4 * MIN_TOKENS} tokens.")
+    answer = Answer()
+    asking = asyncio.create_task(
+        client.ask({"prompt": "A", "max_tokens": 33, "ignore_eos": True}, answer)
+    )
+    await until(lambda: answer.token_ids or asking.done())
+    began = time.monotonic()
+    await asking
+    wanted = ANSWER_SECONDS * 32 / max(time.monotonic() - began, 1e-6)
+    return int(min(max(wanted, MIN_TOKENS), MAX_TOKENS, room))
+
+
+async def _interrupt(client: Client, report: Report, kinds: list[State], after: int) -> None:
+    """The undisturbed run also fills the grammar caches, so the second starts all at once."""
+    undisturbed = [asyncio.create_task(client.ask(kind.body)) for kind in kinds]
+    await asyncio.wait(undisturbed)
+    answers = [Answer() for _ in kinds]
+    tasks = [
+        asyncio.create_task(client.ask(k.body, a)) for k, a in zip(kinds, answers, strict=True)
+    ]
+
+    def is_time() -> bool:
+        counts = [
+            len(a.token_ids) for a, task in zip(answers, tasks, strict=True) if not task.done()
+        ]
+        return min(counts, default=after) >= after or max(counts) >= 2 * after
+
+    await until(is_time)
+    signal_worker(signal.SIGKILL)
+    await asyncio.sleep(SETTLE_SECONDS)
+    seams = [0 if answer.finish_reason else len(answer.token_ids) for answer in answers]
+    await asyncio.wait(tasks)
+    for kind, before, task, seam in zip(kinds, undisturbed, tasks, seams, strict=True):
+        await report.run(f"resume: {kind.name}", _judge(kind, before, task, seam))
+
+
+async def _judge(
+    kind: State, undisturbed: asyncio.Task[Answer], resumed: asyncio.Task[Answer], seam: int
+) -> str:
+    failure = resumed.exception()  # taken first, or asyncio would log it as never seen
+    expected = undisturbed.result()
+    if failure:
+        raise failure
+    if not seam:
+        raise NotApplicableError("The answer was not under way at the kill.")
+    await kind.check(expected, answer := resumed.result(), seam)
+    likeness = "the same as" if answer.token_ids == expected.token_ids else "within rounding of"
+    return f"Killed at token {seam} of {len(answer.token_ids)}, and {likeness} an undisturbed run."

@@ -1,0 +1,64 @@
+"""What the engine makes of its flags, and of a vLLM that has changed."""
+
+import pytest
+import transformers
+from vllm.v1.core.sched.scheduler import Scheduler
+
+from engine_worker.engines.vllm.compat.arguments import engine_args
+from engine_worker.engines.vllm.compat.token_budget import TokenBudget
+from engine_worker.engines.vllm.compat.v1_runner import patch_v1_runner
+from shared.errors import StartError
+from shared.settings import EngineSettings
+from tests.dry_vllm.dry import Dry
+from tests.support.tiny_model import SIZES, byte_tokenizer
+
+
+def seed_of(folder, worker, *flags):
+    return engine_args(EngineSettings(str(folder), flags=list(flags), worker=worker)).seed
+
+
+def test_each_worker_has_its_own_seed(tmp_path):
+    assert seed_of(tmp_path, 0) != seed_of(tmp_path, 0)
+    given = [
+        seed_of(tmp_path, worker, "--seed", seed) for worker, seed in ((0, "5"), (1, "5"), (0, "6"))
+    ]
+    assert (given[0], len(set(given))) == (5, 3)
+
+
+def test_a_mistyped_flag_is_named(tmp_path):
+    with pytest.raises(StartError, match="--max-modle-len"):
+        seed_of(tmp_path, 0, "--max-modle-len", "5")
+
+
+def test_a_patch_whose_target_is_gone_stops_the_start():
+    with pytest.raises(StartError, match=r"has no `Scheduler\.max_num_scheduled_tokens`.*0\.32 to"):
+        TokenBudget(object.__new__(Scheduler))
+    with pytest.raises(StartError, match="input_batch"):
+        patch_v1_runner(type("Worker", (), {"model_runner": object()}))
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("gemma"), byte_tokenizer()
+    markers = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<i>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer.backend_tokenizer,
+        eos_token=tokenizer.eos_token,
+        extra_special_tokens=markers,
+        chat_template=tokenizer.chat_template,
+    )
+    images = transformers.Gemma3ImageProcessor()
+    transformers.Gemma3Processor(images, tokenizer, tokenizer.chat_template).save_pretrained(folder)
+    config = transformers.Gemma3Config(SIZES, architectures=["Gemma3ForConditionalGeneration"])
+    config.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--language-model-only"], ["--limit-mm-per-prompt.image", "0"]], ids=str
+)
+def test_a_model_whose_images_are_turned_off_serves_text(gemma, flags):
+    dry = Dry(gemma, *flags)
+    assert ("images" in dry.engine.capabilities.options) == (not flags)
+    ids = dry.plan({"messages": [{"role": "user", "content": "Hi"}]}).prompt_ids
+    assert "Hi" in dry.engine.codec.spell(ids)
