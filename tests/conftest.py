@@ -36,7 +36,9 @@ def pytest_collection_modifyitems(items):
     """Tests that share an engine go to one of pytest's processes, so that it starts only once."""
     for item in items:
         if not item.get_closest_marker("xdist_group"):
-            shared = [name for name in ("server", "scripted") if name in item.fixturenames]
+            shared = [
+                name for name in ("smollm", "server", "scripted") if name in item.fixturenames
+            ]
             engine = item.callspec.params.get("engine", "") if hasattr(item, "callspec") else ""
             owner = shared[0] if shared else f"{item.path.parent.name}/{item.path.stem}"
             item.add_marker(pytest.mark.xdist_group(f"{owner}:{engine}"))
@@ -83,9 +85,21 @@ def engine(request):
 
 
 @pytest.fixture(scope="session")
-def server(engine):
-    """SmolLM2 in float32 on each real engine. An engine starts slowly, so tests share it."""
-    flags = ["--dtype", "float32", "--max-num-seqs", str(SLOTS)]
+def server(engine, tmp_path_factory):
+    """Random weights under SmolLM2's name and tokenizer, for answers that need make no sense."""
+    from tests.support.trainer import save_tiny_model
+
+    flags = ["--served-model-name", MODEL, "--dtype", "float32", "--max-num-seqs", SLOTS]
+    with Server(
+        save_tiny_model(tmp_path_factory.mktemp("random")), *flags, engine=engine
+    ) as running:
+        yield running.wait_until_ready()
+
+
+@pytest.fixture(scope="session")
+def smollm(engine):
+    """SmolLM2 itself, in float32."""
+    flags = ["--dtype", "float32", "--max-num-seqs", "24", "--stall-timeout", "10"]
     with Server(MODEL, *flags, engine=engine) as running:
         yield running.wait_until_ready()
 
@@ -134,9 +148,14 @@ def tokenizer():
 
 @pytest.fixture(scope="session")
 def reference():
-    """SmolLM2 as transformers itself runs it."""
-    import torch
+    """The model of `server`, as transformers runs it."""
+    from tests.support.trainer import tiny_model
+
+    return tiny_model(0)
+
+
+@pytest.fixture(scope="session")
+def smollm_reference():
     from transformers import AutoModelForCausalLM
 
-    torch.set_num_threads(1)
     return AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")

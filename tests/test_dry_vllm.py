@@ -3,13 +3,13 @@
 import os
 import subprocess
 
-from tests.support.server import ROOT, VLLM_ENVIRONMENT
+from tests.support.server import ROOT, vllm_environment
 
 
 def test_on_the_locked_vllm(vllm_v2):
     options = ["--noconftest", "-p", "no:cacheprovider", "-o", "addopts=--import-mode=importlib"]
     command = [vllm_v2 / "bin/python", "-m", "pytest", *options, "-W", "ignore", "-q", "--tb=short"]
-    environment = os.environ | VLLM_ENVIRONMENT | {"TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
+    environment = os.environ | vllm_environment(vllm_v2) | {"PYTEST_ADDOPTS": ""}
     done = subprocess.run(
         [*command, "tests/dry_vllm"], cwd=ROOT, env=environment, capture_output=True, text=True
     )

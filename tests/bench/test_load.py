@@ -14,7 +14,7 @@ from bench.load.lengths import Lengths
 from bench.load.run import run_load
 from bench.load.target import Target
 from bench.load.workloads import Workload
-from tests.support.server import ROOT
+from tests.support.server import CPU_VLLM, ROOT, vllm_environment
 from tests.support.timed_server import TimedServer
 
 SMALL = Workload("test", requests=6, concurrency=3, max_tokens=Lengths(10))
@@ -119,7 +119,10 @@ def test_a_sweep_finds_the_capacity_of_a_server(tmp_path):
     assert 16 <= json.loads((tmp_path / "a.json").read_text())["results"]["highest_rate"] < 32
 
 
-def test_compare_gives_headrace_vllm_and_the_bare_engine_the_same_work(cpu_vllm, tmp_path):
+def test_compare_gives_headrace_vllm_and_the_bare_engine_the_same_work(
+    cpu_vllm, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", vllm_environment(CPU_VLLM)["VLLM_CACHE_ROOT"])
     flags = ["--peer", "vllm", "bare", "--together", "--rounds=1", "--workload=chats"]
     sizes = ["--requests=4", "--concurrency=2", "--max-tokens=200"]
     files = ["--json", tmp_path / "a.json", "--html", tmp_path / "a.html"]

@@ -33,8 +33,8 @@ def write_folder(family, folder):
     else:
         write = _write_marked_tokenizer if family.template else write_mistral_tokenizer
         size, end = write(family, folder)
-        config = transformers.LlamaConfig(vocab_size=size, eos_token_id=end, **SIZES)
-        config.architectures = ["LlamaForCausalLM"]
+        config = transformers.Qwen3Config(vocab_size=size, eos_token_id=end, **SIZES)
+        config.architectures = ["Qwen3ForCausalLM"]  # vLLM takes long to inspect each new class
     config.save_pretrained(folder)
 
 

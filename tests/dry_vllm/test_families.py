@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.vllm.engine import _trainable
 from engine_worker.sequence import Sequence
-from shared.errors import RequestError
+from shared.errors import RequestError, StartError
 from shared.prompts import ChatPrompt, Message
 from shared.wire import Run
 from tests.dry_vllm.dry import Dry
@@ -249,3 +250,8 @@ def test_a_back_end_that_the_operator_names_decides_what_is_refused(backend):
     fives = schema_format({"type": "integer", "multipleOf": 5})
     with pytest.raises(RequestError) if backend == "xgrammar" else contextlib.nullcontext():
         dry.plan(fives)
+
+
+def test_a_model_whose_weights_vllm_repacks_cannot_be_trained():
+    with pytest.raises(StartError, match="has experts"):
+        _trainable(dry_of("gpt-oss").core)

@@ -1,7 +1,6 @@
 """What the engine makes of its flags, and of a vLLM that has changed."""
 
 import pytest
-import transformers
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from engine_worker.engines.vllm.compat.arguments import engine_args
@@ -10,7 +9,7 @@ from engine_worker.engines.vllm.compat.v1_runner import patch_v1_runner
 from shared.errors import StartError
 from shared.settings import EngineSettings
 from tests.dry_vllm.dry import Dry
-from tests.support.tiny_model import SIZES, byte_tokenizer
+from tests.support.tiny_model import write_tiny_gemma
 
 
 def seed_of(folder, worker, *flags):
@@ -39,18 +38,7 @@ def test_a_patch_whose_target_is_gone_stops_the_start():
 
 @pytest.fixture(scope="module")
 def gemma(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("gemma"), byte_tokenizer()
-    markers = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<i>"}
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer.backend_tokenizer,
-        eos_token=tokenizer.eos_token,
-        extra_special_tokens=markers,
-        chat_template=tokenizer.chat_template,
-    )
-    images = transformers.Gemma3ImageProcessor()
-    transformers.Gemma3Processor(images, tokenizer, tokenizer.chat_template).save_pretrained(folder)
-    config = transformers.Gemma3Config(SIZES, architectures=["Gemma3ForConditionalGeneration"])
-    config.save_pretrained(folder)
+    write_tiny_gemma(folder := tmp_path_factory.mktemp("gemma"))
     return folder
 
 

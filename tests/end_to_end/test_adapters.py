@@ -14,6 +14,7 @@ from shared.settings import EngineSettings
 from tests.support.asking import ask, ask_whole
 from tests.support.server import wait_for
 from tests.support.smollm import MODEL
+from tests.support.trainer import save_tiny_model
 
 PROMPT = [6403, 1980, 253, 655]
 
@@ -21,8 +22,9 @@ PROMPT = [6403, 1980, 253, 655]
 @pytest.fixture(scope="module")
 def adapter(tmp_path_factory):
     """Its folder, and what peft itself generates with it."""
-    torch.manual_seed(0)
-    base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        save_tiny_model(tmp_path_factory.mktemp("base"))
+    )
     config = peft.LoraConfig(
         r=8,
         lora_alpha=16,

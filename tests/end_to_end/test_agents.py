@@ -115,16 +115,16 @@ def test_anthropics_sdk_streams_two_turns_with_tools(scripted):
     )
 
 
-def test_both_dialects_say_what_a_chat_says(server):
+def test_both_dialects_say_what_a_chat_says(smollm):
     system, question = "Answer briefly.", "What is the capital of France?"
     messages = [{"role": "system", "content": system}, {"role": "user", "content": question}]
-    text = ask_whole(server, messages=messages, max_tokens=30).only.text
+    text = ask_whole(smollm, messages=messages, max_tokens=30).only.text
     assert "Paris" in text
     response = respond(
-        server, instructions=system, input=question, temperature=0, max_output_tokens=30
+        smollm, instructions=system, input=question, temperature=0, max_output_tokens=30
     )
     assert said(response) == [("message", text)]
-    assert message(server, question, 30, system=system, temperature=0).content[0].text == text
+    assert message(smollm, question, 30, system=system, temperature=0).content[0].text == text
 
 
 def test_each_sdk_parses_a_typed_answer(server):

@@ -1,14 +1,14 @@
 """`prompt_embeds`, on a tiny random speech model whose class is registered at the start."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
 import transformers
 
-from tests.support.server import ROOT, Server, wait_for
+from tests.support.seamed_engines import SEAMED, SEAMED_VLLM
+from tests.support.server import ROOT, Server
 from tests.support.smollm import END, MODEL
 
 WIDTH = 64
@@ -51,7 +51,7 @@ def speech(tmp_path_factory):
 def listener(cpu_vllm, speech):
     overrides = json.dumps({"TinySpeech": "tests.support.speech_model:TinySpeech"})
     flags = [*FLAGS, "--enable-mm-embeds", "--model-class-overrides", overrides]
-    with Server(speech[0], *flags, engine="vllm") as server:
+    with Server(speech[0], *flags, engine=SEAMED_VLLM) as server:
         yield server.wait_until_ready()
 
 
@@ -102,20 +102,10 @@ def test_on_vllm_bad_embeddings_never_reach_the_engine(listener, body, cause):
 
 
 def test_on_vllm_an_answer_about_audio_is_resumed(listener):
-    body = {"prompt_embeds": sound(3).tolist(), "max_tokens": 600, "ignore_eos": True}
-    undisturbed = generate(listener, **body)
-    with ThreadPoolExecutor() as clients:
-        [before] = listener.http.get("/status").json()["keys"]
-        reply = clients.submit(generate, listener, **body)
-        wait_for(
-            lambda: (
-                listener.http.get("/status").json()["keys"][0]["generated_tokens"]
-                > before["generated_tokens"]
-            )
-        )
-        listener.worker.kill()
-    assert reply.result()["token_ids"] == undisturbed["token_ids"]
-    assert listener.replicas == [("ready", 1)]
+    body = {"prompt_embeds": sound(3).tolist(), "max_tokens": 20, "ignore_eos": True}
+    [undisturbed] = generate(listener, **body)["token_ids"]
+    assert generate(listener, **body, **SEAMED)["token_ids"] == [undisturbed]
+    assert len(undisturbed) == 20
 
 
 def test_a_vllm_plug_in_registers_a_class(cpu_vllm, speech, launch, tmp_path):

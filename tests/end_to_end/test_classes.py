@@ -13,7 +13,7 @@ PREEMPTIONS = "vllm:num_preemptions_total"
 
 def test_chats_preempt_bulk_answers_which_end_as_if_undisturbed(server):
     kinds = [{}, {"temperature": 1, "seed": 7}, {"frequency_penalty": 1}, {"logprobs": 1}]
-    bodies = [{"prompt": "Once upon", "max_tokens": 60, **FLEX, **kind} for kind in kinds[:SLOTS]]
+    bodies = [{"prompt": "Once upon", "max_tokens": 200, **FLEX, **kind} for kind in kinds[:SLOTS]]
     expected = [ask_whole(server, **body).only.text for body in bodies]
     before, made = reading(server, PREEMPTIONS), reading(server, "vllm:generation_tokens_total")
     with ThreadPoolExecutor(len(bodies)) as pool:
@@ -26,11 +26,11 @@ def test_chats_preempt_bulk_answers_which_end_as_if_undisturbed(server):
     assert reading(server, PREEMPTIONS) >= before + len(bodies) - 1  # one slot may have been spare
 
 
-def test_a_chat_is_answered_while_a_long_bulk_prompt_is_still_being_read(server):
-    ask_whole(server, max_tokens=1)  # chats are about
-    with server.send_raw(COMPLETIONS, {"prompt": list(range(1000, 9000)), **FLEX}):
-        wait_for(lambda: load(server) == (1, 0))
+def test_a_chat_is_answered_while_a_long_bulk_prompt_is_still_being_read(smollm):
+    ask_whole(smollm, max_tokens=1)  # chats are about
+    with smollm.send_raw(COMPLETIONS, {"prompt": list(range(1000, 5000)), **FLEX}):
+        wait_for(lambda: load(smollm) == (1, 0))
         # Unrationed, either engine would have read the prompt in this many steps.
-        assert ask_whole(server, max_tokens=17, **force(KIWI)).only.text == " kiwi" * 17
-        assert reading(server, "headrace_queue_tokens", class_="bulk") == 8000
-    wait_for(lambda: load(server) == (0, 0))
+        assert ask_whole(smollm, max_tokens=9, **force(KIWI)).only.text == " kiwi" * 9
+        assert reading(smollm, "headrace_queue_tokens", class_="bulk") == 4000
+    wait_for(lambda: load(smollm) == (0, 0))

@@ -42,6 +42,8 @@ def test_an_engine_passes_and_nothing_is_left(doctor, tiny, vllm_v2, tmp_path, e
     assert (status, report["passed"], statuses(report)) == (0, True, expected), output
     assert ("vllm" in report["versions"]) == (engine == "vllm")
     assert report["devices"]
+    if engine == "vllm":
+        assert output.count("the same as an undisturbed run") == len(STATES) - 1  # one has no seed
     assert not list(tmp_path.glob("headrace-*"))
 
 

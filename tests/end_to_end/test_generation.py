@@ -16,8 +16,8 @@ STORY = "Once upon a time, there was a"
 
 
 @pytest.fixture
-def sdk(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+def sdk(smollm):
+    with openai.OpenAI(base_url=f"{smollm.url}/v1", api_key="unused", max_retries=0) as client:
         yield client
 
 
@@ -53,14 +53,14 @@ def test_the_printed_curl_line_works(server):
     assert json.loads(reply)["usage"]["completion_tokens"] > 0
 
 
-def test_a_chat_equals_transformers(server, reference, tokenizer):
+def test_a_chat_equals_transformers(smollm, smollm_reference, tokenizer):
     inputs = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_tensors="pt")
     prompt_tokens = inputs["input_ids"].shape[1]
     with torch.inference_mode():
-        expected = reference.generate(**inputs, max_new_tokens=24, do_sample=False)[
+        expected = smollm_reference.generate(**inputs, max_new_tokens=24, do_sample=False)[
             0, prompt_tokens:
         ]
-    answer = ask(server, max_tokens=24)
+    answer = ask(smollm, max_tokens=24)
     assert answer.only.text == tokenizer.decode(expected, skip_special_tokens=True)
     assert answer.usage["prompt_tokens"] == prompt_tokens
     assert answer.usage["completion_tokens"] == len(expected)

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from gateway.api.images import MAX_IMAGE_BYTES, MAX_IMAGES
 from tests.support.asking import CHAT, ask, ask_whole, refusal
-from tests.support.interrupting import ask_through
 from tests.support.pictures import VISION_MODEL, data_url, png, showing
+from tests.support.seamed_engines import SEAMED, SEAMED_VLLM
 from tests.support.server import Server
 
 
@@ -70,8 +70,9 @@ def vision(cpu_vllm):
         "--limit-mm-per-prompt.image",
         "2",
         "--enable-rl",
+        "--skip-mm-profiling",
     ]
-    with Server(VISION_MODEL, *flags, engine="vllm") as server:
+    with Server(VISION_MODEL, *flags, engine=SEAMED_VLLM) as server:
         yield server.wait_until_ready()
 
 
@@ -143,13 +144,16 @@ def test_a_bad_image_harms_nothing(vision, options, cause):
     assert vision.http.get("/health").status_code == 200
 
 
-def test_an_answer_about_an_image_is_resumed_without_fetching_it_again(vision, host):
-    story = {**showing(f"{host.url}/blue", question="Describe it."), "min_tokens": 30}
-    questions = [{**story, "max_tokens": 30, "frequency_penalty": penalty} for penalty in (0, 1)]
-    undisturbed = ask_through(None, vision, questions)
+def test_an_answer_about_an_image_is_resumed(vision):
+    story = {**showing(data_url(png("blue")), question="Describe it."), "max_tokens": 4}
+    for options in (story, story | {"frequency_penalty": 1}):
+        assert ask_whole(vision, **options, **SEAMED) == ask_whole(vision, **options)
+
+
+def test_a_resume_does_not_fetch_the_image_again(fetcher, host):
     host.asked.clear()
-    assert ask_through(vision.worker.kill, vision, questions) == undisturbed
-    assert (len(host.asked), vision.replicas) == (2, [("ready", 1)])
+    answer = ask_whole(fetcher, **showing(f"{host.url}/text"), max_tokens=6, cache_salt="die at 3")
+    assert (answer.only.text, len(host.asked), fetcher.replicas) == ("pixels", 1, [("ready", 1)])
 
 
 def test_a_rollout_has_an_image_for_each_prompt(vision):

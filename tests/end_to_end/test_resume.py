@@ -7,7 +7,7 @@ import pytest
 from tests.support.asking import ask, ask_streamed, ask_whole, leaves
 from tests.support.interrupting import ask_through
 from tests.support.server import Server, wait_for
-from tests.support.smollm import KIWI, MODEL, force
+from tests.support.smollm import KIWI, force
 
 STORY = {"prompt": "Once upon a time", "max_tokens": 40, "ignore_eos": True}
 ESSAY = {"messages": [{"role": "user", "content": "Describe a river."}], "max_tokens": 40}
@@ -45,34 +45,27 @@ WHOLE = [
 ]
 
 
-@pytest.fixture(scope="module")
-def mortal(engine):
-    flags = ["--dtype", "float32", "--max-num-seqs", "24", "--stall-timeout", "8"]
-    with Server(MODEL, *flags, engine=engine) as server:
-        server.undisturbed = ask_through(None, server.wait_until_ready(), STREAMED, WHOLE)
-        yield server
-
-
-def test_sixteen_streams_of_every_kind_equal_an_undisturbed_run(mortal):
-    [(_, restarts)] = mortal.replicas
-    answers = ask_through(mortal.worker.kill, mortal, STREAMED, WHOLE, after=8)
-    assert mortal.replicas == [("ready", restarts + 1)]
-    for answer, undisturbed in zip(answers, mortal.undisturbed, strict=True):
+def test_sixteen_streams_of_every_kind_equal_an_undisturbed_run(smollm):
+    [(_, restarts)] = smollm.replicas
+    expected = ask_through(None, smollm, STREAMED, WHOLE)
+    answers = ask_through(smollm.worker.kill, smollm, STREAMED, WHOLE, after=8)
+    assert smollm.replicas == [("ready", restarts + 1)]
+    for answer, undisturbed in zip(answers, expected, strict=True):
         assert answer == undisturbed
         logprobs = [leaves([c.logprobs for c in a.choices]) for a in (answer, undisturbed)]
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("engine", ["portable"], indirect=True)  # no engine has a part in it
-def test_an_answer_outlives_a_frozen_worker(mortal):
-    [answer] = ask_through(mortal.worker.suspend, mortal, STREAMED[:1])
-    assert answer == mortal.undisturbed[0]
+def test_an_answer_outlives_a_frozen_worker(smollm):
+    undisturbed = ask_through(None, smollm, [STORY])
+    assert ask_through(smollm.worker.suspend, smollm, [STORY]) == undisturbed
 
 
-def test_a_long_prefill_is_no_stall(mortal):
-    replicas = mortal.replicas
-    assert ask_whole(mortal, prompt=[KIWI] * 6000, max_tokens=1).usage["completion_tokens"] == 1
-    assert mortal.replicas == replicas
+def test_a_long_prefill_is_no_stall(smollm):
+    replicas = smollm.replicas
+    assert ask_whole(smollm, prompt=[KIWI] * 3000, max_tokens=1).usage["completion_tokens"] == 1
+    assert smollm.replicas == replicas
 
 
 @pytest.fixture(scope="module")

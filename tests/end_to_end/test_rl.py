@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from bench.servers import STAY_LOCAL
 from tests.support.asking import COMPLETIONS, ask_streamed, ask_whole
@@ -298,12 +297,3 @@ def test_half_an_update_is_never_served(impatient, greedy, moment):
 
 def test_an_engine_that_cannot_be_trained_does_not_start(launch):
     assert "--enable-rl needs" in launch("echo", "--enable-rl").last_words()
-
-
-def test_vllm_refuses_a_model_whose_weights_it_repacks(cpu_vllm, launch, tokenizer, tmp_path):
-    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "moe_intermediate_size": 64}
-    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 256}
-    config = Qwen3MoeConfig(vocab_size=len(tokenizer), num_experts=8, **sizes, **heads)
-    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
-    tokenizer.save_pretrained(tmp_path)
-    assert "has experts" in launch(str(tmp_path), "--enable-rl", engine="vllm").last_words()

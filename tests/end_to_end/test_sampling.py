@@ -43,7 +43,10 @@ def test_penalties_equal_a_direct_computation(server, reference, tokenizer, pena
         ({"messages": HELLO}, 2),
     ],
 )
-def test_beam_search_equals_transformers(server, reference, tokenizer, options, length_penalty):
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)  # the search is in the front
+def test_beam_search_equals_transformers(
+    smollm, smollm_reference, tokenizer, options, length_penalty
+):
     if "prompt" in options:
         ids = torch.tensor([tokenizer.encode(STORY)])
     else:
@@ -51,7 +54,7 @@ def test_beam_search_equals_transformers(server, reference, tokenizer, options, 
             "input_ids"
         ]
     with torch.inference_mode():
-        rows = reference.generate(
+        rows = smollm_reference.generate(
             ids,
             attention_mask=torch.ones_like(ids),
             num_beams=3,
@@ -62,14 +65,14 @@ def test_beam_search_equals_transformers(server, reference, tokenizer, options, 
         )[:, ids.shape[1] :].tolist()
     expected = [row[: row.index(END) + 1] if END in row else row for row in rows]
     beams = {"use_beam_search": True, "n": 2, "best_of": 3, "length_penalty": length_penalty}
-    answer = ask_whole(server, **options, **beams, max_tokens=12, return_token_ids=True)
+    answer = ask_whole(smollm, **options, **beams, max_tokens=12, return_token_ids=True)
     assert [choice.token_ids for choice in answer.choices] == expected
     texts = tokenizer.batch_decode(expected, skip_special_tokens=True)
     assert [choice.text for choice in answer.choices] == texts
     assert answer.usage["completion_tokens"] == sum(map(len, expected))
 
 
-def test_beams_over_several_prompts_stream_as_one_event(server):
+def test_beams_over_several_prompts_stream_as_one_event(smollm):
     options = {
         "use_beam_search": True,
         "n": 2,
@@ -78,9 +81,9 @@ def test_beams_over_several_prompts_stream_as_one_event(server):
         "echo": True,
         "logprobs": 1,
     }
-    answer = ask(server, prompt=[STORY, "1, 2"], **options)
+    answer = ask(smollm, prompt=[STORY, "1, 2"], **options)
     assert len(answer.payloads) == 1
-    assert answer.choices[:2] == ask_whole(server, prompt=STORY, **options).choices
+    assert answer.choices[:2] == ask_whole(smollm, prompt=STORY, **options).choices
     assert Choice("1, 2", "stop", ",") in answer.choices[2:]
 
 
@@ -144,13 +147,13 @@ def test_what_ends_an_answer_and_what_it_shows(server, options, expected, tokens
     assert (answer.only, answer.usage["completion_tokens"]) == (expected, tokens)
 
 
-def test_bad_words_are_honoured_or_refused(server, engine):
+def test_bad_words_are_honoured_or_refused(smollm, engine):
     options = {"prompt": "one, two, three,", "max_tokens": 1}
-    assert ask_whole(server, **options).only.text == " four"
+    assert ask_whole(smollm, **options).only.text == " four"
     if engine == "vllm":
-        assert ask(server, **options, bad_words=["four"]).only.text != " four"
+        assert ask(smollm, **options, bad_words=["four"]).only.text != " four"
     else:
-        assert refused_field(server, **options, bad_words=["four"]) == "bad_words"
+        assert refused_field(smollm, **options, bad_words=["four"]) == "bad_words"
 
 
 @pytest.mark.parametrize(("side", "kept"), [(None, [7, 8, 9]), ("right", [5, 6, 7])])

@@ -56,13 +56,13 @@ def test_a_schema_holds(server, options):
         assert choice.finish_reason == "stop"
 
 
-def test_json_object_and_text(server):
+def test_json_object_and_text(smollm):
     answer = ask(
-        server, messages=JSON_PLEASE, response_format={"type": "json_object"}, max_tokens=200
+        smollm, messages=JSON_PLEASE, response_format={"type": "json_object"}, max_tokens=200
     )
     assert isinstance(json.loads(answer.only.text), dict)
     assert (
-        ask(server, response_format={"type": "text"}, max_tokens=1, **force(KIWI)).only.text
+        ask(smollm, response_format={"type": "text"}, max_tokens=1, **force(KIWI)).only.text
         == " kiwi"
     )
 
@@ -171,7 +171,7 @@ def chain(length):
 @pytest.mark.parametrize(
     ("constraint", "text"),
     [
-        ({"regex": "(a{1000}){1000}b"}, "a+"),
+        ({"regex": "(a{1000}){1000}b"}, None),
         ({"json": chain(9_900)}, "null"),
         ({"json": {"type": "object", "properties": WIDE}}, None),
         ({"grammar": f'start: r0\n{RULES}r10000:"a"'}, "a"),
@@ -184,7 +184,8 @@ def test_the_worst_grammars_hold_or_are_refused_and_harm_no_worker(server, const
     if text:
         assert re.fullmatch(text, ask_whole(server, **body).only.text)
     else:
-        assert refused_field(server, **body) == "structured_outputs"
+        reply = server.http.post("/v1/completions", json=body)
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
     assert server.replicas == [("ready", 0)]
 
 

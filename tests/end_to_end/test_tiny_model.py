@@ -23,7 +23,7 @@ SMALL_CACHE = {
 
 @pytest.fixture(scope="module")
 def small(engine, tmp_path_factory):
-    write_tiny_model(folder := tmp_path_factory.mktemp("small"))
+    write_tiny_model(folder := tmp_path_factory.mktemp("small"), "llama")
     (folder / "generation_config.json").write_text(json.dumps(DEFAULTS))
     flags = ["--dtype", "float32", "--max-model-len", "1K", "--max-num-batched-tokens", "64"]
     with Server(folder, *flags, "--max-num-seqs=8", *SMALL_CACHE[engine], engine=engine) as server:
@@ -47,14 +47,14 @@ def test_a_seed_with_a_prompt_that_takes_several_steps(small):
 
 
 def test_a_chat_gets_memory_that_bulk_work_holds(small):
-    options = {"max_tokens": 200, "service_tier": "flex", **force(A)}
-    bodies = [{"prompt": [token] * 280, **options} for token in (1, 2)]
+    options = {"max_tokens": 190, "service_tier": "flex", **force(A)}
+    bodies = [{"prompt": [token] * 300, **options} for token in (1, 2)]
     started = reading(small, "vllm:time_to_first_token_seconds_count")
     with ThreadPoolExecutor() as pool:
         bulk = [pool.submit(ask_whole, small, **body) for body in bodies]
         wait_for(lambda: reading(small, "vllm:time_to_first_token_seconds_count") == started + 2)
-        ask_whole(small, prompt=[3] * 600, max_tokens=1)
-    assert [answer.result().only.text for answer in bulk] == ["a" * 200] * 2
+        ask_whole(small, prompt=[3] * 700, max_tokens=1)
+    assert [answer.result().only.text for answer in bulk] == ["a" * 190] * 2
     assert reading(small, "vllm:num_preemptions_total") > 0
 
 

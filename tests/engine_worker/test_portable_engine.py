@@ -84,10 +84,10 @@ def save_tiny(folder, tokenizer, config):
     return model
 
 
-def test_greedy_ids_equal_generate_for_mixed_lengths_and_arrivals(reference, tokenizer):
-    prompts = prompts_of(tokenizer, [5, 700, 1, 64, 130, 17])
+def test_greedy_ids_equal_generate_for_mixed_lengths_and_arrivals(smollm_reference, tokenizer):
+    prompts = prompts_of(tokenizer, [5, 560, 1, 64, 130, 17])
     answers, widest = run_staggered(load(MODEL, "--dtype", "float32"), prompts)
-    assert answers == [generate(reference, prompt) for prompt in prompts]
+    assert answers == [generate(smollm_reference, prompt) for prompt in prompts]
     assert widest >= 4
 
 

@@ -21,8 +21,14 @@ ROOT = Path(__file__).parents[2]
 CPU_VLLM = ROOT / ".venv-vllm"
 # The official vLLM, with the model runner of a GPU. Another version's folder can be named.
 VLLM_V2 = Path(os.environ.get("HEADRACE_TEST_VLLM_V2", ROOT / ".venv-vllm-v2"))
-VLLM_ENVIRONMENT = CPU_ENVIRONMENT | STAY_LOCAL | {"VLLM_CPU_KVCACHE_SPACE": "1"}
 ECHO = "tests.support.echo_engine:EchoEngine"
+
+
+def vllm_environment(vllm):
+    # In one cache, each version would replace what the other has learnt of a model class.
+    own = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CACHE_ROOT": str(vllm / "cache")}
+    interpreter = {"TRITON_INTERPRET": "1"} if vllm == VLLM_V2 else {}
+    return CPU_ENVIRONMENT | STAY_LOCAL | own | interpreter
 
 
 def wait_for(condition, seconds=60):
@@ -49,7 +55,7 @@ class Command:
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it doubles the time of each start
         if "vllm" in (engine or "").lower():
             bin_dir = vllm / "bin"
-            environment |= VLLM_ENVIRONMENT | ({"TRITON_INTERPRET": "1"} if vllm == VLLM_V2 else {})
+            environment |= vllm_environment(vllm)
             arguments += ("--enforce-eager",)
         # A real engine takes all the CPU that it can get, and other tests run beside it.
         nice = ["nice", "-n", "5"] if re.search("vllm|portable", engine or "") else []

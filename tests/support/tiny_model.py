@@ -31,7 +31,7 @@ _TEMPLATE = (
 )
 
 
-def byte_tokenizer():
+def byte_tokenizer(**options):
     vocabulary = {letter: byte for byte, letter in bytes_to_unicode().items()}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -39,7 +39,7 @@ def byte_tokenizer():
     backend.add_special_tokens(["<|im_end|>", "<|im_start|>"])
     backend.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_TEMPLATE
+        tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_TEMPLATE, **options
     )
 
 
@@ -51,6 +51,30 @@ def write_tiny_model(folder, kind="qwen3", **settings):
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return model
+
+
+def write_tiny_gemma(folder):
+    """It also sees, and an image takes four tokens. Gives the model and its processor."""
+    markers = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<i>"}
+    tokenizer = byte_tokenizer(extra_special_tokens=markers)
+    images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})
+    processor = transformers.Gemma3Processor(images, tokenizer, _TEMPLATE, image_seq_length=4)
+    eyes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SIZES | {"query_pre_attn_scalar": 32},
+        vision_config=eyes | {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+        **{
+            f"{name}_index": tokenizer.convert_tokens_to_ids(text) for name, text in markers.items()
+        },
+    )
+    torch.manual_seed(0)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)  # it would start with the images' projection at 0
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return model, processor
 
 
 def greedy(model, prompt_ids, count):

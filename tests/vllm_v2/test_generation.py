@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from tests.support.asking import HELLO, ask, ask_whole, leaves
-from tests.support.interrupting import ask_through
 from tests.support.readings import reading
 from tests.support.seamed_engines import SEAMED, SEAMED_VLLM
 from tests.support.server import Server, wait_for
@@ -88,12 +87,17 @@ def test_a_grammar_waits_for_the_reasoning(v2, seams):
     assert json.loads(choice.text) == NOTE["properties"]["a"]["const"]
 
 
-def test_every_kind_of_state_survives_a_kill(v2):
-    questions = list(STATEFUL.values())
-    undisturbed = ask_through(None, v2, questions)
-    answers = ask_through(v2.worker.kill, v2, questions)
-    assert (answers, v2.replicas) == (undisturbed, [("ready", 1)])
-    logprobs = [leaves([a.only.logprobs for a in run]) for run in (answers, undisturbed)]
+def test_every_kind_of_state_is_resumed_at_every_step(v2):
+    """test_doctor.py has a real kill."""
+
+    def answers(seams):
+        bodies = [body | seams | {"return_token_ids": True} for body in STATEFUL.values()]
+        with ThreadPoolExecutor(len(bodies)) as clients:
+            return list(clients.map(lambda body: ask_whole(v2, **body), bodies))
+
+    resumed, whole = answers(SEAMED), answers({})
+    assert resumed == whole
+    logprobs = [leaves([a.only.logprobs for a in run]) for run in (resumed, whole)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
 
 

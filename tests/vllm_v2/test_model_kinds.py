@@ -1,19 +1,15 @@
-"""An embedder, a reranker, a model that sees, and one with recurrent layers."""
+"""A model that sees, and one with recurrent layers."""
 
-import numpy as np
+import io
+
+import PIL.Image
 import pytest
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.asking import ask_whole
-from tests.support.pictures import VISION_MODEL, data_url, png, showing
+from tests.support.pictures import data_url, png, showing
 from tests.support.seamed_engines import SEAMED, SEAMED_VLLM
 from tests.support.stateful import STATEFUL
-from tests.support.tiny_model import greedy, write_tiny_model
-
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
-RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-QUERY = "How many people live in Berlin?"
-TEXTS = ["Berlin is well known for its museums.", "Berlin has 3,520,031 inhabitants.", ""]
+from tests.support.tiny_model import greedy, write_tiny_gemma, write_tiny_model
 
 
 @pytest.fixture
@@ -27,25 +23,17 @@ def start(launch, vllm_v2):
     return start
 
 
-def test_embeddings_are_those_of_sentence_transformers(start):
-    data = start(EMBEDDER).http.post("/v1/embeddings", json={"input": TEXTS}).json()["data"]
-    expected = SentenceTransformer(EMBEDDER, device="cpu").encode(TEXTS)
-    assert np.array([item["embedding"] for item in data]) == pytest.approx(expected, abs=2e-5)
-
-
-def test_scores_are_the_cross_encoders(start):
-    reply = start(RERANKER).http.post("/v1/rerank", json={"query": QUERY, "documents": TEXTS})
-    scores = {result["index"]: result["relevance_score"] for result in reply.json()["results"]}
-    expected = CrossEncoder(RERANKER, device="cpu").predict([(QUERY, text) for text in TEXTS])
-    assert scores == pytest.approx(dict(enumerate(expected)), abs=1e-3)
-
-
-def test_an_answer_about_an_image_is_resumed(start):
-    flags = ["--max-model-len", "512", "--mm-processor-kwargs", '{"do_image_splitting": false}']
-    server = start(VISION_MODEL, *flags)
-    for colour, seams in (("red", {}), ("blue", SEAMED)):
-        answer = ask_whole(server, **showing(data_url(png(colour))), max_tokens=8, **seams)
-        assert colour in answer.only.text.lower()
+def test_an_answer_about_an_image_equals_transformers_and_is_resumed(start, tmp_path):
+    model, processor = write_tiny_gemma(tmp_path)
+    server, answers = start(tmp_path, "--chat-template-content-format", "string"), []
+    for picture, seams in ((png("red"), {}), (png("blue"), SEAMED)):
+        options = {"max_tokens": 6, "return_token_ids": True, **seams}
+        answers.append(ask_whole(server, **showing(data_url(picture), question="Hm?"), **options))
+        text = "<|im_start|>user\n<start_of_image>\nHm?<|im_end|>\n<|im_start|>assistant\n"
+        inputs = processor(PIL.Image.open(io.BytesIO(picture)), text, return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)
+        assert answers[-1].only.token_ids == ids[0, -6:].tolist()
+    assert answers[0] != answers[1]
 
 
 def test_a_hybrid_model_equals_transformers_and_is_resumed(start, tmp_path):

@@ -59,7 +59,8 @@ def run_doctor(arguments: list[str]) -> int:
     except (KeyboardInterrupt, asyncio.CancelledError):
         shutil.rmtree(folder)
         return INTERRUPTED
-    shutil.rmtree(folder / "batches" if report.has_failed and not given.log.file else folder)
+    if given.log.file or not report.has_failed:
+        shutil.rmtree(folder)
     report.end()
     return int(report.has_failed)
 

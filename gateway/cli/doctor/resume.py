@@ -74,5 +74,6 @@ async def _judge(
     if not seam:
         raise NotApplicableError("The answer was not under way at the kill.")
     await kind.check(expected, answer := resumed.result(), seam)
-    likeness = "the same as" if answer.token_ids == expected.token_ids else "within rounding of"
-    return f"Killed at token {seam} of {len(answer.token_ids)}, and {likeness} an undisturbed run."
+    is_same = answer.token_ids == expected.token_ids
+    likeness = "is the same as an undisturbed run" if is_same else "goes on within rounding"
+    return f"Killed at token {seam} of {len(answer.token_ids)}, the answer {likeness}."
