@@ -39,7 +39,13 @@ def write_folder(family, folder):
 
 
 def _write_marked_tokenizer(family, folder):
-    backend = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    saved = json.loads(Path(hf_hub_download(MODEL, "tokenizer.json")).read_text())
+    model = saved["model"]  # its commonest pieces are enough, and load much sooner
+    pieces = model["vocab"] = {piece: id for piece, id in model["vocab"].items() if id < 4096}
+    model["merges"] = [
+        pair for pair in model["merges"] if {*pair.split(), pair.replace(" ", "")} <= pieces.keys()
+    ]
+    backend = Tokenizer.from_str(json.dumps(saved))
     backend.add_special_tokens(["<bos>", family.end, *family.special.split()])
     backend.add_tokens(family.added.split())
     tokenizer = transformers.PreTrainedTokenizerFast(

@@ -5,8 +5,10 @@ import functools
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import regex
 
 from engine_worker.engines.protocol import Sampled
 from engine_worker.engines.vllm.engine import _trainable
@@ -224,6 +226,15 @@ def test_mistrals_tokens_keep_their_bytes_and_their_text(name):
     codec, tokens = dry.engine.codec, dry.encode(text := "Hi 🦩 there")
     assert b"".join(map(codec.piece, tokens)) == text.encode()
     assert (codec.decode([1, *tokens, 2]), codec.spell([1, *tokens])) == (text, f"<s>{text}")
+
+
+def test_a_request_compiles_no_pattern_for_mistrals_special_tokens():
+    dry = dry_of("mistral-tekken")
+    tokens = dry.encode("Hello</s>")
+    dry.answer(WITH_TOOLS, tokens)
+    with mock.patch("regex.compile", wraps=regex.compile) as compile:
+        dry.answer(WITH_TOOLS, tokens)
+    assert compile.call_count < 100  # there are a thousand
 
 
 def test_harmony_needs_no_flag_and_keeps_its_messages_apart():

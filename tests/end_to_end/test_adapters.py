@@ -1,6 +1,7 @@
 """PEFT adapters: merged as the model."""
 
 import json
+from pathlib import Path
 
 import peft
 import psutil
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from engine_worker.adapters import cache
+from engine_worker.engines.portable.options import parse_options
 from shared.errors import StartError
 from shared.settings import EngineSettings
 from tests.support.asking import ask, ask_whole
@@ -52,19 +54,22 @@ def test_a_merged_adapter_equals_peft(launch, engine, adapter, tmp_path, referen
     assert ask_whole(server, max_tokens=1).usage["prompt_tokens"] > 1  # the template came along
 
 
-def test_an_interrupted_merge_leaves_no_model_and_a_whole_one_is_reused(launch, adapter, tmp_path):
-    def start():
-        return launch(str(adapter[0]), "--state-dir", str(tmp_path), engine="portable")
-
-    store, first = tmp_path / "merged", start()
+def test_an_interrupted_merge_leaves_no_model_and_a_whole_one_is_reused(
+    launch, adapter, tmp_path, monkeypatch
+):
+    store = tmp_path / "merged"
+    first = launch(str(adapter[0]), "--state-dir", str(tmp_path), engine="portable")
     wait_for(lambda: any(store.glob("draft/*")), 200)
     family = psutil.Process(first.process.pid).children(recursive=True)
     for process in [*reversed(family), first.process]:
         process.kill()
     assert {path.name for path in store.iterdir()} <= {"draft", "lock"}
-    assert "Merging" in start().wait_until_ready().log
+    settings = EngineSettings(str(adapter[0]), state_dir=str(tmp_path))
+    merged = cache.with_adapter_merged(settings, "portable")
+    assert Path(merged.model, "model.safetensors").exists()
     assert not (store / "draft").exists()
-    assert "Merging" not in start().wait_until_ready().log
+    monkeypatch.setattr(cache, "_merge", pytest.fail)
+    assert cache.with_adapter_merged(settings, "portable") == merged
 
 
 def test_a_changed_adapter_is_merged_again_and_old_ones_go(tmp_path, monkeypatch):
@@ -94,6 +99,6 @@ def test_a_missing_base_is_named(tmp_path):
         )
 
 
-def test_adapters_beside_the_base_need_vllm(launch, adapter):
-    server = launch(MODEL, "--lora-modules", f"tuned={adapter[0]}", engine="portable")
-    assert "--lora-modules needs the vllm engine" in server.last_words()
+def test_adapters_beside_the_base_need_vllm():
+    with pytest.raises(StartError, match="--lora-modules needs the vllm engine"):
+        parse_options(EngineSettings(MODEL, adapters={"tuned": "folder"}))

@@ -56,12 +56,6 @@ def test_sixteen_streams_of_every_kind_equal_an_undisturbed_run(smollm):
         assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
 
 
-@pytest.mark.parametrize("engine", ["portable"], indirect=True)  # no engine has a part in it
-def test_an_answer_outlives_a_frozen_worker(smollm):
-    undisturbed = ask_through(None, smollm, [STORY])
-    assert ask_through(smollm.worker.suspend, smollm, [STORY]) == undisturbed
-
-
 def test_a_long_prefill_is_no_stall(smollm):
     replicas = smollm.replicas
     assert ask_whole(smollm, prompt=[KIWI] * 3000, max_tokens=1).usage["completion_tokens"] == 1

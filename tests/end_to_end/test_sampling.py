@@ -19,6 +19,7 @@ START = 1  # <|im_start|>, a special token
 )
 def test_penalties_equal_a_direct_computation(server, reference, tokenizer, penalties):
     prompt, answer = tokenizer.encode("The cat and the dog and the cat and the"), []
+    allowed = [*prompt[:3], *range(1000, 1005)]  # so few that they must repeat
     for _ in range(16):
         with torch.inference_mode():
             logits = reference(torch.tensor([prompt + answer])).logits[0, -1].tolist()
@@ -28,8 +29,8 @@ def test_penalties_equal_a_direct_computation(server, reference, tokenizer, pena
         for token, count in Counter(answer).items():
             logits[token] -= penalties.get("presence_penalty", 0)
             logits[token] -= penalties.get("frequency_penalty", 0) * count
-        answer.append(logits.index(max(logits)))
-    options = {"prompt": prompt, "return_token_ids": True, "ignore_eos": True}
+        answer.append(max(allowed, key=logits.__getitem__))
+    options = {"prompt": prompt, "return_token_ids": True, "allowed_token_ids": allowed}
     assert ask(server, **options, **penalties).only.token_ids == answer
     assert ask_whole(server, **options).only.token_ids != answer
 

@@ -78,7 +78,7 @@ def test_a_stream_has_a_frame_for_each_token(server):
 
 
 def test_choices_of_different_lengths_stream_in_step(server):
-    odds = {"allowed_token_ids": [KIWI, END], "temperature": 2}
+    odds = {"allowed_token_ids": [*range(KIWI, KIWI + 4), END], "temperature": 2}
     body = {"prompt_token_ids": [KIWI] * 6, "n": 6, "seed": 1, "logprobs": 1, **odds}
     whole, frames = generate(server, **body), all_frames(server, **body)
     lengths = whole["num_generated_tokens"]

@@ -5,6 +5,7 @@ Its weights are large, so that every token of the context changes the answer, wi
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -57,6 +58,7 @@ def write_tiny_gemma(folder):
     """It also sees, and an image takes four tokens. Gives the model and its processor."""
     markers = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<i>"}
     tokenizer = byte_tokenizer(extra_special_tokens=markers)
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks for Gemma's
     images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})
     processor = transformers.Gemma3Processor(images, tokenizer, _TEMPLATE, image_seq_length=4)
     eyes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
@@ -74,6 +76,8 @@ def write_tiny_gemma(folder):
         torch.nn.init.normal_(weight, std=0.3)  # it would start with the images' projection at 0
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    saved = load_file(weights := folder / "model.safetensors")  # vLLM knows the published names
+    save_file({k.replace("tower.", "tower.vision_model."): v for k, v in saved.items()}, weights)
     return model, processor
 
 

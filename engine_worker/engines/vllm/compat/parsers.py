@@ -18,6 +18,7 @@ from vllm.tool_parsers import ToolParserManager
 from engine_worker.engines.vllm.compat import harmony
 from engine_worker.engines.vllm.compat.checks import require
 from engine_worker.engines.vllm.compat.grammars import structured_outputs
+from engine_worker.engines.vllm.compat.parser_cache import cache_special_token_patterns
 from engine_worker.grammars import nested
 from engine_worker.parsing.parser import Parsed, Parser
 from engine_worker.parsing.reconcile import Reconciled
@@ -42,6 +43,7 @@ class Parsers:
         reasoning_parser = config.structured_outputs_config.reasoning_parser
         self._parses_calls = tool_parser is not None
         self._parses_reasoning = bool(reasoning_parser)
+        cache_special_token_patterns()
         if settings.tool_parser_plugin:
             ToolParserManager.import_tool_parser(settings.tool_parser_plugin)
         try:
