@@ -246,6 +246,13 @@ def test_harmony_needs_no_flag_and_keeps_its_messages_apart():
     assert dry.answer(WITH_TOOLS, tokens) == ("", "", CALLS[:1])
 
 
+@pytest.mark.parametrize("header", ["final", "final <|constrain|>json", "final json"])
+def test_a_grammar_allows_only_the_headers_that_harmony_reads_as_an_answer(header):
+    dry, body = dry_of("gpt-oss"), schema_format({"enum": [15]})
+    tokens = dry.encode(f"<|channel|>{header}<|message|>15<|return|>")
+    assert dry.allows(body, tokens) == (dry.answer(body, tokens)[1] == "15")
+
+
 def test_a_back_end_that_the_operator_names_is_used_inside_harmony_too():
     dry = Dry(dry_of("gpt-oss").folder.name, "--structured-outputs-config.backend", "xgrammar")
     body = {"messages": HI, "structured_outputs": {"choice": ["yes"]}}

@@ -60,7 +60,9 @@ def write_tiny_gemma(folder):
     tokenizer = byte_tokenizer(extra_special_tokens=markers)
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])  # vLLM looks for Gemma's
     images = transformers.Gemma3ImageProcessor(size={"height": 28, "width": 28})
-    processor = transformers.Gemma3Processor(images, tokenizer, _TEMPLATE, image_seq_length=4)
+    parts = "{% for part in message.content %}{{ part.text or boi_token }}{% endfor %}"
+    tokenizer.chat_template = template = _TEMPLATE.replace("{{ message.content }}", parts)
+    processor = transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=4)
     eyes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
         text_config=SIZES | {"query_pre_attn_scalar": 32},

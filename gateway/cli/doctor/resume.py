@@ -75,5 +75,5 @@ async def _judge(
         raise NotApplicableError("The answer was not under way at the kill.")
     await kind.check(expected, answer := resumed.result(), seam)
     is_same = answer.token_ids == expected.token_ids
-    likeness = "is the same as an undisturbed run" if is_same else "goes on within rounding"
+    likeness = "is the same as an undisturbed run" if is_same else "goes on correctly"
     return f"Killed at token {seam} of {len(answer.token_ids)}, the answer {likeness}."

@@ -15,8 +15,9 @@ from shared.sampling import Grammar, Sampling
 TOOL_PARSER = "openai"
 
 # The model may reason first. What the client asked for is the content of the final message.
+# Without <|constrain|>, Harmony would take "json" for the name of a tool.
 _ANSWER = r"""
-start: analysis? <|channel|> "final" (" " <|constrain|>? "json")? <|message|> @inner
+start: analysis? <|channel|> "final" (" " <|constrain|> "json")? <|message|> @inner
 analysis: <|channel|> "analysis" <|message|> /(.|\n)*/ <|end|> <|start|> "assistant"
 """
 
