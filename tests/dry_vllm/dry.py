@@ -143,7 +143,7 @@ class Dry:
         config, defaults = self.core.config, self._settings.api.chat.template_kwargs
         options = {"chat_template": None, "chat_template_content_format": "auto"}
         options["default_chat_template_kwargs"] = defaults
-        if VERSION >= (0, 33):
+        if VERSION >= (0, 36):
             from vllm.renderers.online_renderer import ChatTemplateConfig
 
             self.core.renderer.chat_template_config = ChatTemplateConfig(**options)

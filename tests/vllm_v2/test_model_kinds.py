@@ -27,11 +27,11 @@ def test_an_answer_about_an_image_equals_transformers_and_is_resumed(start, tmp_
     model, processor = write_tiny_gemma(tmp_path)
     server, answers = start(tmp_path), []
     for picture, seams in ((png("red"), {}), (png("blue"), SEAMED)):
-        options = {"max_tokens": 6, "return_token_ids": True, **seams}
+        options = {"max_tokens": 6, "repetition_penalty": 50, "return_token_ids": True, **seams}
         answers.append(ask_whole(server, **showing(data_url(picture), question="Hm?"), **options))
         text = "<|im_start|>user\n<start_of_image>Hm?<|im_end|>\n<|im_start|>assistant\n"
         inputs = processor(PIL.Image.open(io.BytesIO(picture)), text, return_tensors="pt")
-        ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)
+        ids = model.generate(**inputs, max_new_tokens=6, do_sample=False, repetition_penalty=50.0)
         assert answers[-1].only.token_ids == ids[0, -6:].tolist()
     assert answers[0] != answers[1]
 
