@@ -43,7 +43,8 @@ def test_an_engine_passes_and_nothing_is_left(doctor, tiny, vllm_v2, tmp_path, e
     assert ("vllm" in report["versions"]) == (engine == "vllm")
     assert report["devices"]
     if engine == "vllm":
-        assert output.count("the same as an undisturbed run") == len(STATES) - 1  # one has no seed
+        assert re.search(r" (\d+) of the next \1 tokens are the same", output)
+        assert re.search(r"came (\d+) times, and with no kill \1\.", output)
     assert not list(tmp_path.glob("headrace-*"))
 
 

@@ -96,7 +96,8 @@ async def _automatic_call(client: Client) -> str:
         return "It called {name} with {arguments}.".format_map(watched.calls[0])
     watched.require_past_reasoning()
     raise NotApplicableError(
-        f"The model wrote {watched.text[:60]!r}. If that is a call, the parser does not fit it."
+        f"The model made no call. It began {watched.text[:60]!r}. If that looks like a call, "
+        "it needs the vllm engine with the model's own --tool-call-parser."
     )
 
 

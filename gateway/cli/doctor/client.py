@@ -21,6 +21,8 @@ POLL_SECONDS = 0.005
 _PLAIN_SAMPLING = {"temperature": 0, "top_k": -1, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
 _NO_THINKING = {"enable_thinking": False, "thinking": False}
 
+NO_TEMPLATE = "The model has no chat template."
+
 Body = dict[str, Any]
 
 
@@ -76,7 +78,7 @@ class Client:
 
     def chat(self, question: str) -> Body:
         if "chat" not in self.engine.tasks:
-            raise NotApplicableError("The model has no chat template.")
+            raise NotApplicableError(NO_TEMPLATE)
         return {
             "messages": [{"role": "user", "content": question}],
             "chat_template_kwargs": _NO_THINKING,

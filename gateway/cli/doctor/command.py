@@ -2,8 +2,10 @@
 
 import argparse
 import asyncio
+import logging
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -23,14 +25,17 @@ from gateway.server import Server
 from gateway.settings import ServeSettings
 from shared.errors import StartError
 
+log = logging.getLogger("headrace")
+
 INTERRUPTED = 130
 
 _DESCRIPTION = f"""\
 {SUMMARIES["doctor"].capitalize()}. It starts a server of its own, with the flags of
-`headrace serve`, and kills that server's worker once. The default MODEL is
+`headrace serve`, and kills that server's worker. The default MODEL is
 {DEFAULT_MODEL}.
 
-The exit status is 1 if a check fails.
+The exit status is 1 if a check fails, and 130 if it is interrupted. The server's log is kept
+after a failure, or with --log-file.
 """
 
 
@@ -46,7 +51,7 @@ def run_doctor(arguments: list[str]) -> int:
     options, serve_flags = parser.parse_known_args(arguments)
     given = parse_arguments(["serve", *serve_flags])
     if len(given.models) > 1:
-        raise StartError("doctor checks one model at a time, and the config file lists several")
+        raise StartError("doctor checks one model: name it and its flags, in place of --config")
     if given.link or given.models[0].ray:
         raise StartError("doctor checks an engine on this machine: run it where the worker runs")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -58,6 +63,7 @@ def run_doctor(arguments: list[str]) -> int:
         uvloop.run(_examine(settings, report))
     except (KeyboardInterrupt, asyncio.CancelledError):
         shutil.rmtree(folder)
+        print("Interrupted.", file=sys.stderr)
         return INTERRUPTED
     if given.log.file or not report.has_failed:
         shutil.rmtree(folder)
@@ -74,8 +80,8 @@ def _own_settings(given: ServeSettings, folder: Path) -> ServeSettings:
         pool=replace(model.pool, replicas=1, gathers_logs=True),
         api=replace(api, chat=replace(api.chat, profiles=Profiles([]))),
     )
-    log = replace(given.log, file=given.log.file or folder / "server.log")
-    return replace(private_settings(given, folder / "batches"), models=[model], log=log)
+    logs = replace(given.log, file=given.log.file or folder / "server.log")
+    return replace(private_settings(given, folder / "batches"), models=[model], log=logs)
 
 
 async def _examine(settings: ServeSettings, report: Report) -> None:
@@ -87,6 +93,7 @@ async def _examine(settings: ServeSettings, report: Report) -> None:
     if trouble := await server.run():
         checking.cancel()
         await asyncio.wait([checking])
+        log.error("%s", trouble)
         report.add("restart" if server.has_loaded_a_model else "start", "failed", trouble)
     else:
         await checking

@@ -29,10 +29,10 @@ class Report:
         self._model, self._log, self._is_json = model, log, is_json
         self._checks: list[dict[str, str]] = []
         self._versions = _versions()
-        self._say("Versions: " + ", ".join(map(" ".join, self._versions.items())))
+        self.say("Versions: " + ", ".join(map(" ".join, self._versions.items())))
         self._devices = _devices()
-        self._say("Devices: " + "; ".join(self._devices))
-        self._say(f"Starting {model}, with the log in {log}\n")
+        self.say("Devices: " + "; ".join(self._devices))
+        self.say(f"Starting {model}. While it runs, its log is in {log}\n")
 
     @property
     def has_failed(self) -> bool:
@@ -41,7 +41,7 @@ class Report:
     def add(self, name: str, status: Status, detail: str) -> None:
         detail = " ".join(detail.split())
         self._checks.append({"name": name, "status": status, "detail": detail})
-        self._say(f"{'FAILED' if status == 'failed' else status:8} {name:22} {detail}")
+        self.say(f"{'FAILED' if status == 'failed' else status:8} {name:22} {detail}")
 
     async def run(self, name: str, check: Awaitable[str]) -> None:
         """A check that passes says what it saw."""
@@ -55,14 +55,14 @@ class Report:
     def end(self) -> None:
         counts = Counter(check["status"] for check in self._checks)
         summary = ", ".join(f"{counts[name]} {name}" for name in ("passed", "failed", "skipped"))
-        self._say(f"\n{summary}." + (f" The log is in {self._log}" if self.has_failed else ""))
+        self.say(f"\n{summary}." + (f" The log is in {self._log}" if self.has_failed else ""))
         if self._is_json:
             facts = {"model": self._model, "versions": self._versions, "devices": self._devices}
             log = str(self._log) if self.has_failed else None
             outcome = {"checks": self._checks, "passed": not self.has_failed, "log": log}
             print(json.dumps(facts | outcome, indent=2))
 
-    def _say(self, line: str) -> None:
+    def say(self, line: str) -> None:
         if not self._is_json:
             print(line, flush=True)
 

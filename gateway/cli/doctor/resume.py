@@ -4,7 +4,7 @@ import asyncio
 import signal
 import time
 
-from gateway.cli.doctor.client import Answer, Client, signal_worker, until
+from gateway.cli.doctor.client import NO_TEMPLATE, Answer, Client, signal_worker, until
 from gateway.cli.doctor.report import CheckError, NotApplicableError, Report
 from gateway.cli.doctor.states import State, states
 
@@ -24,6 +24,8 @@ async def check_resume(client: Client, report: Report) -> None:
     slots = client.engine.max_num_seqs
     for first in range(0, len(kinds), slots):
         await _interrupt(client, report, kinds[first : first + slots], length // 4)
+    if "chat" not in client.engine.tasks:
+        report.add("resume: tool call", "skipped", NO_TEMPLATE)
 
 
 async def _answer_length(client: Client) -> int:
@@ -42,6 +44,7 @@ async def _answer_length(client: Client) -> int:
 
 async def _interrupt(client: Client, report: Report, kinds: list[State], after: int) -> None:
     """The undisturbed run also fills the grammar caches, so the second starts all at once."""
+    report.say("\nThe worker will now be killed in mid-answer, and will load the model again.")
     undisturbed = [asyncio.create_task(client.ask(kind.body)) for kind in kinds]
     await asyncio.wait(undisturbed)
     answers = [Answer() for _ in kinds]
@@ -73,7 +76,4 @@ async def _judge(
         raise failure
     if not seam:
         raise NotApplicableError("The answer was not under way at the kill.")
-    await kind.check(expected, answer := resumed.result(), seam)
-    is_same = answer.token_ids == expected.token_ids
-    likeness = "is the same as an undisturbed run" if is_same else "goes on correctly"
-    return f"Killed at token {seam} of {len(answer.token_ids)}, the answer {likeness}."
+    return f"Killed at token {seam}. {await kind.check(expected, resumed.result(), seam)}"

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from gateway.cli.doctor.client import Answer, Body, Client
-from gateway.cli.doctor.report import CheckError, NotApplicableError
+from gateway.cli.doctor.report import CheckError
 
 TOKENS_RESCORED = 8
 MIN_LOGPROB_TOLERANCE = 0.02
@@ -22,7 +22,8 @@ MIN_SEEDED_AGREEMENT = 0.6  # chance gives a quarter
 class State:
     name: str
     body: Body
-    check: Callable[[Answer, Answer, int], Awaitable[None]]  # undisturbed, resumed, and the seam
+    # From the undisturbed answer, the resumed one and the seam, what was found.
+    check: Callable[[Answer, Answer, int], Awaitable[str]]
 
 
 async def states(client: Client, length: int) -> list[State]:
@@ -39,7 +40,7 @@ async def states(client: Client, length: int) -> list[State]:
     ]
     if client.engine.eos_token_ids:
         kinds.append(_min_tokens(prompt, length, digits[0], min(client.engine.eos_token_ids)))
-    with contextlib.suppress(NotApplicableError):
+    if "chat" in client.engine.tasks:
         kinds.append(_tool_call(client.chat("Take a note."), length))
     return kinds
 
@@ -49,28 +50,30 @@ def _context(client: Client, story: Body) -> State:
         rescored = await client.rescore(story["prompt"], answer.token_ids[:end])
         return [abs(a - b) for a, b in zip(answer.logprobs[start:], rescored[start:], strict=False)]
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> None:
+    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
         _require_length(resumed, story["max_tokens"])
         rounding = max(await errors(undisturbed, 0, 64))
         error = max(await errors(resumed, seam, seam + TOKENS_RESCORED))
+        finding = f"Logprobs are off by up to {error:.3f}, and with no kill by {rounding:.3f}."
         if error > max(4 * rounding, MIN_LOGPROB_TOLERANCE):
             raise CheckError(
-                f"The answer does not follow from the tokens before the kill: a logprob is off by "
-                f"{error:.3f}, where rounding gives up to {rounding:.3f}."
+                f"The answer does not follow from the tokens before the kill. {finding}"
             )
+        return finding
 
     # A seed would take the path of the other states.
     return State("context", story | {"temperature": 1, "logprobs": 0}, check)
 
 
 def _seed(story: Body, digits: list[int]) -> State:
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> None:
+    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
         _require_length(resumed, story["max_tokens"])
         pairs = list(zip(undisturbed.token_ids[seam:], resumed.token_ids[seam:], strict=True))
-        if (same := sum(a == b for a, b in pairs)) < MIN_SEEDED_AGREEMENT * len(pairs):
-            raise CheckError(
-                f"Only {same} of the {len(pairs)} draws after the kill are the seed's."
-            )
+        same = sum(a == b for a, b in pairs)
+        finding = f"{same} of the next {len(pairs)} tokens are the same as with no kill."
+        if same < MIN_SEEDED_AGREEMENT * len(pairs):
+            raise CheckError(f"Only {finding}")
+        return finding
 
     # Among few tokens at a high temperature, the draw decides, and the model has little say.
     return State("seed", story | {"temperature": 2, "seed": 1, "allowed_token_ids": digits}, check)
@@ -81,10 +84,12 @@ def _penalties(story: Body, digits: list[int]) -> State:
     length, favoured = story["max_tokens"], digits[0]
     bias = min(100, length)
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> None:
+    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
         expected, count = (answer.token_ids.count(favoured) for answer in (undisturbed, resumed))
+        finding = f"A penalized token came {count} times, and with no kill {expected}."
         if abs(count - expected) > length / 16:
-            raise CheckError(f"A penalized token came {count} times, and undisturbed {expected}.")
+            raise CheckError(finding)
+        return finding
 
     options = {"logit_bias": {favoured: bias}, "frequency_penalty": 2 * bias / length}
     return State("penalties", story | options | {"allowed_token_ids": digits[:2]}, check)
@@ -93,10 +98,11 @@ def _penalties(story: Body, digits: list[int]) -> State:
 def _stop_string(story: Body, digit: int) -> State:
     length = story["max_tokens"]
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> None:
+    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
         _require_length(resumed, length)
         if resumed.text.strip() or resumed.finish_reason != "stop":
             raise CheckError(f"The stop string was missed, and it sent {resumed.text[:40]!r}.")
+        return "The stop string ended the answer."
 
     options = {"allowed_token_ids": [digit], "stop": "1" * length, "max_tokens": 2 * length}
     return State("stop string", story | options, check)
@@ -105,17 +111,19 @@ def _stop_string(story: Body, digit: int) -> State:
 def _grammar(prompt: list[int], length: int) -> State:
     pattern = f"=(1[a-z]){{{length // 2}}}"
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> None:
+    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
         if not re.fullmatch(pattern, resumed.text):
             raise CheckError(f"{resumed.text[: seam + 20]!r}... does not match {pattern}.")
+        return "The answer matches its regex."
 
     body = {"prompt": prompt, "max_tokens": 2 * length, "structured_outputs": {"regex": pattern}}
     return State("grammar", body, check)
 
 
 def _min_tokens(prompt: list[int], length: int, digit: int, end: int) -> State:
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> None:
+    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
         _require_length(resumed, length)
+        return f"The answer has its {length} tokens."
 
     options = {
         "min_tokens": length - 1,
@@ -128,12 +136,12 @@ def _min_tokens(prompt: list[int], length: int, digit: int, end: int) -> State:
 def _tool_call(chat: Body, length: int) -> State:
     pattern = f"^(1[a-z]){{{length // 2 - 8}}}$"
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> None:
+    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
         resumed.require_past_reasoning()
         with contextlib.suppress(ValueError, KeyError):
             [call] = resumed.calls
             if re.search(pattern, json.loads(call["arguments"])["text"]):
-                return
+                return "The call matches its schema."
         raise CheckError(f"The calls do not match the tool's schema: {str(resumed.calls)[:120]}")
 
     parameters = {
