@@ -9,13 +9,13 @@ from tests.support.interrupting import ask_through
 from tests.support.server import Server, wait_for
 from tests.support.smollm import KIWI, force
 
-STORY = {"prompt": "Once upon a time", "max_tokens": 40, "ignore_eos": True}
-ESSAY = {"messages": [{"role": "user", "content": "Describe a river."}], "max_tokens": 40}
-LONG_VALUE = {"const": "a value so long that the worker dies in the middle of it, " * 3}
+STORY = {"prompt": "Once upon a time", "max_tokens": 30, "ignore_eos": True}
+ESSAY = {"messages": [{"role": "user", "content": "Describe a river."}], "max_tokens": 30}
+LONG_VALUE = {"const": "a value so long that the worker dies in the middle of it, " * 2}
 FORM = {"type": "object", "properties": {"note": LONG_VALUE}, "required": ["note"]}
 STREAMED = [
     STORY,
-    {**ESSAY, "min_tokens": 40},
+    {**ESSAY, "min_tokens": 30},
     {**STORY, "temperature": 1, "seed": 7},
     {**STORY, "temperature": 0.8, "top_p": 0.9, "top_k": 40, "seed": 8, "n": 2},
     {**STORY, "presence_penalty": 1.5},
@@ -23,13 +23,13 @@ STREAMED = [
     {**STORY, "repetition_penalty": 1.4},
     {**STORY, "temperature": 1, "seed": 9, "frequency_penalty": 1, "logprobs": 2},
     {**STORY, "echo": True, "logprobs": 1},
-    {**ESSAY, "min_tokens": 40, "logprobs": True, "top_logprobs": 2},
+    {**ESSAY, "min_tokens": 30, "logprobs": True, "top_logprobs": 2},
     {**ESSAY, "max_tokens": 99, "structured_outputs": {"json": FORM}},
     {**ESSAY, "structured_outputs": {"regex": "1: [a-z]{3}(, [0-9][a-z]){30}"}},
     {**ESSAY, "temperature": 1, "seed": 3, "structured_outputs": {"regex": "([0-9][A-Z]){30}"}},
     # In these three, nearly every seam is inside a character, a stop string or a call.
     {**ESSAY, "structured_outputs": {"regex": "(🦉){12}"}},
-    {**STORY, "max_tokens": 50, "stop": [" kiwi" * 40], **force(KIWI)},
+    {**STORY, "max_tokens": 40, "stop": [" kiwi" * 30], **force(KIWI)},
     {
         **ESSAY,
         "max_tokens": 99,

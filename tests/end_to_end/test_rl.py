@@ -98,6 +98,7 @@ def test_fresh_replicas_do_not_repeat_each_others_draws(pair):
     assert len({tuple(ids[:8]) for ids in pair.first_draws}) == 8
 
 
+@pytest.mark.parametrize("engine", ["vllm"], indirect=True)  # the client cannot tell them apart
 def test_trls_client_generates_and_sends_weights(cpu_vllm, pair, greedy):
     script, port = ROOT / "tests/support/trl_trainer.py", pair.http.base_url.port
     result = subprocess.run(

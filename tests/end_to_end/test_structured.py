@@ -159,7 +159,6 @@ def test_contradictions_do_not_harm_the_engine(server, options):
     assert server.replicas == [("ready", 0)]
 
 
-WIDE = dict.fromkeys(map(str, range(19_900)), True)
 RULES = "".join(f"r{n}:r{n + 1}\n" for n in range(10_000))
 
 
@@ -173,19 +172,26 @@ def chain(length):
     [
         ({"regex": "(a{1000}){1000}b"}, None),
         ({"json": chain(9_900)}, "null"),
-        ({"json": {"type": "object", "properties": WIDE}}, None),
         ({"grammar": f'start: r0\n{RULES}r10000:"a"'}, "a"),
         ({"grammar": "start: x\nx: x x | /./"}, ".+"),
     ],
-    ids=["repeats", "references", "properties", "rules", "ambiguity"],
+    ids=["repeats", "references", "rules", "ambiguity"],
 )
 def test_the_worst_grammars_hold_or_are_refused_and_harm_no_worker(server, constraint, text):
     body = {"prompt": "A", "structured_outputs": constraint, "max_tokens": 8}
     if text:
         assert re.fullmatch(text, ask_whole(server, **body).only.text)
     else:
-        reply = server.http.post("/v1/completions", json=body)
-        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
+        assert refused_field(server, **body) == "structured_outputs"
+    assert server.replicas == [("ready", 0)]
+
+
+@pytest.mark.parametrize("engine", ["portable"], indirect=True)  # the two share this slow check
+def test_the_widest_schema_is_refused(server):
+    schema = {"type": "object", "properties": dict.fromkeys(map(str, range(19_900)), True)}
+    body = {"prompt": "A", "structured_outputs": {"json": schema}}
+    reply = server.http.post("/v1/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
     assert server.replicas == [("ready", 0)]
 
 
