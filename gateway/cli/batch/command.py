@@ -22,7 +22,7 @@ from gateway.cli.batch.options import Options, parse_options
 from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
 from gateway.cli.flags import DEFAULT_MODEL
-from gateway.cli.private import private_settings
+from gateway.cli.private import ServerError, interruptible, private_settings, serve_during
 from gateway.logs import start_logging
 from gateway.server import Server
 from gateway.settings import LogSettings, ServeSettings
@@ -58,7 +58,7 @@ def _run(options: Options) -> int:
     if options.url:
         start_logging(LogSettings())
         connect = partial(Client, options.url, options.api_key, uses_proxies=True)
-        target, fetch = options.url, lambda: _interruptible(errand(connect()))
+        target, fetch = options.url, lambda: interruptible(errand(connect()))
     else:
         settings = _own_settings(options, first, workspace)
         start_logging(settings.log)
@@ -104,22 +104,9 @@ async def _on_own_server(
 ) -> RemoteBatch:
     server = Server(settings, is_private=True)
     client = Client(server.url, settings.keys[0].key, uses_proxies=False)
-    working = asyncio.create_task(_interruptible(errand(client)))
-    working.add_done_callback(lambda _: server.stop())
     try:
-        trouble = await server.run()
-    finally:
-        working.cancel()
-        await asyncio.wait([working])
-    if not trouble:
-        return await working
-    if workspace.is_new and not server.has_loaded_a_model:
-        workspace.abandon()  # or a mistyped model would stand in the way of the right one
-    raise StartError(" ".join(trouble.split()))
-
-
-async def _interruptible(work: Coroutine[None, None, RemoteBatch]) -> RemoteBatch:
-    task = asyncio.create_task(work)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    return await task
+        return await serve_during(server, errand(client))
+    except ServerError:
+        if workspace.is_new and not server.has_loaded_a_model:
+            workspace.abandon()  # or a mistyped model would stand in the way of the right one
+        raise

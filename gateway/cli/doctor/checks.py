@@ -3,7 +3,6 @@
 import asyncio
 import json
 import statistics
-import time
 
 from gateway.api.openai.jobs import MAX_SEQUENCES
 from gateway.cli.doctor.client import Answer, Client, RefusedError, until
@@ -59,9 +58,7 @@ async def _logprobs(client: Client) -> str:
 
 
 async def _structured_output(client: Client) -> str:
-    body = client.chat_or_prompt(
-        "Name a city, in JSON.", min(4096, client.engine.max_model_len // 2)
-    )
+    body = client.chat_or_prompt("Name a city, in JSON.")
     answer = await client.ask(body | {"structured_outputs": {"json": _PLACE}})
     answer.require_past_reasoning()
     return f"It answered {_place_in(answer.text)}."
@@ -112,8 +109,8 @@ def _place_in(text: str) -> str:
 
 async def _beside_bulk_work(client: Client) -> str:
     """It is judged by order. What time is good enough depends on the hardware."""
-    chat = client.chat_or_prompt("Hello", 4)
-    alone = await _seconds_to_first_token(client, chat)
+    chat = client.chat_or_prompt("Hello") | {"max_tokens": 4}
+    alone, _ = await client.seconds_for(chat)
     count = min(client.engine.max_num_seqs + 1, MAX_SEQUENCES)
     prompt = await client.tokenize("Once upon a time")
     length = min(4096, client.engine.max_model_len - len(prompt))
@@ -128,7 +125,7 @@ async def _beside_bulk_work(client: Client) -> str:
 
     try:
         await wait_for_bulk_tokens()
-        beside = await _seconds_to_first_token(client, chat)
+        beside, _ = await client.seconds_for(chat)
         left = (await client.status())["bulk"]
         await wait_for_bulk_tokens()
     finally:
@@ -139,12 +136,3 @@ async def _beside_bulk_work(client: Client) -> str:
         f"The first token took {alone * 1000:.0f} ms alone, and {beside * 1000:.0f} ms beside "
         f"{count} bulk requests."
     )
-
-
-async def _seconds_to_first_token(client: Client, body: dict[str, object]) -> float:
-    answer, began = Answer(), time.monotonic()
-    asking = asyncio.create_task(client.ask(body, answer))
-    await until(lambda: answer.token_ids or asking.done())
-    seconds = time.monotonic() - began
-    await asking
-    return seconds

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -79,15 +80,14 @@ class Client:
     def chat(self, question: str) -> Body:
         if "chat" not in self.engine.tasks:
             raise NotApplicableError(NO_TEMPLATE)
-        return {
-            "messages": [{"role": "user", "content": question}],
-            "chat_template_kwargs": _NO_THINKING,
-            "max_tokens": min(4096, self.engine.max_model_len // 2),
-        }
+        return self.chat_or_prompt(question)
 
-    def chat_or_prompt(self, question: str, max_tokens: int) -> Body:
-        body = self.chat(question) if "chat" in self.engine.tasks else {"prompt": question}
-        return body | {"max_tokens": max_tokens}
+    def chat_or_prompt(self, question: str) -> Body:
+        body: Body = {"max_tokens": min(4096, self.engine.max_model_len // 2)}
+        if "chat" not in self.engine.tasks:
+            return body | {"prompt": question}
+        messages = [{"role": "user", "content": question}]
+        return body | {"messages": messages, "chat_template_kwargs": _NO_THINKING}
 
     async def post(self, path: str, body: Body) -> Any:
         with _as_check_error():
@@ -124,6 +124,15 @@ class Client:
                         for choice in event["choices"]:
                             answer.add(choice)
         return answer
+
+    async def seconds_for(self, body: Body) -> tuple[float, float]:
+        """Until an answer's first token, and from then to its end."""
+        answer, began = Answer(), time.monotonic()
+        asking = asyncio.create_task(self.ask(body, answer))
+        await until(lambda: answer.token_ids or asking.done())
+        first = time.monotonic()
+        await asking
+        return first - began, time.monotonic() - first
 
     async def rescore(self, prompt_ids: list[int], token_ids: list[int]) -> list[float]:
         """The logprobs of an answer's tokens, from one prefill."""

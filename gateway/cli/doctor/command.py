@@ -18,7 +18,7 @@ from gateway.cli.doctor.checks import run_checks
 from gateway.cli.doctor.client import Client
 from gateway.cli.doctor.report import Report
 from gateway.cli.flags import DEFAULT_MODEL, SUMMARIES, Parser
-from gateway.cli.private import private_settings
+from gateway.cli.private import ServerError, private_settings, serve_during
 from gateway.logs import start_logging
 from gateway.profiles import Profiles
 from gateway.server import Server
@@ -86,17 +86,11 @@ def _own_settings(given: ServeSettings, folder: Path) -> ServeSettings:
 
 async def _examine(settings: ServeSettings, report: Report) -> None:
     server = Server(settings, is_private=True)
-    checking = asyncio.create_task(_check(server, settings.keys[0].key, report))
-    checking.add_done_callback(lambda _: server.stop())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, checking.cancel)
-    if trouble := await server.run():
-        checking.cancel()
-        await asyncio.wait([checking])
-        log.error("%s", trouble)
-        report.add("restart" if server.has_loaded_a_model else "start", "failed", trouble)
-    else:
-        await checking
+    try:
+        await serve_during(server, _check(server, settings.keys[0].key, report))
+    except ServerError as error:
+        log.error("%s", error)
+        report.add("restart" if server.has_loaded_a_model else "start", "failed", str(error))
 
 
 async def _check(server: Server, key: str, report: Report) -> None:

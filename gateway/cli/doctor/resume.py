@@ -2,7 +2,6 @@
 
 import asyncio
 import signal
-import time
 
 from gateway.cli.doctor.client import NO_TEMPLATE, Answer, Client, signal_worker, until
 from gateway.cli.doctor.report import CheckError, NotApplicableError, Report
@@ -31,14 +30,8 @@ async def check_resume(client: Client, report: Report) -> None:
 async def _answer_length(client: Client) -> int:
     if (room := client.engine.max_model_len // 4) < MIN_TOKENS:
         raise NotApplicableError(f"It needs a context of {4 * MIN_TOKENS} tokens.")
-    answer = Answer()
-    asking = asyncio.create_task(
-        client.ask({"prompt": "A", "max_tokens": 33, "ignore_eos": True}, answer)
-    )
-    await until(lambda: answer.token_ids or asking.done())
-    began = time.monotonic()
-    await asking
-    wanted = ANSWER_SECONDS * 32 / max(time.monotonic() - began, 1e-6)
+    _, seconds = await client.seconds_for({"prompt": "A", "max_tokens": 33, "ignore_eos": True})
+    wanted = ANSWER_SECONDS * 32 / max(seconds, 1e-6)
     return int(min(max(wanted, MIN_TOKENS), MAX_TOKENS, room))
 
 

@@ -110,8 +110,10 @@ class Parsers:
 
     def _may_skip_reasoning(self, plan: Plan, request: Any) -> bool:
         """The core would then wait for ever for the reasoning to end, and apply no grammar."""
+        if not self._parses_reasoning:
+            return False
         parser = self._new_parser(plan, request)
-        if not self._parses_reasoning or parser.is_reasoning_end(plan.prompt_ids):
+        if parser.is_reasoning_end(plan.prompt_ids):
             return False
         [*_, token] = self._tokenizer.encode("a", add_special_tokens=False)
         return bool(_Stream(parser, request, plan.prompt_ids).push("a", token, True).content)
