@@ -100,6 +100,13 @@ def engine(request):
 
 
 @pytest.fixture(scope="session")
+def on_locked_vllm(engine, request):
+    """Options for a command on `engine`, where vllm is the locked version and not the oldest."""
+    locked = {"vllm": request.getfixturevalue("vllm_v2")} if engine == "vllm" else {}
+    return {"engine": engine, **locked}
+
+
+@pytest.fixture(scope="session")
 def server(engine, tmp_path_factory):
     """Random weights under SmolLM2's name and tokenizer, for answers that need make no sense."""
     from tests.support.trainer import save_tiny_model

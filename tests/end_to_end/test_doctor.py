@@ -32,11 +32,10 @@ def statuses(report):
     return {check["name"]: check["status"] for check in report["checks"]}
 
 
-@pytest.mark.parametrize("engine", ["portable", "vllm"])
-def test_an_engine_passes_and_nothing_is_left(doctor, tiny, vllm_v2, tmp_path, engine):
+def test_an_engine_passes_and_nothing_is_left(doctor, tiny, on_locked_vllm, tmp_path, engine):
     """The portable one runs in 16 bits, where a resumed answer need not be the same."""
     flags = ["--dtype", "bfloat16" if engine == "portable" else "float32", "--max-num-seqs", "8"]
-    status, output = doctor(tiny.folder, *flags, "--json", engine=engine, vllm=vllm_v2)
+    status, output = doctor(tiny.folder, *flags, "--json", **on_locked_vllm)
     report = json.loads(output)
     expected = dict.fromkeys(CHECKS, "passed") | {"automatic tool call": "skipped"}
     assert (status, report["passed"], statuses(report)) == (0, True, expected), output

@@ -42,7 +42,7 @@ def classifier(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pooling(engine, vllm_v2, classifier, tmp_path_factory):
+def pooling(engine, on_locked_vllm, classifier, tmp_path_factory):
     """On the locked vLLM. test_pooling_settings.py has the oldest."""
     config = tmp_path_factory.mktemp("config") / "models.toml"
     config.write_text(f"""
@@ -57,7 +57,7 @@ def pooling(engine, vllm_v2, classifier, tmp_path_factory):
         model = "{classifier[0]}"
         served-model-name = "weather"
     """)
-    with Server("--config", str(config), engine=engine, vllm=vllm_v2) as server:
+    with Server("--config", str(config), **on_locked_vllm) as server:
         server.wait_until_ready()
         wait_for(lambda: server.replicas == [("ready", 0)] * 3, 300)
         assert server.log.count("V2 model runner") == (3 if engine == "vllm" else 0)

@@ -74,11 +74,9 @@ def write_tiny_gemma(folder):
     )
     torch.manual_seed(0)
     model = transformers.Gemma3ForConditionalGeneration(config).eval()
-    for weight in model.parameters():
+    for weight in model.parameters():  # the images' projection would start at 0
         if weight.dim() > 1:
-            torch.nn.init.normal_(
-                weight, std=0.1
-            )  # it would start with the images' projection at 0
+            torch.nn.init.normal_(weight, std=0.1)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     saved = load_file(weights := folder / "model.safetensors")  # vLLM knows the published names
