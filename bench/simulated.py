@@ -39,6 +39,7 @@ def answer_to(prompt: str, length: int) -> str:
 
 class ByteCodec:
     grammar_tokenizer = None
+    control_tokens = Codec.control_tokens
     longest_token = 1
     special_ids = frozenset({0})
     special_tokens = {"\0": 0}

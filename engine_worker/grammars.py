@@ -3,12 +3,16 @@
 import functools
 import json
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
+from engine_worker.schemas import for_llguidance
 from shared.errors import invalid, unsupported
 from shared.sampling import Grammar
 
 CACHED_GRAMMARS = 32
+
+# llguidance's own would end an answer at an object of 2,000 properties. A clock limits the time.
+_LIMITS = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, step_lexer_fuel=2_000_000)
 
 
 class GrammarCompiler:
@@ -20,7 +24,7 @@ class GrammarCompiler:
         return self._compiled(grammar).deep_copy()
 
     def _compile(self, grammar: Grammar) -> LLMatcher:
-        matcher = LLMatcher(self._tokenizer, _serialized(grammar), log_level=0)
+        matcher = LLMatcher(self._tokenizer, _serialized(grammar), log_level=0, limits=_LIMITS)
         # Some faults show only when a token is chosen, so go as far as the first real choice.
         trial = matcher.deep_copy()
         trial.consume_tokens(trial.compute_ff_tokens())
@@ -31,24 +35,21 @@ class GrammarCompiler:
 
 
 def source_for_guidance(grammar: Grammar) -> str:
-    """A schema carries llguidance's options inside it, so that they reach vLLM's copy too."""
     if grammar.kind != "json":
         return grammar.source
-    options = {
-        # One line, as free white space lets a model fill its whole budget with it.
-        "whitespace_flexible": False,
-        "item_separator": ", ?",
-        "key_separator": ": ?",
-        "coerce_one_of": True,
-        "lenient": grammar.lenient,
-    }
-    return json.dumps({**json.loads(grammar.source), "x-guidance": options})
+    return for_llguidance(json.loads(grammar.source), grammar.whitespace)
 
 
-def nested(inner: Grammar, outer: str) -> Grammar:
-    """`outer` is in Lark, and has `@inner` where the other goes."""
-    first, *rest = json.loads(_serialized(inner))["grammars"]
-    grammars = [{"lark_grammar": outer}, {**first, "name": "inner"}, *rest]
+def nested(inner: Grammar, outer: str, **others: Grammar) -> Grammar:
+    """`outer` is in Lark. It has `@inner` where that goes, and each of the others by its name."""
+    grammars = [{"lark_grammar": outer}]
+    for name, grammar in {"inner": inner, **others}.items():
+        first, *rest = json.loads(_serialized(grammar))["grammars"]
+        if grammar.kind == "llguidance":  # it was nested before, so its part needs another name
+            renamed = f"part{len(rest)}"
+            first = {"lark_grammar": first["lark_grammar"].replace("@inner", f"@{renamed}")}
+            rest[0]["name"] = renamed
+        grammars += [{**first, "name": name}, *rest]
     return Grammar("llguidance", json.dumps({"grammars": grammars}), inner.field)
 
 
@@ -62,5 +63,7 @@ def _serialized(grammar: Grammar) -> str:
 
 
 def _cannot_compile(grammar: Grammar, reason: str) -> Exception:
+    if reason.startswith("panic"):
+        reason = "it is too large"
     reason = reason.partition("<state>")[0].strip()  # what follows is llguidance's own debugging
     return invalid(grammar.field, f"`{grammar.field}` cannot be compiled: {reason[:500]}")

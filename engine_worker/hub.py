@@ -1,15 +1,28 @@
-"""Which version of a model the hub's name stood for when it was loaded."""
+"""What is saved beside a model's weights, in its folder or on the hub."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
 
 def hub_commit(model: str, revision: str | None) -> str:
-    """Empty for a model from anywhere else."""
+    """The version that a name on the hub stood for. Empty for a model from anywhere else."""
     try:
         config = try_to_load_from_cache(model, "config.json", revision=revision)
     except HFValidationError:
         return ""
     return Path(config).parent.name if isinstance(config, str) else ""
+
+
+def saved_json(model: str, name: str, revision: str | None) -> Any:
+    """Empty if the model has no such file."""
+    from transformers.utils.hub import cached_file  # an engine without transformers starts quickly
+
+    try:
+        path = cached_file(model, name, revision=revision)
+    except (OSError, ValueError):  # the second for a name that is not of the hub's form
+        return {}
+    return json.loads(Path(path).read_bytes()) if path else {}

@@ -9,6 +9,7 @@ from typing import TypeGuard
 
 from engine_worker.engines.protocol import Engine
 from engine_worker.loop import Order, stage
+from engine_worker.old_turns import prepare_to_fit
 from engine_worker.slow_work import is_slow
 from engine_worker.stalls import LONGEST_ALLOWANCE_SECONDS, Activity
 from shared.channels import Receiver, Sender
@@ -141,7 +142,8 @@ class _Intake:
 
     def _prepare(self, command: Prepare) -> Verdict:
         try:
-            return Verdict(command.job, self._engine.prepare(command.prompt, command.sampling))
+            plan = prepare_to_fit(self._engine, command.prompt, command.sampling)
+            return Verdict(command.job, plan)
         except Exception as error:
             return Verdict(command.job, refusal=_refusal(error, command.request_id))
 

@@ -1,8 +1,14 @@
 """The part of `prepare` that all engines share: tokenize, truncate, check and set the budget."""
 
+import json
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from engine_worker.schemas import enforceable
 from engine_worker.text.codec import Codec
+from engine_worker.text.control_tokens import Pieces
+from engine_worker.text.guard import Guard
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, RequestError, invalid
 from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt
@@ -26,10 +32,12 @@ class Planner:
         self._limits = limits
         self._codec = codec
         self._policy = policy
-        self._render = render
+        self._render: Callable[[ChatPrompt], str | list[int] | Pieces] = render
+        if codec.control_tokens.ids and not policy.trusts_control_tokens:
+            self._render = Guard(codec, render, json.loads(policy.template_kwargs)).render
 
     def tokenize(self, prompt: Prompt, must_fit: bool = False) -> list[int]:
-        text = self._text_or_ids(prompt)
+        text = self._text_or_ids(prompt, must_fit)
         if not isinstance(text, str):
             return text
         self._check_length(field_of(prompt), len(text), must_fit)
@@ -47,16 +55,22 @@ class Planner:
         if sampling.echo:
             is_as_typed = isinstance(prompt, TextPrompt) and len(ids) == len(whole_ids)
             echo = getattr(prompt, "text", "") if is_as_typed else self._codec.spell(ids)
+        if sampling.grammar:
+            sampling = replace(sampling, grammar=enforceable(sampling.grammar))
         parsing = None
         if isinstance(prompt, ChatPrompt):
             parsing = Parsing(prompt.tools, prompt.template_kwargs)
         return Plan(ids, sampling, self._budget(field, len(ids), sampling), parsing, echo)
 
-    def _text_or_ids(self, prompt: Prompt) -> str | list[int]:
+    def _text_or_ids(self, prompt: Prompt, must_fit: bool) -> str | list[int]:
         assert not isinstance(prompt, Passages)
-        if isinstance(prompt, ChatPrompt):
-            return self._render(prompt)
-        return prompt.text if isinstance(prompt, TextPrompt) else prompt.ids
+        if not isinstance(prompt, ChatPrompt):
+            return prompt.text if isinstance(prompt, TextPrompt) else prompt.ids
+        if not isinstance(rendered := self._render(prompt), Pieces):
+            return rendered
+        self._check_length("messages", sum(map(len, rendered.texts)), must_fit)
+        before, after = self._codec.frame_ids if prompt.add_special_tokens else ([], [])
+        return before + self._codec.encode_pieces(rendered) + after
 
     def _check_length(self, field: str, chars: int, must_fit: bool) -> None:
         fewest = chars // self._codec.longest_token

@@ -55,6 +55,7 @@ class Sequence(Attempt):
     def advance(self, sampled: Sampled) -> Output:
         self.is_reading = False
         output = Output(self.job, self.attempt, [], "")
+        output.slow_grammar_seconds = sampled.slow_grammar_seconds
         if self._is_first:
             self._open(sampled, output)
         for place, token in enumerate(sampled.token_ids):

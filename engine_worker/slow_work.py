@@ -13,7 +13,9 @@ def is_slow(command: Prepare | Run | Ask) -> bool:
         long_replay = len(command.delivered_ids) > LONG_PROMPT_TOKENS // 10
         return bool(plan.media or plan.sampling.grammar or long_replay)
     if isinstance(command, Prepare):
-        return bool(command.sampling.grammar) or _is_large(command.prompt)
+        tools = getattr(command.prompt, "tools", None)
+        needs_grammar = command.sampling.grammar or (tools and tools.has_strict)
+        return bool(needs_grammar) or _is_large(command.prompt)
     if isinstance(command.question, Detokenize):
         return len(command.question.ids) > LONG_PROMPT_TOKENS
     return _is_large(command.question.prompt)
@@ -26,12 +28,4 @@ def _is_large(prompt: Prompt) -> bool:
         return bool(prompt.audio) or len(prompt.ids) > LONG_PROMPT_TOKENS
     if isinstance(prompt, Passages):
         return sum(map(len, prompt.texts)) > LONG_PROMPT_CHARS
-    size = len(prompt.template_kwargs) + (len(prompt.tools.definitions) if prompt.tools else 0)
-    for message in prompt.messages:
-        size += 10 + len(message.reasoning or "")
-        size += sum(10 + len(call.arguments) for call in message.tool_calls)
-        for part in message.content:
-            if not isinstance(part, str):
-                return True
-            size += 1 + len(part)
-    return size > LONG_PROMPT_CHARS
+    return prompt.size > LONG_PROMPT_CHARS or bool(prompt.images)

@@ -10,6 +10,7 @@ import time
 from gateway.api.options import warn_of_dropped_defaults
 from gateway.api.service import Service
 from gateway.http.listener import Listener
+from gateway.logs import show
 from gateway.settings import ServeSettings
 from shared.capabilities import Capabilities
 
@@ -71,7 +72,7 @@ def _invite(listener: Listener, name: str, engine: Capabilities, settings: Serve
     curl = _curl(url, name, engine)
     curl += f" --unix-socket {shlex.quote(str(listener.uds))}" if listener.uds else ""
     curl += ' -H "Authorization: Bearer $API_KEY"' if settings.keys else ""
-    print(f"\n{news}\n\n  {curl}\n", flush=True)
+    show(f"\n{news}\n\n  {curl}\n")
 
 
 def _curl(url: str, name: str, engine: Capabilities) -> str:

@@ -1,48 +1,114 @@
 """Where the log goes, and in which form."""
 
+import contextlib
 import logging
+import os
+import stat
 import sys
+from collections.abc import Callable
+from functools import partial
+from io import TextIOWrapper
 from logging.handlers import TimedRotatingFileHandler
+from pathlib import Path
+from typing import NoReturn
 
+from gateway.log_queue import LogQueue
 from gateway.settings import LogSettings
 from shared.errors import StartError
 from shared.logs import JsonFormatter, TextFormatter
 
 ROTATIONS = {"hourly": "H", "daily": "midnight", "weekly": "W6"}
+LAST_LINES_SECONDS = 2
 
 log = logging.getLogger("headrace")
 
+_settings = LogSettings()
+_queue: LogQueue | None = None
 
-def start_logging(settings: LogSettings) -> None:
-    handler = _open_file(settings) if settings.file else logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if settings.is_json else TextFormatter())
-    logging.basicConfig(handlers=[handler])
+
+def start_logging(settings: LogSettings, write: Callable[[str], None] | None = None) -> None:
+    """`write` takes the place of standard error."""
+    global _settings, _queue
+    _queue = LogQueue(_open_file(settings).write if settings.file else write or _to_stderr)
+    _queue.setFormatter(JsonFormatter() if settings.is_json else TextFormatter())
+    _settings = settings
+    logging.basicConfig(handlers=[_queue])
     logging.captureWarnings(True)
     log.setLevel(settings.level.upper())
     logging.getLogger("headrace.requests").setLevel(logging.INFO)  # it has a flag of its own
 
 
+def gathers_worker_logs(settings: LogSettings) -> bool:
+    """Otherwise workers write to standard error themselves, with their progress bars."""
+    mode = os.fstat(2).st_mode
+    can_fill_up = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
+    return bool(settings.is_json or settings.file or can_fill_up)
+
+
+def dropped_lines() -> int:
+    return _queue.dropped if _queue else 0
+
+
+def show(text: str) -> None:
+    """Print to standard output, without waiting for whoever reads it."""
+    assert _queue
+    _queue.put(partial(_write_line, 1), text)
+
+
+def flush_log() -> bool:
+    """False if the log is stuck."""
+    return not _queue or _queue.drain(LAST_LINES_SECONDS)
+
+
 def tell_last_words(trouble: str) -> None:
     """Whoever ran the command sees why it ended, and so does whoever reads the log."""
-    line, handlers = " ".join(trouble.split()), logging.root.handlers
-    has_file = any(isinstance(handler, logging.FileHandler) for handler in handlers)
-    is_json = any(isinstance(handler.formatter, JsonFormatter) for handler in handlers)
-    if has_file or is_json:
+    line = " ".join(trouble.split())
+    if _settings.file or _settings.is_json:
         log.critical("%s", line)
-    if has_file or not is_json:
-        print(f"headrace: error: {line}", file=sys.stderr)
+    if _settings.file or not _settings.is_json:
+        write = partial(_queue.put, _to_stderr) if _queue else _to_stderr
+        write(f"headrace: error: {line}")
 
 
-def _open_file(settings: LogSettings) -> logging.Handler:
+def exit_after_log(status: int) -> NoReturn:
+    if not flush_log():
+        os._exit(status)  # Python's own exit would wait for the file too
+    sys.exit(status)
+
+
+def _write_line(descriptor: int, text: str) -> None:
+    """Not through `sys.stderr`, whose lock a blocked write would keep from every other thread."""
+    data = f"{text}\n".encode(errors="backslashreplace")
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+_to_stderr = partial(_write_line, 2)
+
+
+class _LogFile(TimedRotatingFileHandler):
+    def __init__(self, path: Path, settings: LogSettings) -> None:
+        self._mode = 0o600 if settings.has_prompts else 0o666
+        super().__init__(path, ROTATIONS[settings.rotation], backupCount=settings.kept_files)
+
+    def write(self, text: str) -> None:
+        if self.shouldRollover(logging.makeLogRecord({})):
+            self.doRollover()
+        assert self.stream
+        _write_line(self.stream.fileno(), text)
+
+    def _open(self) -> TextIOWrapper:
+        return open(self.baseFilename, "a", opener=partial(os.open, mode=self._mode))
+
+
+def _open_file(settings: LogSettings) -> _LogFile:
     assert settings.file
     try:
         settings.file.parent.mkdir(parents=True, exist_ok=True)
-        return TimedRotatingFileHandler(
-            settings.file,
-            ROTATIONS[settings.rotation],
-            backupCount=settings.kept_files,
-            encoding="utf-8",
-            errors="backslashreplace",
-        )
+        file = _LogFile(settings.file, settings)
     except OSError as error:
         raise StartError(f"cannot write --log-file {settings.file}: {error.strerror}") from error
+    if settings.has_prompts and settings.file.is_file():
+        with contextlib.suppress(PermissionError):  # its owner has chosen who may read it
+            settings.file.chmod(0o600)
+    return file

@@ -77,7 +77,7 @@ class QueueSettings:
     max_tokens: int
     resume_timeout: float
     routing: Literal["prefix", "least-loaded"] = "prefix"
-    is_shared: bool = False  # between several keys
+    tenants: int = 1  # the keys that share it
     has_remote_workers: bool = False
 
 
@@ -130,10 +130,7 @@ class LogSettings:
     file: Path | None = None
     rotation: str = "daily"
     kept_files: int = 14
-
-    @property
-    def is_plain(self) -> bool:
-        return not (self.is_json or self.file)
+    has_prompts: bool = False
 
 
 @dataclass(frozen=True)
@@ -189,6 +186,7 @@ class ServeSettings:
     keep_alive_seconds: float
     idempotency_timeout: float
     max_idempotency_bytes: int
+    max_request_bytes: int
     log: LogSettings
     has_access_log: bool
     quiet_paths: frozenset[str]  # left out of the access log

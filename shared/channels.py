@@ -35,6 +35,10 @@ class Receiver(Generic[T]):
         self._socket.bind(address)
         self._decode = msgspec.msgpack.Decoder(message_type).decode
 
+    def listen(self, address: str, is_wanted: bool) -> None:
+        """Begin or cease to receive at a further address."""
+        (self._socket.bind if is_wanted else self._socket.unbind)(address)
+
     def receive(self) -> T:
         message: T = self._decode(self._socket.recv())
         return message

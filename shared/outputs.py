@@ -10,7 +10,7 @@ IMPOSSIBLE = -9999.0  # OpenAI's stand-in for a logprob of minus infinity
 
 
 class Finish(Struct, array_like=True, frozen=True):
-    reason: Literal["stop", "length", "tool_calls", "abort"]
+    reason: Literal["stop", "length", "tool_calls", "abort", "repetition"]
     stop_reason: str | int | None = None  # the caller's stop string or stop token
 
 
@@ -54,3 +54,4 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     is_preempted: bool = False  # the job lost its slot, and is the front's to send again
     vector: bytes | None = None  # all that a pooling job gives: little-endian float32
     reasoning_tokens: int = 0  # with `reasoning`: how many tokens the answer had by its end
+    slow_grammar_seconds: float = 0  # for which its grammar held up the step, beyond the usual

@@ -41,6 +41,7 @@ class ToolUse(Struct, frozen=True, omit_defaults=True):
     mode: Literal["none", "auto", "required", "named"]
     name: str | None = None  # in the named mode
     parallel: bool = True
+    has_strict: bool = False
 
 
 class ChatPrompt(Struct, tag="chat", omit_defaults=True):
@@ -51,6 +52,18 @@ class ChatPrompt(Struct, tag="chat", omit_defaults=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # a template writes its own
+
+    @property
+    def size(self) -> int:
+        """About how many characters its prompt will have, without any images."""
+        size = len(self.template_kwargs) + (len(self.tools.definitions) if self.tools else 0)
+        for message in self.messages:
+            size += 10 + len(message.reasoning or "")
+            for call in message.tool_calls:
+                size += 10 + len(call.arguments)
+            for part in message.content:
+                size += 1 + len(part) if isinstance(part, str) else 0
+        return size
 
     @property
     def images(self) -> list[Image]:
@@ -66,6 +79,7 @@ class TextPrompt(Struct, tag="text", omit_defaults=True):
 class TokenPrompt(Struct, tag="tokens", omit_defaults=True):
     ids: list[int]
     audio: Audio | None = None  # the ids have its marker
+    add_special_tokens: bool | None = None  # for a pooling model, if the client has said
 
 
 class Passages(Struct, tag="passages"):
@@ -73,6 +87,7 @@ class Passages(Struct, tag="passages"):
 
     texts: list[str]
     limits: list[int]  # the most tokens to keep of each, or 0 for all
+    side: Literal["query", "document"] | None = None  # of a text that is embedded alone
 
 
 Prompt = ChatPrompt | TextPrompt | TokenPrompt | Passages

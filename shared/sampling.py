@@ -1,15 +1,26 @@
 """How one sequence is sampled, when it ends and what is reported about it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 
 class Grammar(Struct, frozen=True, omit_defaults=True):
     kind: Literal["json", "regex", "choice", "grammar", "structural_tag", "llguidance"]
     source: str  # JSON text, but for a regex or a grammar
     field: str  # where the request gave it, for error messages
-    lenient: bool = False  # schema keywords that cannot be enforced are passed over
+    # Where a schema is not strict: names in its `$defs`, or "" for the whole of it.
+    loose_parts: tuple[str, ...] = ()
+    closes_objects: bool = False  # to properties that they do not list
+    whitespace: str | None = None  # a pattern for what may stand between JSON's tokens
+
+
+class Repetition(Struct, frozen=True):
+    """Ends an answer in which a run of tokens, of a size in this range, comes so often in a row."""
+
+    max_pattern_size: Annotated[int, Meta(ge=0, le=256)] = 0
+    min_pattern_size: Annotated[int, Meta(ge=0, le=256)] = 0
+    min_count: Annotated[int, Meta(ge=0, lt=2**31)] = 0
 
 
 class Pooling(Struct, frozen=True, omit_defaults=True):
@@ -18,6 +29,9 @@ class Pooling(Struct, frozen=True, omit_defaults=True):
     task: Literal["embed", "classify"]
     dimensions: int | None = None
     use_activation: bool | None = None  # None: as the model's own settings say
+    # Either chooses the text that the model has saved to go before its inputs.
+    prompt_name: str | None = None
+    input_type: Literal["query", "document"] | None = None
 
 
 class Sampling(Struct, omit_defaults=True, frozen=True):
@@ -41,18 +55,22 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     adapter: str | None = None
     cache_salt: str | None = None
     pooling: Pooling | None = None
+    vllm_xargs: str | None = None  # a JSON object, for the operator's own logits processors
 
     stop: list[str] = []
     stop_token_ids: list[int] = []
     ignore_eos: bool = False
+    repetition_detection: Repetition | None = None
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
 
     truncate_prompt_tokens: int | None = None  # -1: to what the context leaves
     truncation_side: Literal["left", "right"] = "left"
+    drops_old_turns: bool = False  # of a chat that would not fit the context
     echo: bool = False
     logprobs: int | None = None  # how many alternatives; 0 gives the sampled token's alone
+    logprob_token_ids: list[int] = []  # the alternatives, in place of the likeliest
     prompt_logprobs: int | None = None
 
 

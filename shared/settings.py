@@ -14,6 +14,8 @@ class PromptPolicy(Struct, frozen=True):
     max_tokens: int | None = None  # a longer prompt is refused
     middle_truncation: int | None = None  # a longer prompt loses its middle
     content_format: Literal["auto", "string", "openai"] = "auto"
+    trusts_control_tokens: bool = False  # in the text of messages
+    template_kwargs: str = "{}"  # the operator's, which may spell control tokens in any case
 
 
 class ParserSettings(Struct, frozen=True):
@@ -49,7 +51,7 @@ class WorkerSettings(Struct, frozen=True):
 
     @property
     def command_address(self) -> str:
-        return f"ipc://{self.socket_dir}/commands-{self.worker}"
+        return f"ipc://{self.socket_dir}/commands"
 
 
 def report_address(socket_dir: str) -> str:

@@ -13,7 +13,7 @@ from shared.rank import Rank
 from shared.sampling import Sampling
 from shared.weight_sync import Sync, Synced
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 
 
 class Parsing(Struct, array_like=True, frozen=True):
@@ -39,6 +39,7 @@ class Plan(Struct, array_like=True, frozen=True, omit_defaults=True):
     echo: str = ""  # the prompt as text, if the job asks for it
     media: Media | None = None
     pair_start: int | None = None  # where a pair's second token type begins, if the model has types
+    unpooled_tokens: int = 0  # at the start, which do not count toward an embedding
 
     @property
     def optional_tools(self) -> ToolUse | None:

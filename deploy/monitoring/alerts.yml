@@ -19,13 +19,13 @@ groups:
           summary: "No replica of {{ $labels.model_name }} is ready. Requests wait, up to --resume-timeout."
 
       - alert: HeadraceReplicaKeepsRestarting
-        expr: increase(headrace_restarts_total[15m]) > 3
+        expr: increase(headrace_worker_deaths_total[15m]) > 3
         labels: {severity: warning}
         annotations:
           summary: "Replica {{ $labels.engine }} of {{ $labels.model_name }} keeps dying. The log says why."
 
       - alert: HeadraceKeepsLosingWorkers
-        # A remote worker that dies whole returns as a new one, with no restart to its name.
+        # A remote worker that dies whole returns as a new one, with no death to its name.
         expr: changes(headrace_resumes_total[15m]) > 8
         labels: {severity: warning}
         annotations:

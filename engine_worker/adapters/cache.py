@@ -4,7 +4,6 @@ import argparse
 import hashlib
 import json
 import logging
-import os
 import shutil
 import subprocess
 import sys
@@ -15,12 +14,14 @@ from huggingface_hub import snapshot_download
 from msgspec.structs import replace
 from transformers.utils.peft_utils import find_adapter_config_file
 
+from shared.disk import sync_to_disk
 from shared.errors import StartError
 from shared.settings import EngineSettings
 
 log = logging.getLogger("headrace.worker")
 
 MAX_MERGED_MODELS = 4
+MERGE_VERSION = 2  # raise it when a merge comes to write something else
 _ADAPTER_FILES = ["adapter_*", "token*", "*tokens*.json", "vocab*", "merges.txt", "chat_template*"]
 
 
@@ -63,7 +64,7 @@ def _relevant_flags(flags: list[str]) -> argparse.Namespace:
 
 def _fingerprint(adapter: Path, dtype: str) -> str:
     """By content, so that an adapter that was trained further in place is merged again."""
-    digest = hashlib.sha256(dtype.encode())
+    digest = hashlib.sha256(f"{MERGE_VERSION} {dtype}".encode())
     for path in sorted({path for pattern in _ADAPTER_FILES for path in adapter.glob(pattern)}):
         if path.is_file():
             with path.open("rb") as file:
@@ -90,8 +91,7 @@ def _merge(adapter: Path, merged: Path, dtype: str, trust_remote_code: bool) -> 
         raise StartError(f"cannot merge the adapter {adapter}: {reason}")
     for path in draft.iterdir():
         if path.is_file():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            sync_to_disk(path)
     draft.rename(merged)
 
 

@@ -1,11 +1,14 @@
 """A program that takes ADAPTER OUT DTYPE TRUST, and prints the reason if it fails."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from peft import AutoPeftModelForCausalLM, PeftConfig
 from transformers import AutoTokenizer
+
+from engine_worker.hub import saved_json
 
 
 def merge(adapter: str, out: str, dtype: str, trust_remote_code: bool) -> None:
@@ -20,6 +23,8 @@ def merge(adapter: str, out: str, dtype: str, trust_remote_code: bool) -> None:
     )
     tokenizer: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     tokenizer.save_pretrained(out)
+    if own := saved_json(source, "tokenizer.json", None):  # transformers has saved its own form
+        Path(out, "tokenizer.json").write_text(json.dumps(own))
 
 
 if __name__ == "__main__":

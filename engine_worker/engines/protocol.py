@@ -35,6 +35,7 @@ class Sampled(Struct, gc=False):
     prompt_scores: list[Scores] | None = None  # once, for every prompt token but the first
     # A pooling job's only result. An embedding is whole, and not yet normalized.
     vector: NDArray[np.float32] | None = None
+    slow_grammar_seconds: float = 0  # from the sequence's `GrammarClock`
 
 
 class Ration(NamedTuple):

@@ -9,8 +9,10 @@ from shared.outputs import CallDelta
 # Everything before the arguments' opening brace.
 _HEAD = re.compile(
     r'[\s\[\],}]*\{\s*"name"\s*:\s*("(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*")'
-    r'\s*,\s*"arguments"\s*:\s*(?=\{)'
+    r'\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
+
+_ARGUMENTS = ("arguments", "parameters", "args")
 
 
 def new_call_id() -> str:
@@ -60,7 +62,13 @@ class CallReader:
             return None
         if not isinstance(call, dict) or not isinstance(call.get("name"), str):
             return None
-        arguments = call.get("arguments", {})
+        # Models put the arguments under other names too, or beside the tool's.
+        rest = {key: call[key] for key in call if key not in ("name", "type", "id")}
+        named = [key for key in _ARGUMENTS if key in rest]
+        if named and len(rest) > 1:
+            return None  # as a call, part of it would be lost
+        arguments = rest[named[0]] if named else rest
+        arguments = {} if arguments is None else arguments
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
         self.count += 1

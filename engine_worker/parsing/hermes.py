@@ -1,5 +1,7 @@
 """Hermes-style tool calls: JSON between <tool_call> tags."""
 
+import json
+
 from engine_worker.parsing.calls import CallReader
 from engine_worker.parsing.parser import Parsed, split_before
 
@@ -37,7 +39,9 @@ class HermesCalls:
             self._read_on = self._read_arguments
             return True
         body, close, rest = reader.unread.partition(CLOSE)
-        if not close and not last:
+        if OPEN in body and _is_json(first := body.partition(OPEN)[0]):  # its end tag is missing
+            body, close, rest = first, "", reader.unread.removeprefix(first)
+        elif not close and not last:
             return False
         call = reader.whole_call(body)
         if call:
@@ -51,12 +55,22 @@ class HermesCalls:
         if self._reader.unread:
             parsed.calls.append(self._reader.read_arguments())
         if not self._reader.in_arguments:
-            self._read_on = self._skip_to_close
+            self._read_on = self._read_ending
         return not self._reader.in_arguments
 
-    def _skip_to_close(self, last: bool, parsed: Parsed) -> bool:
-        _, rest = split_before(CLOSE, self._reader.unread, last)
-        self._reader.unread = rest.removeprefix(CLOSE)
-        if rest.startswith(CLOSE):
-            self._after_call, self._read_on = True, self._read_content
-        return rest.startswith(CLOSE)
+    def _read_ending(self, last: bool, parsed: Parsed) -> bool:
+        """The call's closing brace and its end tag are dropped. Either may be missing."""
+        rest = self._reader.unread.lstrip().lstrip("}").lstrip()
+        if CLOSE.startswith(rest) and rest != CLOSE and not last:
+            return False
+        self._reader.unread = "" if CLOSE.startswith(rest) else rest.removeprefix(CLOSE)
+        self._after_call, self._read_on = True, self._read_content
+        return True
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

@@ -1,30 +1,37 @@
 """What sentence-transformers saved beside a model, where an engine's own library would miss it."""
 
-import json
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from transformers.utils.hub import cached_file
+from engine_worker.hub import saved_json
 
 
-def template_options(model: str, revision: str | None) -> dict[str, Any] | None:
-    """None unless text goes through the chat template."""
+@dataclass(frozen=True)
+class SavedSettings:
+    template_options: dict[str, Any] | None  # None unless text goes through the chat template
+    folds_case: bool
+    prompts: dict[str, str]  # texts to put before an input, by name
+    default_prompt: str
+    pools_prompt: bool  # whether the tokens of such a text count toward the vector
+
+
+def saved_settings(model: str, revision: str | None) -> SavedSettings:
     module = saved_json(model, "sentence_bert_config.json", revision)
-    if "message" not in (module.get("modality_config") or {}):
-        return None
-    return dict((module.get("processing_kwargs") or {}).get("chat_template", {}))
+    options = None
+    if "message" in (module.get("modality_config") or {}):
+        options = dict((module.get("processing_kwargs") or {}).get("chat_template", {}))
+    config = saved_json(model, "config_sentence_transformers.json", revision)
+    prompts = {name: text or "" for name, text in (config.get("prompts") or {}).items()}
+    return SavedSettings(
+        options,
+        bool(module.get("do_lower_case")),
+        prompts,
+        prompts.get(config.get("default_prompt_name"), ""),
+        saved_json(model, "1_Pooling/config.json", revision).get("include_prompt", True),
+    )
 
 
 def saved_activation(model: str, revision: str | None) -> str | None:
     """A cross-encoder's, as the full name of a class."""
     settings: dict[str, str] = saved_json(model, "config_sentence_transformers.json", revision)
     return settings.get("activation_fn")
-
-
-def saved_json(model: str, name: str, revision: str | None) -> Any:
-    """Empty if the model has no such file."""
-    try:
-        path = cached_file(model, name, revision=revision)
-    except (OSError, ValueError):  # the second for a name that is not of the hub's form
-        return {}
-    return json.loads(Path(path).read_bytes()) if path else {}

@@ -1,43 +1,33 @@
 """Text to token ids and back, over a model's tokenizer. Several threads use it at once."""
 
-import contextlib
-import logging
-from typing import Any, cast
+from collections.abc import Callable
+from functools import cached_property
+from itertools import pairwise, zip_longest
+from typing import Any
 
-import fastokens
 from llguidance import LLTokenizer
-from tokenizers import Tokenizer, decoders, normalizers
 
+from engine_worker.text.control_tokens import AddedToken, ControlTokens, Pieces
 from engine_worker.text.detokenizer import REPLACEMENT
 from engine_worker.text.framing import Framed
 from shared.errors import StartError
 
-log = logging.getLogger("headrace.worker")
-
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _NEEDS_TOKENIZER_FILE = "a pooling model needs a tokenizer that has a tokenizer.json form"
-_SAMPLES = (
-    "",
-    " It's 12345.67, and THEY'LL  say:\r\n\n\tdef f(x):\n        return x  ",
-    "雪が降る。Caf\u00e9 cafe\u0301 \ufb01 ½\u00a0٣ Привет 😀\u200d",
-)
-
-
-def codec_for(
-    tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int], generates: bool = True
-) -> "Codec":
-    if hasattr(tokenizer, "backend_tokenizer"):
-        return _RustCodec(tokenizer, vocab_size, eos_token_ids, generates)
-    return Codec(tokenizer)
 
 
 class Codec:
     """Works with any tokenizer of transformers or vLLM. Ids that it lacks decode to nothing."""
 
     grammar_tokenizer: LLTokenizer | None = None
+    control_tokens = ControlTokens({}, "", ())
+    chat_template = ""
+    # Set where text can turn into a control token as the tokenizer normalizes it.
+    normalize: Callable[[str], str] | None = None
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, eos_token_ids: frozenset[int] = frozenset()) -> None:
         self._tokenizer = tokenizer
+        self.chat_template = str(getattr(tokenizer, "chat_template", None) or "")
         vocabulary: dict[str, int] = tokenizer.get_vocab()
         self._names = {token: name for name, token in vocabulary.items()}
         # Tokens that are part of a character can share a name, and then only one is listed.
@@ -50,9 +40,31 @@ class Codec:
             [*tokenizer.all_special_ids, *(token for token in added if added[token].special)]
         )
         self.special_tokens = {self._names[t]: t for t in self.special_ids if t in self._names}
+        tokens = {
+            self._names[t]: AddedToken(t, t in self.special_ids, t < tokenizer.vocab_size)
+            for t in (self.special_ids | added.keys()) & self._names.keys()
+        }
+        self.control_tokens = ControlTokens(tokens, self.chat_template, eos_token_ids)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens))
+
+    def encode_pieces(self, pieces: Pieces) -> list[int]:
+        """A text is tokenized in parts, of which none has a whole control token."""
+        ids, spelled = [], self.control_tokens.pattern
+        for text, control_id in zip_longest(pieces.texts, pieces.control_ids):
+            cuts = [0, *(found.start() + 1 for found in spelled.finditer(text)), len(text)]
+            for start, end in pairwise(cuts) if text else ():
+                ids += self.encode(text[start:end], add_special_tokens=False)
+            ids += [] if control_id is None else [control_id]
+        return ids
+
+    @cached_property
+    def frame_ids(self) -> tuple[list[int], list[int]]:
+        """What `add_special_tokens` puts before a text, and after it."""
+        inner, whole = self.encode("a", False), self.encode("a", True)
+        start = whole.index(inner[0])
+        return whole[:start], whole[start + len(inner) :]
 
     def frame(self, texts: list[str], add_special_tokens: bool) -> Framed:
         """One text or a pair."""
@@ -88,88 +100,3 @@ class Codec:
             "chat_template": getattr(tokenizer, "chat_template", None),
             **{name: getattr(tokenizer, name, None) for name in _NAMED_TOKENS},
         }
-
-
-class _RustCodec(Codec):
-    """Goes round transformers' wrapper, which makes a decode eight times slower."""
-
-    def __init__(
-        self, tokenizer: Any, vocab_size: int, eos_token_ids: frozenset[int], generates: bool
-    ) -> None:
-        super().__init__(tokenizer)
-        # A copy, because the wrapper changes the truncation and padding of its own.
-        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self._is_byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
-        self._fixed_texts: dict[int, str] = {}  # it can grow only to the vocabulary
-        self._quick = _quick_encoder(self._backend) if generates else None
-        if not generates:
-            return
-        try:
-            self.grammar_tokenizer = LLTokenizer(
-                self._backend.to_str(),
-                n_vocab=max(vocab_size, max(self._names) + 1),
-                eos_token=sorted(eos_token_ids) or None,
-            )
-        except ValueError as error:
-            log.warning("Structured output is off, as llguidance lacks this tokenizer: %s", error)
-
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if self._quick:
-            with contextlib.suppress(ValueError):  # it refuses bytes that the vocabulary lacks
-                return cast(list[int], self._quick.encode(text, add_special_tokens).ids)
-        # Unlike `encode`, this releases the GIL, so a long prompt does not stall the engine.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
-
-    def frame(self, texts: list[str], add_special_tokens: bool) -> Framed:
-        inputs = [tuple(texts) if len(texts) == 2 else texts[0]]
-        [encoding] = self._backend.encode_batch_fast(inputs, add_special_tokens=add_special_tokens)
-        has_types = len(texts) == 2 and "token_type_ids" in self._tokenizer.model_input_names
-        return Framed(encoding.ids, encoding.sequence_ids, encoding.type_ids if has_types else [])
-
-    def fold_case(self) -> None:
-        steps = [normalizers.Lowercase(), self._backend.normalizer]
-        self._backend.normalizer = normalizers.Sequence([s for s in steps if s is not None])
-        self._quick = None  # it was made before
-
-    def decode(self, ids: list[int]) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=True)
-        return text
-
-    def spell(self, ids: list[int]) -> str:
-        text: str = self._backend.decode(ids, skip_special_tokens=False)
-        return text
-
-    def fixed_text(self, token: int) -> str:
-        if (text := self._fixed_texts.get(token)) is None:
-            text = self.decode([token]) if self._is_byte_level else ""
-            self._fixed_texts[token] = text = "" if REPLACEMENT in text else text
-        return text
-
-    def piece(self, token: int) -> bytes:
-        """A decode would lose a leading space, and the bytes of a partial character."""
-        exact = self.grammar_tokenizer
-        if exact is None or token not in self._names or exact.is_special_token(token):
-            return super().piece(token)
-        return exact.decode_bytes([token])
-
-
-def _quick_encoder(backend: Tokenizer) -> fastokens.Tokenizer | None:
-    """Several times faster, for the tokenizers that it knows and on which it agrees."""
-    samples = [
-        *_SAMPLES,
-        *(f"a {t.content} b" for t in backend.get_added_tokens_decoder().values()),
-    ]
-    with contextlib.suppress(ValueError):
-        quick = fastokens.Tokenizer.from_json_str(backend.to_str())
-        if all(
-            quick.encode(text, framed).ids == backend.encode(text, add_special_tokens=framed).ids
-            for text in samples
-            for framed in (False, True)
-        ):
-            return quick
-    log.debug("fastokens does not match this tokenizer, and is not used")
-    return None

@@ -2,6 +2,7 @@
 
 from engine_worker.text.codec import Codec
 from engine_worker.text.detokenizer import Detokenizer
+from engine_worker.text.repetition import RepetitionDetector
 from engine_worker.text.stops import StopMatcher
 from shared.outputs import Finish
 from shared.wire import Plan
@@ -18,6 +19,8 @@ class Transcript:
         self._after_special = False
         decode = codec.decode if sampling.skip_special_tokens else codec.spell
         self._detokenizer = Detokenizer(decode, plan.prompt_ids, codec.fixed_text)
+        rule = sampling.repetition_detection
+        self._repetition = RepetitionDetector(rule) if rule else None
         self._stops = (
             StopMatcher(sampling.stop, sampling.include_stop_str_in_output)
             if sampling.stop
@@ -44,11 +47,14 @@ class Transcript:
         text = "" if hidden else self._text_of(token)
         if self.count == self._budget and not self.finish:
             self.finish = Finish("length")
+        if self._repetition and self._repetition.push(token) and may_stop and not self.finish:
+            self.finish = Finish("repetition", "repetition_detected")
         if self.finish:
             text += self._detokenizer.flush()
             if (
                 not hidden
                 and self._sampling.skip_special_tokens
+                and self.finish.reason == "stop"
                 and isinstance(self.finish.stop_reason, str)
             ):
                 text += self.finish.stop_reason

@@ -12,6 +12,7 @@ from gateway.api import admin, metrics, probes, status, token_level, tokenizer
 from gateway.api.anthropic import messages
 from gateway.api.batches import batches, files
 from gateway.api.batches.owner import KeyOwner
+from gateway.api.body_stream import Bodies, BodyStream
 from gateway.api.caller import Caller
 from gateway.api.generating import GENERATING_ROUTES
 from gateway.api.idempotency.routes import retriable
@@ -26,6 +27,7 @@ from gateway.api.rl import rollouts, weights
 from gateway.api.routing import Routing
 from gateway.api.service import Service
 from gateway.batches.desk import Desk
+from gateway.quota import Quota
 from gateway.settings import ServeSettings
 
 _Endpoint = Callable[[Caller, Request], Awaitable[Response]]
@@ -84,12 +86,17 @@ def create_app(
     settings: ServeSettings,
     is_loopback: bool,
 ) -> ASGIApp:
-    answers = AnswerStore(settings.max_idempotency_bytes, settings.idempotency_timeout)
+    tenants = len(keyring.keys)
+    answers = AnswerStore(
+        Quota(settings.max_idempotency_bytes, tenants), settings.idempotency_timeout
+    )
+    bodies = Bodies(Quota(settings.max_request_bytes, tenants), settings.send_timeout)
 
     def call(endpoint: _Endpoint, request: Request) -> Awaitable[Response]:
         key, request_id = request.scope["key"], request.scope["request_id"]
         keep_alive, observer = settings.keep_alive_seconds, request.scope.get("observer")
         caller = Caller(services, keyring, key, request_id, keep_alive, answers, observer)
+        request.scope["body"] = BodyStream(bodies, key.tenant)
         return endpoint(caller, request)
 
     routes: list[_Route] = [

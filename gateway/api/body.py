@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 from starlette.requests import Request
 
+from gateway.api.body_stream import body_of
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 log = logging.getLogger("headrace")
@@ -97,14 +98,12 @@ def document(field: str, value: Any) -> str:
 
 async def _read(request: Request) -> bytes:
     _check_size(int(request.headers.get("content-length", 0)))
-    pieces, size, has_more = [], 0, True
-    while has_more:
-        message = await request.receive()
-        if message["type"] == "http.disconnect":
-            raise RequestError(ErrorCode.CLIENT_LEFT, "The client left.")
-        pieces.append(piece := message["body"])
-        _check_size(size := size + len(piece))
-        has_more = message["more_body"]
+    body, pieces, size = body_of(request), [], 0
+    while not body.is_whole:
+        if piece := await body.receive(request):
+            _check_size(size := size + len(piece))
+            body.hold(len(piece))
+            pieces.append(piece)
     return b"".join(pieces)
 
 

@@ -1,6 +1,7 @@
 """The server as one request may see it: through its key."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,9 @@ _ROUTES = {
     "completion": "/v1/chat/completions, /v1/completions, /v1/responses, /v1/messages, /generate",
     "embed": "/v1/embeddings",
     "classify": "/classify",
-    "score": "/score, /rerank",
+    "score": "/score, /rerank, /v1/score, /v1/rerank, /v2/rerank",
 }
+TASKS = {path: task for task, paths in _ROUTES.items() for path in paths.split(", ")}
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ class Caller:
     keep_alive_seconds: float
     answers: AnswerStore | None = None  # a batch's rows have their own files
     observer: Observer | None = None
+    default_models: Sequence[str] = ()  # those that a row of a batch may get if it names none
+    retry_key: str = ""  # under which `answers` records this request's reply
 
     @property
     def models(self) -> dict[str, Service]:
@@ -63,9 +67,8 @@ class Caller:
         raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "model")
 
     def resolve_for(self, task: str, name: Any, *, for_chat: bool = False) -> tuple[Service, str]:
-        """A request that names no model gets the first that can do the task."""
-        if name in (None, "") and len(self.services) > 1:
-            name = next((n for n, service in self.models.items() if service.can(task)), None)
+        if name in (None, ""):
+            name = self.default_for(task)
         service, name = self.resolve(name, for_chat=for_chat)
         if service.dispatcher.capabilities and not service.can(task):
             routes = ", ".join(route for known, route in _ROUTES.items() if service.can(known))
@@ -84,6 +87,20 @@ class Caller:
         if self.keyring.is_empty:
             return asked
         return hashlib.sha256(f"{self.key.tenant.name}\0{asked or ''}".encode()).hexdigest()
+
+    def default_for(self, task: str) -> str | None:
+        """The first that is made for the task, or else that can do it."""
+        models = self.models
+        if self.default_models:
+            models = {name: models[name] for name in self.default_models if name in models}
+        if len(set(models.values())) < 2:
+            return next(iter(models), None)
+        for name, service in models.items():
+            if service.is_made_for(task) or not service.is_settled:
+                return name  # one that is loading may be the right one, so the request is told so
+        return next(
+            (name for name, service in models.items() if service.can(task)), next(iter(models))
+        )
 
     def _with_profiles(self, name: str) -> Service | None:
         """Such a model answers a chat under any name that no other has."""

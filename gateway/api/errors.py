@@ -17,10 +17,12 @@ _STATUS = {
     ErrorCode.ROUTE_NOT_FOUND: 404,
     ErrorCode.NOT_FOUND: 404,
     ErrorCode.METHOD_NOT_ALLOWED: 405,
+    ErrorCode.REQUEST_TIMEOUT: 408,
     ErrorCode.IDEMPOTENCY_CONFLICT: 409,
     ErrorCode.CONFLICT: 409,
     ErrorCode.STREAM_GONE: 410,
     ErrorCode.BODY_TOO_LARGE: 413,
+    ErrorCode.UNSUPPORTED_ENCODING: 415,
     ErrorCode.POISON_REQUEST: 422,
     ErrorCode.QUEUE_FULL: 429,
     ErrorCode.QUEUE_TIMEOUT: 429,
@@ -75,4 +77,6 @@ def failure_response(failure: Failure, body: bytes) -> Response:
     response = Response(body, status, retry_headers(failure), media_type="application/json")
     if status == 401:
         response.headers["www-authenticate"] = "Bearer"
+    elif status == 415:
+        response.headers["accept-encoding"] = "identity"
     return response

@@ -26,7 +26,7 @@ RATE_LIMIT_HEADERS = [
 ]
 
 # With any of these, the address is a proxy's or a browser's, and says nothing of who is asking.
-_ON_BEHALF_OF_ANOTHER = (*FORWARDING_HEADERS, b"origin")
+_ON_BEHALF_OF_ANOTHER = (*FORWARDING_HEADERS, b"origin", b"sec-fetch-site")
 _NO_KEY = Failure(
     ErrorCode.INVALID_API_KEY, "This server needs an API key, as `Authorization: Bearer KEY`."
 )

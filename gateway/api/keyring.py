@@ -16,6 +16,11 @@ class Key:
     is_bulk: bool = False
     models: frozenset[str] | None = None
 
+    @property
+    def may_remove_from(self) -> str | None:
+        """The owner whose files it may delete and whose batches it may cancel. None is any."""
+        return None if self.is_admin else self.owner
+
 
 class Keyring:
     def __init__(self, settings: list[KeySettings]) -> None:

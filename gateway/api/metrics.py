@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
-from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 from starlette.requests import Request
@@ -17,8 +16,11 @@ from starlette.responses import Response
 from gateway.api.caller import Caller
 from gateway.api.service import Service
 from gateway.api.status import CLASSES
+from gateway.logs import dropped_lines
 from gateway.queue.meter import Histogram
 from gateway.queue.tenant import Tenant
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # A name, its meaning, a value and labels. The name of a counter ends in _total.
 _Reading = tuple[str, str, float | Histogram, dict[str, str]]
@@ -46,7 +48,7 @@ async def metrics(caller: Caller, request: Request) -> Response:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_Readings(caller))
-    return Response(generate_latest(registry), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+    return Response(generate_latest(registry), headers={"content-type": CONTENT_TYPE})
 
 
 class _Readings(Collector):
@@ -61,6 +63,8 @@ class _Readings(Collector):
         for tenant in self._caller.visible_tenants:
             for reading in _of_key(tenant):
                 _add(families, reading, key=tenant.name)
+        meaning = "Lines of the log that could not be written."
+        _add(families, ("headrace_log_lines_dropped_total", meaning, dropped_lines(), {}))
         return families.values()
 
 
@@ -93,6 +97,7 @@ def _of_replicas(service: Service) -> Iterator[_Reading]:
         yield "vllm:kv_cache_usage_perc", "KV memory in use, from 0 to 1.", usage, labels
         yield "headrace_replica_ready", "1 if it can serve.", seat.state == "ready", labels
         yield "headrace_restarts_total", "Workers replaced.", seat.restarts, labels
+        yield "headrace_worker_deaths_total", "Workers that died or hung.", seat.deaths, labels
 
 
 def _of_key(tenant: Tenant) -> Iterator[_Reading]:

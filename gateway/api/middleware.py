@@ -4,6 +4,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from gateway.api.access_log import AccessLog
+from gateway.api.cross_site import CrossSiteGuard
 from gateway.api.gate import RATE_LIMIT_HEADERS, Gate
 from gateway.api.keyring import Keyring
 from gateway.api.local_guard import LocalGuard
@@ -29,6 +30,8 @@ def wrap(
             allow_credentials=cors.credentials,
             expose_headers=["x-request-id", "retry-after", *RATE_LIMIT_HEADERS],
         )
+    if keyring.is_empty:
+        app = CrossSiteGuard(app, cors.origins)
     if is_loopback and keyring.is_empty:
         app = LocalGuard(app, settings.host, cors.origins)
     if settings.root_path:

@@ -18,7 +18,7 @@ def settle_sampling(
         if options[name] != getattr(NEUTRAL, name):
             field = field_of(name, options[name])
             raise unsupported(field, f"The {engine.engine} engine does not support `{field}`.")
-    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
         for token in options.get(name, ()):
             engine.check_token_id(name, token)
     defaults = {
@@ -54,9 +54,12 @@ def field_of(option: str, value: Any) -> str:
     return str(value.field) if option == "grammar" else option
 
 
-def check_logprob_count(field: str, count: int | None, engine: Capabilities) -> None:
-    if count is not None and count > (limit := min(engine.max_logprobs, engine.vocab_size)):
-        raise invalid(field, f"`{field}` may be at most {limit}.")
+def logprob_count(field: str, asked: int, engine: Capabilities) -> int:
+    """-1 asks for the whole vocabulary."""
+    count = engine.vocab_size if asked == -1 else asked
+    if count > (limit := min(engine.max_logprobs, engine.vocab_size)):
+        raise invalid(field, f"`{field}` may be at most {limit}, which is --max-logprobs.")
+    return count
 
 
 def warn_of_dropped_defaults(engine: Capabilities, disabled: frozenset[str]) -> None:

@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from gateway.api.caller import Caller
 from gateway.api.keep_alive import COMMENT, KeepAlive
 from gateway.http.departure import on_departure
+from gateway.json_lines import escape_line_breaks
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from gateway.queue.usage import Usage
@@ -18,6 +19,8 @@ from shared.errors import ErrorCode, Failure, RequestError
 # Encoding more logprobs than this would hold up the other streams, so a thread does it.
 MANY_POSITIONS = 500
 VECTOR_BYTES_PER_POSITION = 400
+
+JSON = b"application/json"
 
 _CLIENT_LEFT = Failure(ErrorCode.CLIENT_LEFT, "The client left.")
 
@@ -42,7 +45,9 @@ class StreamEncoder(Encoder, Protocol):
 
 
 class Reply(Response):
-    """One JSON body, when every job has finished."""
+    """One body, when every job has finished."""
+
+    content_type = JSON
 
     def __init__(self, generation: Generation, encoder: Encoder) -> None:
         self._generation = generation
@@ -55,7 +60,7 @@ class Reply(Response):
     async def send_to(self, send: Send) -> bool:
         """False if a stream ended with an error event. An earlier failure is raised."""
         body, _ = await self.whole()
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        headers = [*self._own_headers(), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
         return True
@@ -69,6 +74,9 @@ class Reply(Response):
             await self._generation.accepted()
             body = await _encode(self._encoder.whole, await self._generation.read_to_end())
             return body, self._encoder.usage()
+
+    def _own_headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"content-type", self.content_type)]
 
 
 class Stream(Reply):
@@ -88,17 +96,21 @@ class Stream(Reply):
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             generation, encoder = self._generation, self._encoder
-            body = encoder.opening()
+            body = escape_line_breaks(encoder.opening())
             try:
                 if generation.arrives_at_once:
-                    body += await _encode(encoder.chunks, await generation.read_to_end())
+                    deltas = await generation.read_to_end()
+                    body += escape_line_breaks(await _encode(encoder.chunks, deltas))
                 while not generation.done:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-                    body = await _encode(encoder.chunks, await generation.read())
+                    deltas = await generation.read()
+                    body = escape_line_breaks(await _encode(encoder.chunks, deltas))
             except RequestError as error:
-                await send({"type": "http.response.body", "body": encoder.failure(error.failure)})
+                body = escape_line_breaks(encoder.failure(error.failure))
+                await send({"type": "http.response.body", "body": body})
                 return False
-            await send({"type": "http.response.body", "body": body + encoder.closing()})
+            body += escape_line_breaks(encoder.closing())
+            await send({"type": "http.response.body", "body": body})
             return True
 
 

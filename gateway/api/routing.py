@@ -44,6 +44,9 @@ class Routing:
                 await response(scope, receive, send)
             if has_begun or not is_refusal:
                 raise
+        finally:
+            if body := scope.get("body"):
+                body.release()
 
     async def _respond(self, scope: Scope, receive: Receive) -> Response:
         methods: set[str] = set()

@@ -18,7 +18,18 @@ class Service:
         timeout = settings.pool.engine.weight_sync_timeout
         self.weight_sync = WeightSync(self.pool, self.dispatcher, timeout) if timeout else None
 
+    @property
+    def takes_images(self) -> bool:
+        return "images" in self.dispatcher.require_engine().options
+
+    @property
+    def is_settled(self) -> bool:
+        """Its tasks are known, or it has failed to load."""
+        return bool(self.dispatcher.capabilities or self.pool.failure)
+
+    def is_made_for(self, task: str) -> bool:
+        return bool((engine := self.dispatcher.capabilities) and task in engine.tasks)
+
     def can(self, task: str) -> bool:
         """False until the model is loaded. Embeddings can be scored by their cosine."""
-        tasks = engine.tasks if (engine := self.dispatcher.capabilities) else ()
-        return task in tasks or (task == "score" and "embed" in tasks)
+        return self.is_made_for(task) or (task == "score" and self.is_made_for("embed"))

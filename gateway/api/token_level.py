@@ -14,7 +14,7 @@ from gateway.api.caller import Caller
 from gateway.api.errors import retry_headers, status_of
 from gateway.api.openai.request import Count, Int32, Phrase, SamplingRequest
 from gateway.api.openai.ruled_out import refuse_disabled
-from gateway.api.options import check_logprob_count
+from gateway.api.options import logprob_count
 from gateway.api.order import Order, check_copies
 from gateway.api.reply import Reply, Stream
 from gateway.queue.events import Delta
@@ -47,7 +47,7 @@ async def generate(caller: Caller, fields: dict[str, Any]) -> Reply:
     prompt = TokenPrompt(body.prompt_token_ids, _audio(body, engine))
     options = token_level_options(body)
     if body.logprobs is not None:
-        check_logprob_count("logprobs", body.logprobs, engine)
+        logprob_count("logprobs", body.logprobs, engine)
         options["logprobs"] = 0  # the reply has only their sum
     trace_id = "" if body.trace_id is None else str(body.trace_id)
     request_id = trace_id or body.request_id or caller.request_id

@@ -75,11 +75,10 @@ async def tokenizer_info(caller: Caller, request: Request) -> Response:
 
 async def ask_tokenizer(caller: Caller, service: Service, question: Question) -> Answer:
     events: asyncio.Queue[Event] = asyncio.Queue()
-    service.dispatcher.admit(claim := caller.claim(), 1)
+    source = Source(claim := caller.claim(), question, prepare_only=True)
+    service.dispatcher.admit(claim, 1, source.guessed_tokens)
     try:
-        service.dispatcher.submit(
-            [Job(Source(claim, question, prepare_only=True), events.put_nowait)]
-        )
+        service.dispatcher.submit([Job(source, events.put_nowait)])
         event = await events.get()
     finally:
         claim.tenant.close_request()

@@ -21,7 +21,7 @@ SWEEP_SECONDS = 1
 class Desk:
     def __init__(self, settings: BatchSettings, owners: Mapping[str, Owner]) -> None:
         self.settings = settings
-        self._storage = Storage(settings.folder, settings.max_storage_bytes)
+        self._storage = Storage(settings.folder, settings.max_storage_bytes, len(owners))
         self._lanes = {name: Lane(owner) for name, owner in owners.items()}
         self._runs: dict[str, Run] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -68,7 +68,7 @@ class Desk:
         self._run(batch)
         return batch
 
-    async def cancel(self, owner: str, batch_id: str) -> Batch:
+    async def cancel(self, owner: str | None, batch_id: str) -> Batch:
         batch = await (await self.storage()).call(Store.advance, owner, batch_id, Status.CANCELLING)
         if Status.CANCELLING not in batch.times:
             message = f"The batch is {batch.status}, so it cannot be cancelled."

@@ -100,9 +100,7 @@ class Feeder:
         window.bytes += opened.size
         try:
             url = row.url or self._batch.endpoint
-            request = await window.owner.decode(
-                url, bytes(row.body), self._batch.default_model, row_id
-            )
+            request = await window.owner.decode(url, bytes(row.body), self._batch, row_id)
             sequences = request.sequences
             window.sequences += sequences - 1
             body, usage = await request.whole()

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Protocol
 
+from gateway.batches.records import Batch
 from gateway.queue.tenant import Tenant
 from gateway.queue.usage import Usage
 from shared.errors import Failure
@@ -25,12 +26,13 @@ class Owner(Protocol):
     def model_for(self, asked: Any) -> str | None:
         """Which of those would answer a row that names this."""
 
+    def defaults_for(self, url: str, first: str) -> list[str]:
+        """Those that may answer a row that names none. `first` does if it is made for the route."""
+
     def slots(self, models: Iterable[str]) -> dict[str, int]:
         """Of the queues that those models have."""
 
-    async def decode(
-        self, url: str, body: bytes, default_model: str, request_id: str
-    ) -> Request: ...
+    async def decode(self, url: str, body: bytes, batch: Batch, request_id: str) -> Request: ...
 
     def refusal(self, failure: Failure) -> tuple[int, bytes]:
         """The status and the body that a live request would get."""

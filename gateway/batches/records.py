@@ -97,7 +97,7 @@ class Batch(Struct, frozen=True, kw_only=True):
     # Only a server that has all of these may run it. Until validation, they are all that the
     # owner could use.
     models: list[str]
-    default_model: str  # for rows that name none, whichever comes first after a restart
+    default_model: str  # the first choice for rows that name none, also after a restart
     status: Status = Status.VALIDATING
     times: dict[Status, int] = {}  # when it reached each later status
     ran_out_of_time: bool = False

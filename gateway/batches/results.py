@@ -6,6 +6,7 @@ from msgspec import Raw
 from msgspec.json import encode
 
 from gateway.batches.records import Batch, Place
+from gateway.json_lines import escape_line_breaks
 
 
 def request_id(batch: Batch, place: Place) -> str:
@@ -24,4 +25,4 @@ def result_line(
         line["response"] = {"status_code": reply[0], "request_id": row_id, "body": Raw(reply[1])}
     if error:
         line["error"] = {"code": error[0], "message": error[1]}
-    return encode(line) + b"\n"
+    return escape_line_breaks(encode(line)) + b"\n"

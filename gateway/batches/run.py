@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -135,11 +136,17 @@ class Run:
     async def _validate(self, owner: Owner) -> None:
         models: set[str | None] = set()
         is_abandoned = threading.Event()
+        defaults_for = functools.lru_cache(64)(owner.defaults_for)
 
         def visit(row: Row) -> None:
             if is_abandoned.is_set():
                 raise asyncio.CancelledError
-            models.add(owner.model_for(model_of(row) or self._batch.default_model))
+            if asked := model_of(row):
+                models.add(owner.model_for(asked))
+            else:
+                models.update(
+                    defaults_for(row.url or self._batch.endpoint, self._batch.default_model)
+                )
 
         try:
             problems = await on_disk(validate, self._input, self._max_rows, visit)

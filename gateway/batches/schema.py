@@ -46,6 +46,7 @@ def open_database(path: Path) -> sqlite3.Connection:
     try:
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")  # a counted row outlasts a power cut
+        database.execute("PRAGMA fullfsync = ON")  # also on macOS
         for number, script in enumerate(MIGRATIONS[version:], version + 1):
             database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
     except sqlite3.Error:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from gateway.quota import Quota
+from shared.disk import sync_to_disk
 from shared.errors import ErrorCode, Failure, RequestError
 
 # For the database, without which nothing could be cancelled or deleted.
@@ -45,36 +47,44 @@ def disk_faults() -> Iterator[None]:
 class Shelf:
     """Any thread may use it, but only one at a time for each file."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, tenants: int) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
-        self._max_bytes = max_bytes
-        self._sizes: dict[str, int] = {}
-        self._used = 0
-        self._lock = threading.Lock()
+        self._quota = Quota(max_bytes, tenants)
+        self._files: dict[str, tuple[str, int]] = {}  # the owner and the size
+        self._lock = threading.RLock()
 
-    def tidy(self, sizes: dict[str, int]) -> None:
-        """Keep only what is on record. The rest was being written when a server stopped."""
-        self._sizes, self._used = dict(sizes), sum(sizes.values())
+    def tidy(self, files: list[tuple[str, str, int]]) -> None:
+        """Keep these ids, owners and sizes. The rest was being written when a server stopped."""
+        for file_id, owner, size in files:
+            self._files[file_id] = owner, size
+            self._quota.add(owner, size)
         for path in self._folder.glob("file-*"):
-            self.cut(path.name, sizes.get(path.name))
+            self.cut(path.name, self._files[path.name][1] if path.name in self._files else None)
 
     def path(self, file_id: str) -> Path:
         return self._folder / file_id
 
-    def require_room(self, size: int) -> None:
-        if self._used + size > self._max_bytes:
-            raise RequestError(
-                ErrorCode.STORAGE_FULL,
-                f"The server's storage is full: its limit is {self._max_bytes} bytes. "
-                "Delete some files, or raise --max-storage-bytes.",
-            )
+    def require_room(self, owner: str, size: int) -> None:
+        """A disk that is smaller than the limit is shared by the same rule."""
+        free, quota = shutil.disk_usage(self._folder).free - BYTES_LEFT_FREE, self._quota
+        with self._lock:
+            if not quota.has_room(owner, size):
+                raise RequestError(
+                    ErrorCode.STORAGE_FULL,
+                    f"This key's share of the server's storage is full: the limit is {quota.limit} "
+                    "bytes in all. Delete some files, or raise --max-storage-bytes.",
+                )
+            if size > free or not quota.has_room(owner, size, min(quota.limit, quota.total + free)):
+                raise RequestError.of(_DISK_FULL)
 
-    def write(self, file_id: str, offset: int, data: bytes) -> None:
+    def write(self, file_id: str, offset: int, data: bytes, *, owner: str) -> None:
         """Replace whatever follows `offset`, so that a write can be tried again."""
-        if shutil.disk_usage(self._folder).free < len(data) + BYTES_LEFT_FREE:
-            raise RequestError.of(_DISK_FULL)
-        self._resize(file_id, offset + len(data))
+        with self._lock:
+            _, size = self._files.setdefault(file_id, (owner, 0))
+            if (growth := offset + len(data) - size) > 0:
+                self.require_room(owner, growth)
+            self._resize(file_id, size + growth)
         if not offset:
             self.path(file_id).touch()
         with self.open(file_id, offset, offset) as file:
@@ -100,21 +110,16 @@ class Shelf:
 
     def sync(self, file_id: str, is_new: bool) -> None:
         for path in (self.path(file_id), self._folder)[: 1 + is_new]:
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_to_disk(path)
 
     def remove(self, file_id: str) -> None:
         self.path(file_id).unlink(missing_ok=True)
-        with self._lock:
-            self._used -= self._sizes.pop(file_id, 0)
+        self._resize(file_id, 0)
+        self._files.pop(file_id, None)
 
     def _resize(self, file_id: str, size: int) -> None:
         with self._lock:
-            growth = size - self._sizes.get(file_id, 0)
-            if growth > 0:
-                self.require_room(growth)
-            self._sizes[file_id] = size
-            self._used += growth
+            if file_id in self._files:
+                owner, before = self._files[file_id]
+                self._files[file_id] = owner, size
+                self._quota.add(owner, size - before)

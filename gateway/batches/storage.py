@@ -21,9 +21,9 @@ LOCK_WAIT_SECONDS = 2
 
 
 class Storage:
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, tenants: int) -> None:
         self.folder = folder
-        self._max_bytes = max_bytes
+        self._limits = max_bytes, tenants
         self._thread = ThreadPoolExecutor(1, "store")
         self._held = contextlib.ExitStack()
         self._store: Store | None = None
@@ -63,7 +63,7 @@ class Storage:
             except Timeout:
                 message = "Another server holds the stored batches. Use another --state-dir."
                 raise RequestError(ErrorCode.STORAGE_UNAVAILABLE, message) from None
-            self._store = Store(self.folder, self._max_bytes)
+            self._store = Store(self.folder, *self._limits)
             stack.callback(self._store.close)
             self._held = stack.pop_all()
 

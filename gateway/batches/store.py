@@ -29,13 +29,13 @@ class Page(NamedTuple):
 
 
 class Store:
-    """It belongs to one thread."""
+    """It belongs to one thread. An `owner` of None is an admin, who acts on every key's."""
 
-    def __init__(self, folder: Path, max_bytes: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, tenants: int = 1) -> None:
         self._db = open_database(folder / DATABASE)
         try:
-            self.shelf = Shelf(folder / "files", max_bytes)
-            self.shelf.tidy(dict(self._db.execute("SELECT id, bytes FROM files")))
+            self.shelf = Shelf(folder / "files", max_bytes, tenants)
+            self.shelf.tidy(self._db.execute("SELECT id, owner, bytes FROM files").fetchall())
         except Exception:
             self.close()
             raise
@@ -61,11 +61,13 @@ class Store:
     def file(self, owner: str, file_id: str) -> File:
         return File(*self._find("file", "SELECT * FROM files", owner, file_id))
 
-    def files(self, owner: str, page: Page, purpose: str | None) -> list[File]:
-        query = "SELECT * FROM files WHERE purpose = coalesce(?, purpose) AND owner = ?"
-        return [File(*row) for row in self._page(query, [purpose, owner], page)]
+    def files(self, owner: str | None, page: Page, purpose: str | None) -> list[File]:
+        query, values = "SELECT * FROM files WHERE purpose = coalesce(?, purpose)", [purpose]
+        if owner is not None:
+            query, values = f"{query} AND owner = ?", [purpose, owner]
+        return [File(*row) for row in self._page(query, values, page)]
 
-    def delete_file(self, owner: str, file_id: str) -> None:
+    def delete_file(self, owner: str | None, file_id: str) -> None:
         query = f"SELECT expires_at IS NULL OR {_IS_READ} FROM files"
         if self._find("file", query, owner, file_id)[0]:
             message = "A batch is using this file. Cancel it, or wait for its end."
@@ -84,7 +86,7 @@ class Store:
         with self._db:
             return self._put_batch(replace(batch, total=file.rows))
 
-    def batch(self, owner: str, batch_id: str) -> Batch:
+    def batch(self, owner: str | None, batch_id: str) -> Batch:
         return _batch(self._find("batch", "SELECT record FROM batches", owner, batch_id))
 
     def batches(self, owner: str, page: Page) -> list[Batch]:
@@ -95,7 +97,7 @@ class Store:
         query = "SELECT record FROM batches WHERE kept_until IS NULL ORDER BY id"
         return list(map(_batch, self._db.execute(query)))
 
-    def advance(self, owner: str, batch_id: str, status: Status, /, **changes: Any) -> Batch:
+    def advance(self, owner: str | None, batch_id: str, status: Status, /, **changes: Any) -> Batch:
         """The batch as it then stands, which is unchanged if it cannot go to that status."""
         batch = self.batch(owner, batch_id)
         if status not in NEXT.get(batch.status, ()):
@@ -113,7 +115,7 @@ class Store:
         for written, lines in ((progress.output, entry.output), (progress.errors, entry.errors)):
             if lines:
                 offset = written.bytes - len(lines)
-                self.shelf.write(written.file_id, offset, lines)
+                self.shelf.write(written.file_id, offset, lines, owner=owner)
                 self.shelf.sync(written.file_id, is_new=not offset)
         batch = replace(batch, progress=progress)
         with self._db:
@@ -162,8 +164,8 @@ class Store:
             forget()
         self.shelf.remove(file_id)
 
-    def _find(self, kind: str, select: str, owner: str, object_id: str) -> Any:
-        query = f"{select} WHERE owner = ? AND id = ?"
+    def _find(self, kind: str, select: str, owner: str | None, object_id: str) -> Any:
+        query = f"{select} WHERE owner = coalesce(?, owner) AND id = ?"
         if row := self._db.execute(query, [owner, object_id]).fetchone():
             return row
         raise RequestError(ErrorCode.NOT_FOUND, f"There is no {kind} {object_id[:100]!r}.")

@@ -12,7 +12,8 @@ from shared.errors import ErrorCode, RequestError
 
 
 class Upload:
-    def __init__(self, storage: Storage, max_bytes: int) -> None:
+    def __init__(self, storage: Storage, owner: str, max_bytes: int) -> None:
+        self._owner = owner
         self._storage = storage
         self._max_bytes = max_bytes
         self._id = new_id("file-")
@@ -29,22 +30,25 @@ class Upload:
         if not self._is_kept and kind is not asyncio.CancelledError:
             await on_disk(self._storage.shelf.remove, self._id)
 
-    def require_room(self, size: int) -> None:
+    async def require_room(self, size: int) -> None:
+        self._check_size(size)
+        await on_disk(self._storage.shelf.require_room, self._owner, max(0, size))
+
+    def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
             message = f"The file is over {self._max_bytes} bytes long, which is --max-file-bytes."
             raise RequestError(ErrorCode.BODY_TOO_LARGE, message, "file")
-        self._storage.shelf.require_room(size - self._size)
 
     async def write(self, data: bytes) -> None:
-        self.require_room(self._size + len(data))
-        await on_disk(self._storage.shelf.write, self._id, self._size, data)
+        self._check_size(self._size + len(data))
+        await on_disk(self._storage.shelf.write, self._id, self._size, data, owner=self._owner)
         self._size += len(data)
 
-    async def keep(self, owner: str, name: str, seconds: int) -> File:
+    async def keep(self, name: str, seconds: int) -> File:
         shelf = self._storage.shelf
         await on_disk(shelf.sync, self._id, is_new=True)
         rows = await on_disk(count_rows, shelf.path(self._id))
-        file = File(self._id, owner, name, "batch", now(), now() + seconds, self._size, rows)
+        file = File(self._id, self._owner, name, "batch", now(), now() + seconds, self._size, rows)
         await self._storage.call(Store.add_file, file)
         self._is_kept = True
         return file

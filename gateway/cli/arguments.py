@@ -1,5 +1,6 @@
 """From the command line and the config file to settings."""
 
+import json
 import re
 from argparse import Namespace
 from dataclasses import replace
@@ -8,10 +9,11 @@ from pathlib import Path
 
 from gateway.cli import values
 from gateway.cli.config_file import Config, Section, read_config
-from gateway.cli.flags import COMMON_ENGINE_FLAGS, DEFAULT_MODEL, SERVER_FLAGS, build_parser
+from gateway.cli.flags import COMMON_ENGINE_FLAGS, DEFAULT_MODEL, build_parser
 from gateway.cli.keys import gather_keys, hide_keys_from_workers
 from gateway.cli.operating import log_settings, tls_settings
 from gateway.cli.remote import link_settings, ray_settings, refuse_mistyped_guards
+from gateway.logs import gathers_worker_logs
 from gateway.paths import default_state_dir, from_home
 from gateway.profiles import Profiles, load_template
 from gateway.settings import (
@@ -33,7 +35,7 @@ MAX_MODELS = 64
 def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) -> ServeSettings:
     words = [with_dashes(word) for word in arguments]
     file = build_parser().parse_known_args(words)[0].config
-    config = read_config(file, SERVER_FLAGS) if file else Config()
+    config = read_config(file) if file else Config()
     args, engine_flags = _parse(words, config.top)
     if config.models:
         if args.model is not None:
@@ -52,7 +54,7 @@ def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) ->
     if args.admin_networks is None:
         args.admin_networks = [] if keys else [values.networks("127.0.0.0/8,::1")]
     return ServeSettings(
-        models=[replace(m, queue=replace(m.queue, is_shared=len(keys) > 1)) for m in models],
+        models=[replace(m, queue=replace(m.queue, tenants=max(1, len(keys)))) for m in models],
         keys=keys,
         admin_networks=[*chain(*args.admin_networks)],
         cors=CorsSettings(
@@ -80,7 +82,8 @@ def parse_arguments(arguments: list[str], default_model: str = DEFAULT_MODEL) ->
         keep_alive_seconds=args.sse_keep_alive_interval,
         idempotency_timeout=args.idempotency_timeout,
         max_idempotency_bytes=args.max_idempotency_bytes,
-        log=log_settings(args),
+        max_request_bytes=args.max_request_bytes,
+        log=replace(log_settings(args), has_prompts=any(m.api.log_requests for m in models)),
         has_access_log=not args.disable_access_log and args.log_level in ("debug", "info"),
         quiet_paths=frozenset(chain(*args.disable_access_log_for_endpoints)),
         traces_endpoint=args.otlp_traces_endpoint,
@@ -119,7 +122,8 @@ def _listed_models(words: list[str], config: Config, file: str) -> list[ModelSet
         raise StartError(f"{file} lists more than {MAX_MODELS} `models`")
     models, top = [], config.top
     for place, own in enumerate(config.models):
-        section = Section(own.model, top.flags + own.flags, own.profiles or top.profiles)
+        profiles = top.profiles if own.profiles is None else own.profiles
+        section = Section(own.model, top.flags + own.flags, profiles)
         try:
             models.append(_model(*_parse(words, section), section))
         except StartError as error:
@@ -131,7 +135,7 @@ def _model(args: Namespace, engine_flags: list[str], section: Section) -> ModelS
     for flag in COMMON_ENGINE_FLAGS:
         if (value := getattr(args, flag)) is not None:
             engine_flags += [flag, value]
-    api = _api(args, Profiles(section.profiles))
+    api = _api(args, Profiles(section.profiles or []))
     engine = _engine(args, engine_flags, api.chat)
     ray = ray_settings(args)
     is_spread = bool(ray or (args.accept_workers and args.link_key))
@@ -143,7 +147,7 @@ def _model(args: Namespace, engine_flags: list[str], section: Section) -> ModelS
             replicas=0 if ray else args.replicas,
             stall_timeout=args.stall_timeout,
             gpus=[*chain(*args.gpus)],
-            gathers_logs=not log_settings(args).is_plain,
+            gathers_logs=gathers_worker_logs(log_settings(args)),
             is_spread=is_spread,
         ),
         queue=QueueSettings(
@@ -194,7 +198,11 @@ def _engine(args: Namespace, flags: list[str], chat: ChatSettings) -> EngineSett
         flags=flags,
         state_dir=str(_state_dir(args)),
         prompts=PromptPolicy(
-            args.max_prompt_tokens, args.truncate_prompt_middle, args.chat_template_content_format
+            args.max_prompt_tokens,
+            args.truncate_prompt_middle,
+            args.chat_template_content_format,
+            args.trust_control_tokens,
+            json.dumps(chat.template_kwargs),
         ),
         parsers=ParserSettings(
             args.tool_call_parser if args.enable_auto_tool_choice else None,

@@ -2,19 +2,23 @@
 
 import json
 import re
-import tomllib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
+from gateway.cli.config_syntax import load, parsed, setting_name
+from gateway.cli.flags import SERVER_FLAGS, flags_with_values
 from gateway.paths import from_home
 from gateway.profiles import Profile
 from gateway.settings import KeySettings
 from shared.errors import StartError
 
 T = TypeVar("T")
+
+_SECRETS = ("api-key", "admin-key")
+# To pass over an empty one of these would leave the server more open than its file looks.
+_GUARDS = (*_SECRETS, "keys", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs")
 
 
 @dataclass
@@ -23,7 +27,7 @@ class Section:
 
     model: str | None = None
     flags: list[str] = field(default_factory=list)
-    profiles: list[Profile] = field(default_factory=list)
+    profiles: list[Profile] | None = None
 
 
 @dataclass
@@ -33,89 +37,101 @@ class Config:
     keys: list[KeySettings] = field(default_factory=list)
 
 
-def read_config(name: str, server_flags: set[str]) -> Config:
-    entries = _with_underscores(_load(from_home(name)))
+def read_config(name: str) -> Config:
+    loaded = load(from_home(name))
     try:
-        keys = _convert("keys", _tables("keys", entries.pop("keys", None)), KeySettings)
+        entries = _by_name("", loaded)
+        if "config" in entries:
+            raise StartError("`config` cannot name another file")
+        _refuse_empty("", {name: entries[name] for name in _GUARDS if name in entries})
+        keys = _tables("keys", entries.pop("keys", None))
+        for place, key in enumerate(keys):
+            _refuse_empty(f"keys[{place}].", key)
         tables = _tables("models", entries.pop("models", None))
-        models = [_model(f"models[{n}]", table, server_flags) for n, table in enumerate(tables)]
-        return Config(_section("", entries), models, keys)
+        models = [_model(f"models[{place}]", table) for place, table in enumerate(tables)]
+        return Config(_section("", entries), models, _convert("keys", keys, KeySettings))
     except StartError as error:
         raise StartError(f"in {name}: {error}") from None
 
 
-def _load(path: Path) -> dict[Any, Any]:
-    import yaml  # the front starts quicker without it
-
-    readers = {".toml": tomllib.loads, ".yaml": yaml.safe_load, ".yml": yaml.safe_load}
-    if (read := readers.get(path.suffix.lower())) is None:
-        raise StartError(f"--config {path} must be a .toml, .yaml or .yml file")
-    try:
-        entries = read(path.read_text("utf-8-sig")) or {}  # type: ignore[operator]
-    except UnicodeDecodeError:
-        raise StartError(f"--config {path} must be saved as UTF-8") from None
-    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = re.sub(r"'[^']{3,}'", "…", str(error.problem))
-        raise StartError(f"cannot read --config {path}: {problem} (at line {line})") from None
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise StartError(f"cannot read --config {path}: {error}") from error
-    if not isinstance(entries, dict):
-        raise StartError(f"--config {path} must map the names of flags to their values")
-    return entries
+def _refuse_empty(where: str, entries: dict[str, Any]) -> None:
+    for name, value in entries.items():
+        given = parsed(value)
+        if given in ([], {}, "") or None in (given if isinstance(given, list) else [given]):
+            raise StartError(
+                f"`{where}{name}` is empty: give it a value, or take it out. In YAML, a value that "
+                "begins with # needs quotes"
+            )
 
 
-def _model(where: str, entries: dict[str, Any], server_flags: set[str]) -> Section:
-    for key in entries:
-        if (flag := key.replace("_", "-")) in {*server_flags, "keys", "models"}:
-            raise StartError(f"`{where}.{flag}` is for the whole server: put it at the file's top")
-    if not entries.get("model"):
+def _model(where: str, entries: dict[str, Any]) -> Section:
+    for name in entries.keys() & {*SERVER_FLAGS, "keys", "models"}:
+        raise StartError(f"`{where}.{name}` is for the whole server: put it at the file's top")
+    if parsed(entries.get("model")) in (None, ""):
         raise StartError(f"`{where}.model` is missing")
     return _section(f"{where}.", entries)
 
 
 def _section(where: str, entries: dict[str, Any]) -> Section:
-    model = entries.pop("model", None)
-    profiles = _tables(f"{where}profiles", entries.pop("profiles", None))
-    return Section(
-        None if model is None else str(model),
-        [word for key, value in entries.items() for word in _flag(key.replace("_", "-"), value)],
-        _convert(f"{where}profiles", profiles, Profile),
-    )
+    model, section = entries.pop("model", None), Section()
+    if parsed(model) is not None:
+        section.model = str(model)
+    if "profiles" in entries:
+        where += "profiles"
+        section.profiles = _convert(where, _tables(where, entries.pop("profiles")), Profile)
+    section.flags = [word for name, value in entries.items() for word in _flag(name, value)]
+    return section
 
 
-def _with_underscores(entries: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).lstrip("-").replace("-", "_"): value for key, value in entries.items()}
+def _by_name(where: str, entries: dict[Any, Any]) -> dict[str, Any]:
+    named = {}
+    for key, value in entries.items():
+        if (name := setting_name(key)) in named:
+            raise StartError(f"`{where}{name}` is set twice")
+        named[name] = value
+    return named
 
 
 def _tables(where: str, listed: Any) -> list[dict[str, Any]]:
-    listed = listed or []
+    listed = [] if parsed(listed) is None else listed
     if not isinstance(listed, list) or not all(isinstance(entry, dict) for entry in listed):
         header = re.sub(r"\[\d+\]", "", where)
         raise StartError(f"`{where}` must be a list of tables; in TOML, write [[{header}]]")
-    return [_with_underscores(entry) for entry in listed]
+    return [_by_name(f"{where}[{place}].", entry) for place, entry in enumerate(listed)]
 
 
 def _convert(where: str, tables: list[dict[str, Any]], kind: type[T]) -> list[T]:
-    for table in tables:
-        for key in ("match", "stop", "models"):
-            if isinstance(table.get(key), str):
-                table[key] = [table[key]]
+    fields = [{n.replace("-", "_"): _field(n, value) for n, value in t.items()} for t in tables]
     try:
-        return msgspec.convert(tables, list[kind], strict=False)  # type: ignore[valid-type]
+        return msgspec.convert(fields, list[kind], strict=False)  # type: ignore[valid-type]
     except msgspec.ValidationError as error:
         raise StartError(str(error).replace("`$", f"`{where}")) from None
 
 
+def _field(name: str, value: Any) -> Any:
+    if parsed(value) is None or isinstance(value, dict):
+        return parsed(value)
+    if name in ("match", "stop", "models"):
+        return list(map(_word, value if isinstance(value, list) else [value]))
+    return _word(value) if name in ("name", "key", "key-env") else parsed(value)
+
+
 def _flag(name: str, value: Any) -> list[str]:
-    if value is None or value == []:
-        return []
-    if isinstance(value, bool):
-        return [f"--{name}" if value else f"--no-{name}"]
-    if isinstance(value, list):
-        return [f"--{name}", *map(_word, value)]
-    return [f"--{name}={_word(value)}"]
+    given, takes_value = parsed(value), name in flags_with_values()
+    if given is None or given == []:
+        # An empty list replaces the default, or what the top of the file gives each model.
+        is_empty_list = flags_with_values().get(name) == "*" and (given == [] or not value)
+        return [f"--{name}"] if is_empty_list else []
+    if isinstance(given, bool) and not takes_value:
+        return [f"--{name}" if given else f"--no-{name}"]
+    if not isinstance(value, list):
+        return [f"--{name}={_word(value)}"]
+    if name in _SECRETS:  # a key loses the space again, and may so begin with a dash
+        return [f"--{name}", *(f" {_word(item)}" for item in value)]
+    if any(_word(item).startswith("--") for item in value):
+        raise StartError(f"`{name}` lists a flag, where it needs values")
+    return [f"--{name}", *map(_word, value)]
 
 
 def _word(value: Any) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(value)
+    return json.dumps(parsed(value), default=str) if isinstance(value, dict | list) else str(value)

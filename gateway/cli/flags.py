@@ -1,6 +1,7 @@
 """The flags of `headrace serve`. Where vLLM has a flag for a thing, this has the same."""
 
 import argparse
+import functools
 from typing import Any, NoReturn
 
 from gateway.cli import values
@@ -36,6 +37,7 @@ SERVER_FLAGS = {
     *("disable-page", "disable-fastapi-docs"),
     *("api-key", "admin-key", "admin-networks", "sse-keep-alive-interval"),
     *("shutdown-timeout", "send-timeout", "idempotency-timeout", "max-idempotency-bytes"),
+    "max-request-bytes",
     *("max-batch-rows", "max-file-bytes", "max-storage-bytes"),
     *("allowed-origins", "allowed-methods", "allowed-headers", "allow-credentials"),
 }
@@ -56,7 +58,22 @@ def build_parser() -> argparse.ArgumentParser:
     parser = Parser(prog="headrace", description="A queue-backed LLM serving gateway.")
     parser.add_argument("--version", action="version", version=f"headrace {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    serve = commands.add_parser(
+    _add_serve(commands)
+    for name, summary in SUMMARIES.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
+@functools.cache
+def flags_with_values() -> dict[str, int | str | None]:
+    """The flags of `serve` that are no switches, each with argparse's `nargs`."""
+    actions = _add_serve(Parser().add_subparsers())._actions
+    flags = {flag[2:]: action.nargs for action in actions for flag in action.option_strings}
+    return {name: n for name, n in flags.items() if n != 0 and f"no-{name}" not in flags}
+
+
+def _add_serve(commands: Any) -> argparse.ArgumentParser:
+    serve: argparse.ArgumentParser = commands.add_parser(
         "serve",
         help="serve a model over OpenAI's HTTP API",
         usage="headrace serve [MODEL] [options] [engine flags]",
@@ -81,9 +98,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_rl(serve.add_argument_group("reinforcement learning").add_argument)
     _add_cors(serve.add_argument_group("browsers (each list is JSON or plain words)").add_argument)
     add_vllm_front_flags(serve)
-    for name, summary in SUMMARIES.items():
-        commands.add_parser(name, help=summary)
-    return parser
+    return serve
 
 
 def _add_server(add: Any) -> None:
@@ -112,7 +127,7 @@ def _add_engine(add: Any) -> None:
     add(
         "--lora-modules",
         type=values.lora_module,
-        nargs="+",
+        nargs="*",
         default=[],
         metavar="NAME=PATH",
         help="adapters to serve beside the model, on vLLM",
@@ -143,6 +158,13 @@ def _add_queue(add: Any) -> None:
     ):
         meaning += f" that may wait for the engine; more get a 429 (default: {default})"
         add(flag, type=read, default=default, metavar="N", help=meaning)
+    add(
+        "--max-request-bytes",
+        type=values.size,
+        default="512M",
+        metavar="N",
+        help="the bodies of all requests in progress; more get a 429 (default: %(default)s)",
+    )
     add(
         "--sse-keep-alive-interval",
         type=values.seconds,
@@ -182,7 +204,7 @@ def _add_reliability(add: Any) -> None:
         ("--stall-timeout", values.ample_seconds, 30, "replace a worker that makes no progress"),
         ("--resume-timeout", values.seconds, 600, "how long requests wait for a worker's return"),
         ("--shutdown-timeout", values.seconds, 30, "how long requests may go on after SIGTERM"),
-        ("--send-timeout", values.ample_seconds, 60, "cut off a client that reads nothing"),
+        ("--send-timeout", values.ample_seconds, 60, "cut off a client that stalls"),
         ("--idempotency-timeout", values.seconds, 300, "how long an answer waits for a retry"),
     ):
         add(flag, type=read, default=default, metavar="S", help=f"{meaning} (default: {default})")
@@ -199,7 +221,7 @@ def add_gpus(add: Any) -> None:
     add(
         "--gpus",
         type=values.words,
-        nargs="+",
+        nargs="*",
         default=[],
         metavar="ID",
         help="the GPUs that this model's replicas share out (default: an even part of all)",
@@ -216,6 +238,7 @@ def _add_chat(add: Any) -> None:
     )
     add("--default-chat-template-kwargs", type=values.json_object, default={}, metavar="JSON")
     add("--trust-request-chat-template", **_SWITCH, help="run templates that clients send")
+    add("--trust-control-tokens", **_SWITCH, help="let the text of messages spell control tokens")
     add("--response-role", default="assistant", metavar="ROLE", help="default: %(default)s")
     add("--enable-auto-tool-choice", **_SWITCH, help="with --tool-call-parser, on vLLM")
     add("--tool-call-parser", metavar="NAME")
@@ -225,7 +248,7 @@ def _add_chat(add: Any) -> None:
     add(
         "--allowed-media-domains",
         type=values.domains,
-        nargs="+",
+        nargs="*",
         default=[],
         metavar="HOST",
         help="hosts that images may be fetched from (default: none)",
@@ -243,7 +266,7 @@ def _add_policy(add: Any) -> None:
     add(
         "--disable-options",
         type=values.option_names,
-        nargs="+",
+        nargs="*",
         default=[],
         metavar="NAME",
         help="refuse these request options, and drop the model's defaults for them",
@@ -271,13 +294,13 @@ def _add_cors(add: Any) -> None:
     add(
         "--allowed-origins",
         type=values.origins,
-        nargs="+",
+        nargs="*",
         default=[],
         metavar="LIST",
         help="pages that may call the server (default: none)",
     )
     for flag in ("--allowed-methods", "--allowed-headers"):
         add(
-            flag, type=values.words, nargs="+", default=[["*"]], metavar="LIST", help="default: all"
+            flag, type=values.words, nargs="*", default=[["*"]], metavar="LIST", help="default: all"
         )
     add("--allow-credentials", **_SWITCH)

@@ -48,14 +48,16 @@ def hide_keys_from_workers(listed: list[KeySettings]) -> None:
 
 
 def _variable(name: str) -> list[str]:
-    return [value] if (value := os.environ.get(name)) else []
+    if name in os.environ and not os.environ[name].strip():
+        raise StartError(f"{name} is set, but empty: give it a key, or unset it")
+    return [os.environ[name]] if name in os.environ else []
 
 
 def _secret(source: str, entry: KeySettings) -> str:
     if entry.key and entry.key_env:
         raise StartError(f"{source} has both `key` and `key-env`")
-    if entry.key_env and not _variable(entry.key_env):
-        raise StartError(f"the variable that {source} names in `key-env` is not set")
+    if entry.key_env and not os.environ.get(entry.key_env):
+        raise StartError(f"the variable that {source} names in `key-env` is not set, or is empty")
     secret = (os.environ[entry.key_env] if entry.key_env else entry.key).strip()
     if not _SENDABLE.fullmatch(secret):
         raise StartError(f"{source} needs a key of 1 to 1,024 ASCII characters, with no spaces")

@@ -2,21 +2,28 @@
 
 import logging
 import sys
+from typing import NoReturn
 
 import uvloop
 
 from gateway.cli.arguments import parse_arguments
 from gateway.cli.flags import DEFAULT_MODEL
+from gateway.cli.init import become_init_if_first
 from gateway.cli.link_keys import make_link_keys
 from gateway.cli.worker import parse_worker_arguments, run_worker
-from gateway.logs import start_logging, tell_last_words
+from gateway.logs import exit_after_log, start_logging, tell_last_words
 from gateway.server import run_server
 from shared.errors import StartError
 
 log = logging.getLogger("headrace")
 
 
-def main() -> int:
+def main() -> NoReturn:
+    become_init_if_first()
+    exit_after_log(_run())
+
+
+def _run() -> int:
     try:
         match sys.argv[1:]:
             case ["batch", *arguments]:

@@ -3,11 +3,13 @@
 import re
 import ssl
 from argparse import ArgumentTypeError, BooleanOptionalAction, Namespace
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from gateway.cli import values
 from gateway.logs import ROTATIONS
+from gateway.paths import from_home
 from gateway.settings import LogSettings, TlsSettings
 from shared.errors import StartError
 
@@ -24,7 +26,7 @@ def add_network(add: Any) -> None:
     add(
         "--forwarded-allow-ips",
         type=values.networks,
-        nargs="+",
+        nargs="*",
         default=[],
         metavar="CIDR",
         help="proxies whose X-Forwarded-For is believed (default: none)",
@@ -34,7 +36,7 @@ def add_network(add: Any) -> None:
         ("--ssl-keyfile", "its key, unless that is in the same file"),
         ("--ssl-ca-certs", "the authorities that sign clients' certificates"),
     ):
-        add(flag, type=values.path, metavar="FILE", help=meaning)
+        add(flag, type=_tls_file, metavar="FILE", help=meaning)
     add(
         "--ssl-cert-reqs",
         type=_cert_reqs,
@@ -73,7 +75,7 @@ def add_request_logs(add: Any) -> None:
     add(
         "--disable-access-log-for-endpoints",
         type=values.words,
-        nargs="+",
+        nargs="*",
         default=[values.words(_POLLED_PATHS)],
         metavar="PATH",
         help=f"default: {_POLLED_PATHS}",
@@ -113,6 +115,13 @@ def tls_settings(args: Namespace) -> TlsSettings | None:
         ciphers=args.ssl_ciphers,
         refreshes=bool(args.enable_ssl_refresh),
     )
+
+
+def _tls_file(text: str) -> Path:
+    """Empty, as from a variable that is not set, it must not turn TLS off."""
+    if not text.strip():
+        raise ArgumentTypeError("is empty: name a file, or leave the flag out")
+    return from_home(text)
 
 
 def _root_path(text: str) -> str:

@@ -16,7 +16,7 @@ MAX_REPLICAS = 256
 
 
 def count(text: str) -> int:
-    if not text.strip().isdecimal():
+    if not re.fullmatch(r"\d+(_\d+)*", text.strip()):
         raise ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
 

@@ -1,6 +1,7 @@
 """Gives each accepted connection its streams, through TLS if the server has that."""
 
 import asyncio
+import math
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -31,6 +32,8 @@ async def start_accepting(listener: socket.socket, tls: Tls | None, serve: Serve
             waiter=None,
             server_side=True,
             ssl_handshake_timeout=HANDSHAKE_SECONDS,
+            # It would also cut off a client that is still reading. `Connections` keeps the time.
+            ssl_shutdown_timeout=math.inf,
         )
         return layer
 

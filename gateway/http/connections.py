@@ -52,6 +52,7 @@ class Connections:
                 await asyncio.sleep(tick)
                 for connection in list(self._open):
                     connection.check_reader(tick, self._config.send_timeout)
+                    connection.check_departure()
                     connection.idle_task.tick(tick, self._config.keep_alive_timeout)
         finally:
             server.close()
@@ -136,12 +137,21 @@ class _Connection(TCPServer):
 
     def check_reader(self, tick: float, limit: float) -> None:
         unsent = self.unsent_bytes
-        is_blocked = 0 < self._unsent_before <= unsent
+        awaits_close = not unsent and self.writer.is_closing()  # TLS waits for the client's
+        is_blocked = awaits_close or 0 < self._unsent_before <= unsent
         self._blocked_seconds = self._blocked_seconds + tick if is_blocked else 0
         self._unsent_before = unsent
         if self._blocked_seconds >= limit:
             log.info("Cutting off a client that has read nothing for %g s", limit)
             self.wire.abort()
+
+    def check_departure(self) -> None:
+        """After a pipelined request Hypercorn reads no further, and so would miss the end."""
+        has_ended = self.wire.is_closing() or self.reader._eof  # type: ignore[attr-defined]
+        if has_ended and hasattr(self, "protocol"):
+            stream = getattr(self.protocol.protocol, "stream", None)
+            if isinstance(stream, WatchedStream):
+                stream.note_departure()
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):

@@ -18,9 +18,12 @@ def on_departure(scope: Scope, react: Callable[[], None]) -> None:
 class WatchedStream(HTTPStream):
     def handle(self, event: Event) -> Awaitable[None]:  # type: ignore[override]
         if isinstance(event, StreamClosed):
-            scope: Scope = self.scope  # type: ignore[assignment]
-            scope["client_has_left"] = True
-            react = scope.pop("on_departure", None)
-            if react and self.state is not ASGIHTTPState.CLOSED:
-                react()
+            self.note_departure()
         return super().handle(event)
+
+    def note_departure(self) -> None:
+        scope: Scope = self.scope  # type: ignore[assignment]
+        scope["client_has_left"] = True
+        react = scope.pop("on_departure", None)
+        if react and self.state is not ASGIHTTPState.CLOSED:
+            react()

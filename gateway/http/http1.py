@@ -1,6 +1,7 @@
 """Hypercorn's HTTP/1.1, less the search of a POST's headers for an upgrade, which it cannot be."""
 
 import h11
+from h11._state import _SWITCH_UPGRADE
 from hypercorn.protocol.events import Request
 from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
 
@@ -11,6 +12,9 @@ class Http1(H11Protocol):
     async def _check_protocol(self, event: h11.Request) -> None:
         if event.method != b"POST":
             await super()._check_protocol(event)
+            return
+        # While an upgrade is on offer, h11 reads nothing after the body, not even the end.
+        self.connection._cstate.pending_switch_proposals.discard(_SWITCH_UPGRADE)  # type: ignore[union-attr]
 
     async def _create_stream(self, request: h11.Request) -> None:
         if request.method != b"POST":

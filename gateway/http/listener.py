@@ -12,6 +12,8 @@ from shared.errors import StartError
 BACKLOG = 4096
 # Or the kernel would hold megabytes for each client that reads nothing, and hide that it does.
 UNSENT_BYTES_IN_KERNEL = 128 * 1024
+# A Python that was built against old Linux headers, as conda's is, has no name for it.
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 
 
 class Listener:
@@ -39,12 +41,16 @@ class Listener:
 def _listen_on(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+        is_dual = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+        listener = socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=is_dual
+        )
     except OSError as error:
         raise StartError(
             f"cannot listen on {host} port {port}: {_cause(error)}; choose another --port or --host"
         ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES_IN_KERNEL)
+    with contextlib.suppress(OSError):  # some sandboxes' kernels lack it
+        listener.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, UNSENT_BYTES_IN_KERNEL)
     return listener
 
 

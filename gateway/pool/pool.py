@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -17,15 +16,13 @@ from gateway.pool.worker import Worker
 from gateway.settings import PoolSettings
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, StartError
-from shared.settings import WorkerSettings, report_address
+from shared.settings import WorkerSettings
 from shared.wire import Report
 
 log = logging.getLogger("headrace")
 
 TICK_SECONDS = 0.1
 MAX_SEATS = 512
-# A Unix socket's whole path must fit in about 100 bytes.
-MAX_TEMP_DIR_BYTES = 60
 
 NO_ENGINE = Failure(ErrorCode.ENGINE_LOST, "The engine stopped, and cannot be started again.")
 
@@ -65,11 +62,10 @@ class Pool:
         """Serve until cancelled, or return why the front cannot go on. `locks` are by GPUs."""
         self._on_down = on_down
         async with contextlib.AsyncExitStack() as stack:
-            socket_dir = stack.enter_context(_private_folder())
-            reader = Reader(report_address(socket_dir), self._on_report, self._on_reader_error)
+            reader = Reader(self._on_report, self._on_reader_error)
             stack.callback(reader.close)
             stack.push_async_callback(self._stop_workers)
-            self._supervise(shares, locks, socket_dir)
+            self._supervise(shares, locks, reader)
             group = await stack.enter_async_context(asyncio.TaskGroup())
             works = [self._tick, self._restart_on_request, *(s.run for s in self.supervisors)]
             for work in works:
@@ -113,25 +109,27 @@ class Pool:
         self._on_down()
 
     def _supervise(
-        self, shares: list[Devices], locks: Mapping[str, asyncio.Lock], socket_dir: str
+        self, shares: list[Devices], locks: Mapping[str, asyncio.Lock], reader: Reader
     ) -> None:
         for number, share in enumerate(shares):
             loading = locks[share.gpus] if share.gpus else asyncio.Lock()
-            new_worker = partial(self._new_worker, share, socket_dir)
+            new_worker = partial(self._new_worker, share, reader)
             supervisor = Supervisor(number, self._model, new_worker, loading, self.review)
             self.supervisors.append(supervisor)
         self.review()
 
-    def _new_worker(self, share: Devices, socket_dir: str) -> Worker:
+    def _new_worker(self, share: Devices, reader: Reader) -> Worker:
         settings = WorkerSettings(
             self.new_worker_id(),
             self.settings.engine,
-            socket_dir,
+            "",  # the worker makes its own folder
             logging.getLevelName(log.getEffectiveLevel()),
             self.settings.stall_timeout,
             logs_json=self.settings.gathers_logs,
         )
-        worker = Worker(settings, share.environment, self._employer, self.settings.is_spread)
+        worker = Worker(
+            settings, share.environment, reader, self._employer, self.settings.is_spread
+        )
         self._workers[worker.id] = worker
         worker.life.add_done_callback(lambda _: self._workers.pop(worker.id))
         return worker
@@ -175,9 +173,3 @@ class Pool:
 
     def _on_reader_error(self, error: Exception) -> None:
         self._trouble.put_nowait(f"cannot read from the workers: {error}")
-
-
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    """Only its owner can enter it, so no other user can reach the sockets in it."""
-    parent = None if len(tempfile.gettempdirb()) <= MAX_TEMP_DIR_BYTES else "/tmp"
-    return tempfile.TemporaryDirectory(prefix="headrace-", dir=parent)

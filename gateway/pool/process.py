@@ -13,6 +13,7 @@ from typing import Self
 import msgspec
 import psutil
 
+from gateway.pool.spawn import spawn
 from gateway.pool.worker_log import WorkerLog
 from shared.settings import WorkerSettings
 
@@ -28,42 +29,32 @@ _FROM_OUTSIDE = {0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SI
 
 class WorkerProcess:
     def __init__(
-        self,
-        process: asyncio.subprocess.Process,
-        lifeline: int,
-        settings: Path,
-        output: WorkerLog | None,
+        self, pid: int, exit: asyncio.Future[int], lifeline: int, output: WorkerLog | None
     ) -> None:
-        self.pid = process.pid
-        self.exit = asyncio.create_task(process.wait())
-        self._process = process
+        self.pid = pid
+        self.exit = exit
         self._lifeline = lifeline
-        self._settings_file = settings
         self._output = output
         self._family: set[psutil.Process] = set()
 
     @classmethod
     async def start(cls, settings: WorkerSettings, environment: dict[str, str]) -> Self:
-        settings_file = Path(settings.socket_dir, f"worker-{settings.worker}.json")
+        settings_file = Path(settings.socket_dir, "settings.json")
         settings_file.write_bytes(msgspec.json.encode(settings))  # noqa: ASYNC240
         # The worker watches this pipe, which closes when the front dies in any way.
         worker_end, lifeline = os.pipe()
         output = WorkerLog() if settings.logs_json else None
         sink, pid = output.write_end if output else sys.stderr.fileno(), 0
         try:
-            process = await asyncio.create_subprocess_exec(
-                sys.executable,
-                "-P",  # or a `shared` folder in the working directory would be taken for ours
-                "-m",
-                "engine_worker",
-                settings_file,
+            pid, exit = await spawn(
+                # Without -P, a `shared` folder in the working directory would be taken for ours.
+                [sys.executable, "-P", "-m", "engine_worker", str(settings_file)],
                 stdin=worker_end,
                 stdout=sink,
                 stderr=sink,
                 env=os.environ | environment | {"PATH": _path_with_own_programs()},
                 start_new_session=True,  # its own process group, which Ctrl-C does not reach
             )
-            pid = process.pid
         except OSError:
             os.close(lifeline)
             raise
@@ -71,7 +62,7 @@ class WorkerProcess:
             os.close(worker_end)
             if output:
                 output.follow(pid)
-        return cls(process, lifeline, settings_file, output)
+        return cls(pid, exit, lifeline, output)
 
     @property
     def ending(self) -> str:
@@ -101,9 +92,9 @@ class WorkerProcess:
     async def stop(self, gently: bool) -> None:
         """With `gently`, the engine may first release its shared memory."""
         await self.note_family()
-        if gently:
+        if gently and not self.exit.done():
             with contextlib.suppress(ProcessLookupError):
-                self._process.terminate()
+                os.kill(self.pid, signal.SIGTERM)
             await asyncio.wait([self.exit], timeout=STOP_GRACE_SECONDS)
         with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, for zombies
             os.killpg(self.pid, signal.SIGKILL)
@@ -118,7 +109,6 @@ class WorkerProcess:
         except TimeoutError:
             log.error("The worker process %d, or a child of it, does not die", self.pid)
         os.close(self._lifeline)
-        self._settings_file.unlink(missing_ok=True)
         if self._output:
             await asyncio.to_thread(self._output.thread.join, LAST_LINES_SECONDS)
 

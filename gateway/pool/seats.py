@@ -9,6 +9,7 @@ from gateway.queue.replica import Replica
 class Seat(Protocol):
     number: int
     restarts: int
+    deaths: int  # of workers that nobody had told to stop
     host: str | None  # none for this machine
 
     @property

@@ -26,7 +26,7 @@ class Supervisor:
         self.host: str | None = None
         self.name = f"{number} of {model!r}" if model else str(number)
         self.failure: str | None = None  # once it has given up
-        self.restarts = 0
+        self.restarts = self.deaths = 0
         self._new_worker = new_worker
         self._loading = loading
         self._on_change = on_change
@@ -60,6 +60,7 @@ class Supervisor:
             if worker := self._worker:
                 await asyncio.wait([worker.life])
                 worker.life.result()
+                self.deaths += worker.has_died
                 if worker is not self._worker:
                     continue
                 delay = self._backoff.after_death(worker.served_seconds, worker.has_finished_a_job)

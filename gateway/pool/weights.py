@@ -2,41 +2,70 @@
 
 import contextlib
 import hashlib
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from shared.settings import EngineSettings
 
-SAMPLES_PER_FILE = 256
-SAMPLE_BYTES = 4096
+HASHING_THREADS = 4
+PIECE_BYTES = 2**22
 
 _SUFFIXES = {".safetensors", ".bin", ".gguf", ".pt", ".pth"}
+_CONFIGS = {"config.json", "adapter_config.json"}
+
+# For each file, what it looked like when it was last read, and its hash.
+_hashes: dict[Path, tuple[object, bytes]] = {}
 
 
 def stamp_weights(engine: EngineSettings) -> str:
-    """Reading the files would take minutes, so their sizes and times stand for them."""
-    return _digest(engine, lambda file: file.stat().st_mtime_ns)
-
-
-def sample_weights(engine: EngineSettings) -> str:
-    """Copies on two machines differ in their times, so samples of the files stand for them."""
-    return _digest(engine, _sample)
-
-
-def _digest(engine: EngineSettings, describe: Callable[[Path], object]) -> str:
+    """On one machine, the files' sizes and times can stand for them."""
     facts = []
-    for source in map(Path, (engine.model, *engine.adapters.values())):
-        with contextlib.suppress(OSError):  # a name on the hub, or a file that has just gone
-            for file in sorted(source.iterdir()) if source.is_dir() else [source]:
-                if file.suffix in _SUFFIXES:
-                    facts.append((file.name, file.stat().st_size, describe(file)))
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+    for name, file in _files(engine).items():
+        with contextlib.suppress(OSError):  # it has just gone
+            status = file.stat()
+            facts.append((name, status.st_size, status.st_mtime_ns))
+    return _digest(facts)
 
 
-def _sample(file: Path) -> bytes:
-    size, digest = file.stat().st_size, hashlib.sha256()
-    with file.open("rb") as opened:
-        for offset in range(0, size, max(SAMPLE_BYTES, size // SAMPLES_PER_FILE)):
-            digest.update(os.pread(opened.fileno(), SAMPLE_BYTES, offset))
-    return digest.digest()
+def hash_weights(engine: EngineSettings, should_stop: Callable[[], bool]) -> str:
+    """Copies on two machines differ in their times, so every byte is read, once."""
+    files = _files(engine)
+    with ThreadPoolExecutor(HASHING_THREADS) as threads:
+        hashes = threads.map(lambda file: _hash(file, should_stop), files.values())
+        return _digest(zip(files, hashes, strict=True))
+
+
+def _files(engine: EngineSettings) -> dict[tuple[str, str], Path]:
+    """By adapter and name. A name on the hub has none."""
+    files = {}
+    for adapter, name in {"": engine.model, **engine.adapters}.items():
+        source = Path(name)
+        with contextlib.suppress(OSError):
+            # sentence-transformers keeps its later layers in numbered folders.
+            listed = [*source.glob("*"), *source.glob("[0-9]*_*/*")] if source.is_dir() else []
+            for file in listed or filter(Path.is_file, [source]):
+                if file.suffix in _SUFFIXES or file.name in _CONFIGS:
+                    files[adapter, str(file.relative_to(source))] = file
+    return dict(sorted(files.items()))
+
+
+def _hash(file: Path, should_stop: Callable[[], bool]) -> bytes:
+    try:
+        status = file.stat()
+        look = status.st_ino, status.st_size, status.st_ctime_ns
+        if file not in _hashes or _hashes[file][0] != look:
+            digest = hashlib.sha256()
+            with file.open("rb") as opened:
+                while piece := opened.read(PIECE_BYTES):
+                    if should_stop():
+                        return b""
+                    digest.update(piece)
+            _hashes[file] = look, digest.digest()
+    except OSError:  # the engine will say what is wrong with it
+        return b""
+    return _hashes[file][1]
+
+
+def _digest(facts: Iterable[object]) -> str:
+    return hashlib.sha256(repr(list(facts)).encode()).hexdigest()[:32]

@@ -1,16 +1,19 @@
 """One worker, from the start of its process until the last of its children is gone."""
 
 import asyncio
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
 
 import psutil
+from msgspec.structs import replace
 
 from gateway.pool.employer import Employer
 from gateway.pool.outbox import Outbox
 from gateway.pool.process import WorkerProcess
-from gateway.pool.weights import sample_weights, stamp_weights
+from gateway.pool.reader import Reader
+from gateway.pool.weights import hash_weights, stamp_weights
 from gateway.queue.blame import Death
 from gateway.queue.replica import Replica
 from shared.channels import Sender
@@ -31,6 +34,7 @@ class Worker:
         self,
         settings: WorkerSettings,
         environment: dict[str, str],
+        reader: Reader,
         employer: Employer,
         is_spread: bool,
     ) -> None:
@@ -38,7 +42,7 @@ class Worker:
         self.replica: Replica | None = None  # while it serves
         self.weights_epoch = ""
         self.gpu_uuids: list[str] = []
-        self.has_finished_a_job = False
+        self.has_finished_a_job = self.has_died = False
         self.served_seconds = 0.0
         self._settings = settings
         self._employer = employer
@@ -53,7 +57,9 @@ class Worker:
         loop = asyncio.get_running_loop()
         self._dismissed: asyncio.Future[None] = loop.create_future()
         self.ready: asyncio.Future[Any] = loop.create_future()
-        self.life = asyncio.create_task(self._live(environment))  # its result says how it ended
+        self.life = asyncio.create_task(
+            self._live(environment, reader)
+        )  # its result says how it ended
 
     @property
     def is_trained(self) -> bool:
@@ -131,13 +137,20 @@ class Worker:
             self._employer.on_hello(self.id, self.replica, engine)
             self.ready.set_result(None)
 
-    async def _live(self, environment: dict[str, str]) -> str:
+    async def _live(self, environment: dict[str, str], reader: Reader) -> str:
         if self._is_spread:
-            self._weights_mark = await asyncio.to_thread(sample_weights, self._settings.engine)
-        try:
-            self._process = process = await WorkerProcess.start(self._settings, environment)
-        except OSError as error:
-            return f"cannot start a worker process: {error}"
+            engine, is_dismissed = self._settings.engine, self._dismissed.done
+            self._weights_mark = await asyncio.to_thread(hash_weights, engine, is_dismissed)
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = stack.enter_context(reader.socket_folder())
+                self._settings = replace(self._settings, socket_dir=folder)
+                self._process = await WorkerProcess.start(self._settings, environment)
+            except OSError as error:
+                return f"cannot start a worker process: {error}"
+            return await self._serve(self._process)
+
+    async def _serve(self, process: WorkerProcess) -> str:
         sender: Sender[list[Command]] = Sender(self._settings.command_address)
         self._outbox = outbox = Outbox(sender.send)
         death, ending = None, "was stopped"
@@ -150,11 +163,11 @@ class Worker:
                 resumed = len(self.replica.running)
                 log.warning("Worker process %d %s, with %d jobs", process.pid, ending, resumed)
             self.replica = self._outbox = None
+            self.has_died = death is not None
             self._employer.on_worker_gone(self.id, death)
             outbox.close()
             sender.close()
             await process.stop(gently=death is None)
-            Path(self._settings.command_address.removeprefix("ipc://")).unlink(missing_ok=True)  # noqa: ASYNC240
         if death and not self.ready.done():
             await asyncio.sleep(LAST_WORDS_SECONDS)
         return self._start_failure or f"the worker process {process.pid} {ending}"
@@ -179,6 +192,8 @@ class Worker:
                 self._silent_seconds += tick
                 lag = max(self._silent_seconds, self._stuck_seconds)
                 self.replica.is_responsive = lag < UNRESPONSIVE_SHARE * limit
+            elif not Path(self._settings.socket_dir, "settings.json").exists():  # noqa: ASYNC240
+                return Death.KILLED, "lost its temporary folder while it loaded"
             else:  # loading can be silent for hours
                 self._silent_seconds = self._silent_seconds + tick if process.is_frozen else 0
         if self._stuck_seconds >= limit:

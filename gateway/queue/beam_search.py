@@ -16,6 +16,7 @@ from shared.sampling import Sampling
 NOT_WITH_BEAMS = (
     *("temperature", "top_p", "top_k", "min_p", "min_tokens", "logit_bias", "allowed_token_ids"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "bad_words", "grammar"),
+    *("repetition_detection", "vllm_xargs"),
 )
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gateway.queue.backlog import Backlog, guess_tokens
+from gateway.queue.backlog import Backlog
 from gateway.queue.blame import Blame, Charges, Death
 from gateway.queue.events import Answered
+from gateway.queue.grammar_time import GrammarTime
 from gateway.queue.job import Job
 from gateway.queue.meter import Meter
 from gateway.queue.replica import Replica
@@ -42,6 +43,7 @@ class Dispatcher:
         self._expected_replicas = 1
         self._jobs: dict[int, Job] = {}
         self._blame = Blame()
+        self._grammar_time = GrammarTime(settings.tenants)
         self._router = Router(settings, self._blame, self._fail, clock)
         self._replicas = self._router.replicas
         self.updates = Updates(self._router, self._jobs, self._fail)
@@ -76,20 +78,20 @@ class Dispatcher:
             return None
         return _STALLED if staying else self._interlude
 
-    def admit(self, claim: Claim, job_count: int) -> None:
+    def admit(self, claim: Claim, job_count: int, tokens: int = 0) -> None:
         """Opens a request of the claim's tenant, which the caller must close."""
         self.require_engine()
         self.backlog.require_fit(claim, job_count)
         claim.tenant.require_allowance()
         # A cancelled job's prompt still waits in its worker until it has been prepared.
         preparing = sum(len(replica.preparing) for replica in self._replicas.values())
-        self.backlog.require_room(claim, job_count + max(0, preparing - len(self._jobs)))
+        self.backlog.require_room(claim, job_count + max(0, preparing - len(self._jobs)), tokens)
         claim.tenant.open_request()
 
     def submit(self, jobs: list[Job]) -> None:
         """Start jobs of one source, which is prepared once. Call `admit` first."""
         self._hold(jobs)
-        self.backlog.set_unread(jobs[0], guess_tokens(jobs[0].source.content))
+        self.backlog.set_unread(jobs[0], jobs[0].source.guessed_tokens)
         jobs[0].followers = jobs[1:]
         self._router.add(jobs[0])
         self._router.route()
@@ -185,6 +187,8 @@ class Dispatcher:
             message = f"The engine stopped, and did not return within {self._resume_timeout:g} s."
             self.end_all(Failure(ErrorCode.ENGINE_LOST, message))
         self._watch_for_starving(seconds)
+        self._grammar_time.tick(seconds)
+        self._router.unpause_one(lambda job: self._grammar_time.is_clear(job.share.tenant))
         self._router.route()
 
     def refuse_new(self, failure: Failure) -> None:
@@ -274,6 +278,10 @@ class Dispatcher:
             self._finish(job)
         elif self._blame.records:
             self._blame.on_progress(job, finished=False)
+        if output.slow_grammar_seconds and self.backlog.has_jobs_of_others(job.share.tenant):
+            has_room = self._grammar_time.charge(job.share.tenant, output.slow_grammar_seconds)
+            if not has_room and job.id in replica.running:
+                self._router.pause(job)
 
     def _finish(self, job: Job) -> None:
         del self._jobs[job.id]

@@ -27,6 +27,7 @@ class Answered(Struct, gc=False):
 
 class Failed(Struct, gc=False):
     failure: Failure
+    index: int | None = None  # none if the whole request has failed
 
 
 Event = Accepted | Delta | Answered | Failed

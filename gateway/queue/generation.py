@@ -1,8 +1,11 @@
 """The jobs of one request, and the queue of their events."""
 
 import asyncio
+from collections.abc import Sequence
 from types import TracebackType
 from typing import Self
+
+from msgspec.structs import replace
 
 from gateway.queue.dispatcher import Dispatcher
 from gateway.queue.events import Accepted, Delta, Failed, merge
@@ -23,7 +26,9 @@ class Generation:
     """Jobs start when the `with` block is entered, and those left at its end are cancelled."""
 
     arrives_at_once = False
-    _prepare_only = False
+    prompt_names: Sequence[str] = ()  # where the request has each, unless they are one list
+    tokens_per_read = 1  # but for the first read, and for one that ends a choice
+    _prepare_only = _has_been_read = False
 
     def __init__(
         self,
@@ -56,7 +61,8 @@ class Generation:
         self._deadline: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
-        self._dispatcher.admit(self.claim, len(self._jobs))
+        tokens = sum([source.guessed_tokens for source in self._sources])
+        self._dispatcher.admit(self.claim, len(self._jobs), tokens)
         if seconds := self.claim.queue_timeout:
             self._deadline = asyncio.get_running_loop().call_later(seconds, self._stop_waiting)
         for start in range(0, len(self._jobs), self._per_prompt):
@@ -109,8 +115,9 @@ class Generation:
 
     async def read(self) -> list[Delta]:
         """All that is new, as one delta per choice. A failure comes after what preceded it."""
-        while not self._unread:
+        while not self._unread or (self.tokens_per_read > 1 and self._awaits_more_tokens()):
             await self._take_events()
+        self._has_been_read = True
         unread, self._unread = self._unread, {}
         return [Delta(index, merge(outputs)) for index, outputs in unread.items()]
 
@@ -120,6 +127,14 @@ class Generation:
         while not self.done:
             deltas += await self.read()
         return sorted(deltas, key=lambda delta: delta.index)
+
+    def _awaits_more_tokens(self) -> bool:
+        if self._failure or not self._has_been_read:
+            return False
+        return all(
+            not outputs[-1].finish and sum(len(o.token_ids) for o in outputs) < self.tokens_per_read
+            for outputs in self._unread.values()
+        )
 
     def _stop_waiting(self) -> None:
         if not any(job.delivered_ids or job.first_token_at for job in self._jobs):
@@ -135,6 +150,16 @@ class Generation:
                 count += (top + 1) * len(plan.prompt_ids)
         return count * self._per_prompt
 
+    def _located(self, event: Failed) -> Failure:
+        """Among several prompts, a refusal says which."""
+        failure = event.failure
+        if event.index is None or not failure.param or len(self._sources) == 1:
+            return failure
+        if (place := event.index // self._per_prompt) in self._plans:
+            return failure
+        name = self.prompt_names[place] if self.prompt_names else f"{failure.param}[{place}]"
+        return replace(failure, message=f"{failure.message} This is about `{name}`.")
+
     async def _take_events(self) -> None:
         if self._failure:
             raise RequestError.of(self._failure)
@@ -147,5 +172,5 @@ class Generation:
                 self._unaccepted -= 1
                 self._plans.setdefault(event.index // self._per_prompt, event.plan)
             elif isinstance(event, Failed):
-                self._failure = event.failure
+                self._failure = self._located(event)
                 break

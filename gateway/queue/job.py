@@ -15,10 +15,12 @@ from gateway.queue.tenant import Claim
 from gateway.queue.timeline import Timeline
 from shared.errors import Failure
 from shared.outputs import Output
-from shared.prompts import Prompt
+from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt, TokenPrompt
 from shared.rank import Rank
 from shared.sampling import NEUTRAL, Sampling
-from shared.wire import Ask, Command, Plan, Prepare, Question, Run
+from shared.wire import Ask, Command, Detokenize, Plan, Prepare, Question, Run
+
+CHARS_PER_TOKEN = 4
 
 _ids = itertools.count()
 
@@ -40,6 +42,9 @@ class Source:
     sampling: Sampling = NEUTRAL
     prepare_only: bool = False
     standing: Standing = field(default_factory=Standing)
+
+    def __post_init__(self) -> None:
+        self.guessed_tokens = _guess_tokens(self.content)
 
     @cached_property
     def marks(self) -> list[Mark]:
@@ -142,4 +147,18 @@ class Job:
             self.timeline = None
 
     def fail(self, failure: Failure) -> None:
-        self.emit(Failed(failure))
+        self.emit(Failed(failure, self.index))
+
+
+def _guess_tokens(content: Prompt | Question) -> int:
+    """Stands in for the real count until the prompt is prepared, or a burst would pass unseen."""
+    match content:
+        case ChatPrompt():
+            return content.size // CHARS_PER_TOKEN
+        case TextPrompt():
+            return len(content.text) // CHARS_PER_TOKEN
+        case Passages():
+            return sum(map(len, content.texts)) // CHARS_PER_TOKEN
+        case TokenPrompt() | Detokenize():
+            return len(content.ids)
+    return _guess_tokens(content.prompt)

@@ -50,6 +50,7 @@ class Router:
         self._fail = fail
         self._clock = clock
         self._unprepared: OrderedDict[int, Job] = OrderedDict()
+        self._paused: dict[int, Job] = {}
         self._lines = FairLine(), FairLine()  # interactive, bulk
         self._court: Replica | None = None  # it runs suspects, and nothing else
 
@@ -74,8 +75,18 @@ class Router:
         self._lines[job.rank.is_bulk].remove(job)
         self._unprepared.pop(job.id, None)
         self.suspects.pop(job.id, None)
+        self._paused.pop(job.id, None)
         for replica in self.replicas.values():
             replica.abort(job)
+
+    def pause(self, job: Job) -> None:
+        """Take a running job back, and keep it out of the lines."""
+        self.remove(job)
+        self._paused[job.id] = job
+
+    def unpause_one(self, may_resume: Callable[[Job], bool]) -> None:
+        if job := next(filter(may_resume, self._paused.values()), None):
+            self.add_first([self._paused.pop(job.id)])
 
     def free_the_cleared(self) -> None:
         cleared = [job for job in self.suspects.values() if not self._blame.is_suspect(job)]
@@ -161,7 +172,7 @@ class Router:
         share, line = job.share, self._lines[job.share.is_bulk]
         replica = None
         if not job.source.prepare_only and line.is_next(share):
-            if self._settings.is_shared and not share.running:
+            if self._settings.tenants > 1 and not share.running:
                 job.rank = Rank.EXPRESS_BULK if share.is_bulk else Rank.EXPRESS
             if replica := self._with_room(usable, job):
                 line.let_pass(share)

@@ -57,11 +57,14 @@ class Tenant:
         return self._buckets
 
     def require_allowance(self) -> None:
-        if (limit := self._max_concurrent_requests) and self.open_requests >= limit:
-            raise self._refusal(f"{limit} requests at a time", retry_after=1)
+        self.require_fewer_requests(self.open_requests)
         for unit, bucket in self.buckets().items():
             if seconds := bucket.seconds_until(1):
                 raise self._refusal(f"{bucket.per_minute} {unit} a minute", math.ceil(seconds))
+
+    def require_fewer_requests(self, count: int) -> None:
+        if (limit := self._max_concurrent_requests) and count >= limit:
+            raise self._refusal(f"{limit} requests at a time", retry_after=1)
 
     def has_half_to_spare(self, promised_tokens: float) -> bool:
         """Batches go on only then, or they would leave the key's live requests nothing."""

@@ -7,6 +7,7 @@ import socket
 
 from msgspec.structs import replace
 
+from gateway.logs import gathers_worker_logs
 from gateway.pool.fleet import run_pools
 from gateway.pool.pool import Pool
 from gateway.remote.keys import LinkKey
@@ -96,7 +97,12 @@ class Agent:
             state_dir=own.state_dir,
         )
         wanted = PoolSettings(
-            engine, own.replicas, welcome.stall_timeout, own.gpus, not own.log.is_plain, True
+            engine,
+            own.replicas,
+            welcome.stall_timeout,
+            own.gpus,
+            gathers_worker_logs(own.log),
+            True,
         )
         log.info("Joined the front at %s", own.link.address)
         if self._pool is None or self._pool.settings != wanted:

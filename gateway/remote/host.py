@@ -46,6 +46,7 @@ class RemoteSeat:
     host: str | None
     state: str = "loading"
     restarts: int = 0
+    deaths: int = 0
     replica: Replica | None = None
 
 
@@ -157,7 +158,7 @@ class Host:
             engine.replica.is_responsive = term not in roster.unresponsive
             engine.replica.is_retiring = term in roster.retiring
         for seat, place in zip(self.seats, roster.places, strict=False):
-            seat.state, seat.restarts = place.state, place.restarts
+            seat.state, seat.restarts, seat.deaths = place.state, place.restarts, place.deaths
             seat.replica = replicas.get(place.term)
         self._pool.review()
 

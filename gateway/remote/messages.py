@@ -41,6 +41,7 @@ class Withdrawal(Struct, array_like=True, tag=True):
 class SeatState(Struct, array_like=True):
     state: str
     restarts: int
+    deaths: int
     term: int | None
 
 

@@ -2,7 +2,7 @@
 
 import uvloop
 
-from gateway.logs import start_logging
+from gateway.logs import flush_log, start_logging
 from gateway.paths import default_state_dir
 from gateway.remote.agent import Agent
 from gateway.remote.ray_placement import Errand
@@ -28,4 +28,6 @@ def serve(errand: Errand) -> str:
     async def run() -> str:
         return str(await Agent(settings, errand.key).run())
 
-    return uvloop.run(run())
+    reason = uvloop.run(run())
+    flush_log()
+    return reason

@@ -78,7 +78,10 @@ class Uplink:
         engines = self._engines.values()
         terms: dict[Replica | None, int] = {engine.replica: engine.term for engine in engines}
         roster = Roster(
-            [SeatState(s.state, s.restarts, terms.get(s.replica)) for s in self.supervisors],
+            [
+                SeatState(s.state, s.restarts, s.deaths, terms.get(s.replica))
+                for s in self.supervisors
+            ],
             [engine.term for engine in engines if not engine.replica.is_responsive],
             [engine.term for engine in engines if engine.replica.is_retiring],
         )

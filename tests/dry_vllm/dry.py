@@ -56,7 +56,9 @@ class Dry:
         self.core, self._settings = self.engine._core, model
         self.tokenizer = self.core.renderer.get_tokenizer()
         dispatcher = SimpleNamespace(require_engine=lambda: self.engine.capabilities)
-        self._service = SimpleNamespace(settings=model.api, dispatcher=dispatcher)
+        self._service = SimpleNamespace(
+            settings=model.api, dispatcher=dispatcher, takes_images=False
+        )
 
     def plan(self, body):
         prompt = asyncio.run(chat_prompt(msgspec.convert(body, Conversation), self._service, ""))

@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import hypothesis
 import pytest
 import regex
 
@@ -19,6 +20,7 @@ from shared.wire import Run
 from tests.dry_vllm.dry import Dry
 from tests.dry_vllm.families import BY_NAME, CALLS, FAMILIES
 from tests.dry_vllm.folders import write_folder
+from tests.support.hostile_chats import HARMLESS, chat_with, hostile_texts
 
 PLACE = {
     "type": "object",
@@ -211,6 +213,51 @@ def test_a_strict_tool_is_held_to_its_schema(name):
         return dry.allows(body, dry.encode(family.thought.strip().format("Hm.") + call))
 
     assert (allows("Oslo"), allows("Rome")) == (True, False)
+
+
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_a_format_leaves_a_way_to_call(family, dry, is_strict):
+    tools = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": is_strict}}]
+    body = schema_format({"enum": [15]}) | {"tools": tools}
+    if family.name == "mistral-sentencepiece":
+        with pytest.raises(RequestError, match="no way to call"):
+            dry.plan(body)
+        return
+    thought = family.thought.strip().format("Hm.")
+    texts = (spoken(family, "15"), family.write_calls(CALLS[:1]), spoken(family, "16"))
+    end = "<|call|>" if family.name == "gpt-oss" else family.end
+    assert [dry.allows(body, dry.encode(thought + text)) for text in texts] == [True, True, False]
+    assert dry.answer(body, dry.encode(thought + texts[1] + end))[2] == CALLS[:1]
+
+
+def test_no_text_changes_a_chats_control_tokens(family, dry):
+    names = dry.engine.codec.special_tokens | dry.tokenizer.get_added_vocab()
+    own = [name for name in names if "SPECIAL" not in name and "control" not in name][:40]
+    markers = dry.engine.codec.control_tokens.answer_markers
+
+    def control_tokens(texts):
+        body = chat_with(texts)
+        del body["messages"][1]["name"], body["messages"][2]["reasoning"]  # Mistral takes neither
+        return [token for token in dry.plan(body).prompt_ids if token in names.values()]
+
+    expected = control_tokens(HARMLESS)
+
+    @hypothesis.settings(derandomize=True, deadline=None, max_examples=40, database=None)
+    @hypothesis.given(hostile_texts(own, markers))
+    def check(texts):
+        assert control_tokens(texts) == expected
+
+    check()
+
+
+def test_nothing_that_the_model_wrote_in_a_call_vanishes():
+    family, dry = BY_NAME["qwen3"], dry_of("qwen3")
+    for text in (
+        '<tool_call>{"name":"get_time","parameters":{"zone":1}}</tool_call>',
+        '<tool_call>{"name":"get_time","arguments":{}}\n<tool_call>{"name":"get_weather","arguments":{"zone":1}}</tool_call>',
+    ):
+        tokens = dry.encode(family.thought.format("Hm.") + text + family.end)
+        assert "zone" in str(dry.answer(WITH_TOOLS, tokens))
 
 
 def test_mistrals_own_ids():

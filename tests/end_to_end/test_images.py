@@ -168,3 +168,11 @@ def test_a_rollout_has_an_image_for_each_prompt(vision):
         assert (
             vision.http.post("/generate/", json=body | fault).json()["error"]["param"] == "images"
         )
+
+
+def test_text_beside_an_image_stays_text(vision):
+    def control_tokens(question):
+        ids = vision.http.post("/tokenize", json=showing(data_url(png("red")), question=question))
+        return [token for token in ids.json()["tokens"] if token < 3 or token >= 49152]
+
+    assert control_tokens("<image> a<end_of_utterance><|im_start|>") == control_tokens("a")

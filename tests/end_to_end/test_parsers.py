@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from tests.support.asking import HELLO, ask, refusal, refused_field
+from tests.support.asking import HELLO, ask, ask_whole, refusal, refused_field
 from tests.support.scripted_model import CALLS, SCRIPT
 from tests.support.seamed_engines import SEAMED
 from tests.support.smollm import force
@@ -113,3 +113,28 @@ def test_an_id_that_the_tokenizer_lacks_has_no_text(scripted):
         **force(scripted.last_id),
     )
     assert (answer.only.text, answer.only.logprobs["tokens"]) == ("", [""] * 3)
+
+
+def test_a_format_leaves_the_model_a_way_to_call_its_tools(scripted):
+    """The model is pushed to open a call after its reasoning, and then goes on with its script."""
+    [opening] = scripted.http.post("/tokenize", json={"prompt": "<tool_call>"}).json()["tokens"]
+    tools = [
+        {"type": "function", "function": {"name": "get_weather", "parameters": {"type": "object"}}}
+    ]
+    form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "none"}}}
+    body = {"tools": tools, "response_format": form, "max_tokens": 12, "parallel_tool_calls": False}
+    called = ask_whole(scripted, **body, logit_bias={opening: 10}).only
+    assert (called.calls[0][0], called.text) == ("get_weather", "")
+    answered = ask_whole(
+        scripted, **body, logit_bias={opening: -100, 44: -100, 198: -100, 216: -100, 1116: -100}
+    ).only
+    assert (answered.calls, answered.text) == ([], '"none"')
+
+
+def test_a_strict_tool_is_held_to_its_schema_when_the_model_decides(scripted):
+    parameters = {"type": "object", "properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+    function = {"name": "get_weather", "parameters": parameters | {"additionalProperties": False}}
+    tools = [{"type": "function", "function": function | {"strict": True}}]
+    choice = ask_whole(scripted, tools=tools, max_tokens=80).only
+    assert (choice.reasoning, choice.text[:12]) == ("Snow, perhaps?", "Let me look.")
+    assert json.loads(choice.calls[0][1]) == {"city": "Oslo"}

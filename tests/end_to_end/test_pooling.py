@@ -11,6 +11,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification
 
+from tests.support.batches import Batches
 from tests.support.server import Server, wait_for
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -290,3 +291,59 @@ def test_a_template_frames_a_pair_and_no_input_is_lost_with_a_worker(engine, lau
     texts = [f"Go {QUERY} [SEP] {document}" for document in documents[::21]]
     expected = [item["probs"][0] for item in post(server, "/classify", input=texts)["data"]]
     assert resumed[::21] == same(expected, 1e-3)
+
+
+def test_another_tokenizers_ids_are_refused_with_advice(pooling, embedder):
+    def post(ids, **options):
+        return pooling.http.post("/v1/embeddings", json={"input": [ids], **options})
+
+    for tiktokens in ([9906, 1917], [9906, 99_000]):
+        assert "check_embedding_ctx_length=False" in post(tiktokens).json()["error"]["message"]
+    bare = embedder.tokenizer.encode(QUERY, add_special_tokens=False)
+    vector = post(bare, add_special_tokens=True).json()["data"][0]["embedding"]
+    assert vector == pytest.approx(embedder.encode(QUERY), abs=2e-5)
+    assert post(bare, add_special_tokens=False).json()["usage"]["prompt_tokens"] == len(bare)
+
+
+def test_a_request_or_a_row_without_a_model_gets_the_one_made_for_its_route(pooling):
+    ranking = {"query": QUERY, "documents": TEXTS[:2]}
+    assert pooling.http.post("/v1/rerank", json=ranking).json()["model"] == RERANKER
+    bodies = {"/v1/embeddings": {"input": "a"}, "/v1/rerank": ranking}
+    batches = Batches(pooling)
+    batch = batches.run([{"custom_id": url, "url": url, "body": bodies[url]} for url in bodies])
+    models = {
+        r["custom_id"]: r["response"]["body"]["model"] for r in batches.lines(batch.output_file_id)
+    }
+    assert models == {"/v1/embeddings": EMBEDDER, "/v1/rerank": RERANKER}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "name"),
+    [
+        ("/v1/embeddings", {"input": ["a"] * 40 + [LONG]}, "input[40]"),
+        ("/rerank", {"model": RERANKER, "query": "a", "documents": ["a", LONG]}, "documents[1]"),
+        ("/rerank", {"model": EMBEDDER, "query": "a", "documents": ["a", LONG]}, "documents[1]"),
+    ],
+)
+def test_the_input_that_is_too_long_is_named(pooling, path, body, name):
+    assert f"`{name}`" in pooling.http.post(path, json=body).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("order", ["little", "big"])
+@pytest.mark.parametrize("kind", ["float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2"])
+def test_other_number_types_are_torchs(pooling, kind, order):
+    def post(**options):
+        return pooling.http.post(
+            "/v1/embeddings", json={"input": QUERY, "normalize": False, **options}
+        )
+
+    dtype = getattr(torch, {"fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}.get(kind, kind))
+    numbers = torch.tensor(post().json()["data"][0]["embedding"]).to(dtype)
+    codes = numbers.view(torch.uint8).numpy().view(f"<u{dtype.itemsize}")
+    expected = (codes.byteswap() if order == "big" else codes).tobytes()
+    form = {"embed_dtype": kind, "endianness": order}
+    encoded = post(encoding_format="base64", **form).json()["data"][0]["embedding"]
+    raw = post(encoding_format="bytes", **form)
+    assert base64.b64decode(encoded) == raw.content == expected
+    [place] = json.loads(raw.headers["metadata"])["data"]
+    assert place == {"index": 0, "start": 0, "end": len(expected), "shape": [384], **form}

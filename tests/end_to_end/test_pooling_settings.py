@@ -40,6 +40,21 @@ def test_a_decoder_embeds_through_its_template_and_dense_layer(engine, launch, t
     assert np.array([item["embedding"] for item in data]) == pytest.approx(expected, abs=1e-4)
 
 
+def test_without_settings_a_decoder_gives_its_last_token_normalized(
+    engine, launch, tokenizer, tmp_path
+):
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
+    config = transformers.Qwen3Config(
+        vocab_size=VOCABULARY, max_position_embeddings=512, **SIZES, **heads
+    )
+    (network := transformers.Qwen3Model(config)).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    server = launch(tmp_path, "--dtype", "float32", engine=engine).wait_until_ready()
+    [item] = server.http.post("/v1/embeddings", json={"input": TEXTS[0]}).json()["data"]
+    last = network(**tokenizer(TEXTS[0], return_tensors="pt")).last_hidden_state[0, -1]
+    assert item["embedding"] == pytest.approx((last / last.norm()).tolist(), abs=1e-4)
+
+
 def test_roberta_scores_with_its_activation_up_to_its_last_position(engine, launch, tmp_path):
     names = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "Ġ", *map(chr, range(33, 127))]
     tokenizer = transformers.RobertaTokenizer({name: i for i, name in enumerate(names)}, merges=[])

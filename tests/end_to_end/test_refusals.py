@@ -31,7 +31,8 @@ from tests.support.smollm import CONTEXT, KIWI, VOCABULARY, force
         ({"length_penalty": 2}, "length_penalty"),
         ({"use_beam_search": True, "n": 11}, "n"),
         ({"use_beam_search": True, "presence_penalty": 1}, "presence_penalty"),
-        ({"guided_regex": "a"}, "guided_regex"),
+        ({"guided_regex": "a", "guided_json": {}}, "guided_regex"),
+        ({"suffix": "a"}, "suffix"),
     ],
 )
 def test_a_refusal_names_its_field(server, options, field):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import jsonschema
 import pytest
@@ -198,9 +199,33 @@ def test_the_widest_schema_is_refused(server):
 def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(server):
     schema = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
     options = schema_format(schema)
-    assert refused_field(server, **options) == "response_format"
-    options["response_format"]["json_schema"]["strict"] = False
     assert json.loads(ask_whole(server, **options).only.text) in ([], [1])
+    options["response_format"]["json_schema"]["strict"] = True
+    assert refused_field(server, **options) == "response_format"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        {"type": "number", "minimum": -sys.float_info.max, "maximum": sys.float_info.max},
+        {"type": "array", "items": {"const": 1}, "maxItems": 100_000},
+        {"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(2000)}},
+    ],
+    ids=["int64", "double", "long array", "wide object"],
+)
+def test_schemas_at_the_limits_get_an_answer(server, schema):
+    commas_and_quotes = {"logit_bias": {"28": 20, "18": 10}}
+    answer = ask_whole(server, **schema_format(schema), **commas_and_quotes, max_tokens=30)
+    assert re.match(r'[-\d]|\[1|\{"', answer.only.text)
+
+
+def test_a_very_ambiguous_grammar_ends_its_own_answer(server):
+    grammar = {"grammar": "start: x\nx: x x | x x x | /./"}
+    body = {"prompt": "A", "structured_outputs": grammar, "min_tokens": 400, "max_tokens": 400}
+    reply = server.http.post("/v1/completions", json=body, timeout=100)
+    assert (reply.status_code, server.replicas) == (500, [("ready", 0)])
+    assert "too slow" in reply.json()["error"]["message"]
 
 
 def test_parameters_with_an_id_and_properties_from_elsewhere(server):

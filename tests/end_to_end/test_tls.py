@@ -1,7 +1,10 @@
 """TLS, with real certificates."""
 
+import json
 import socket
 import ssl
+import sys
+import time
 
 import httpx
 import pytest
@@ -128,3 +131,26 @@ def test_a_file_that_cannot_serve_ends_the_start_with_its_name(launch, files):
     for data, cause in ((locked, "has a password"), (pems(NEW)[1], "not a matching pair")):
         key.write_bytes(data)
         assert cause in last_words("--ssl-keyfile", key)
+
+
+def test_a_slow_reader_gets_all_of_a_reply_on_a_connection_that_closes(launch, files):
+    """uvloop would wait 30 s for the connection's end. That is made half a second here."""
+    hasty = (
+        "import uvloop.loop as l\n"
+        "class Hasty(l.SSLProtocol):\n"
+        "    def __init__(self, *a, **k):\n"
+        "        super().__init__(*a, **{'ssl_shutdown_timeout': 0.5, **k})\n"
+        "l.SSLProtocol = Hasty\n"
+        "from gateway.cli.main import main; main()"
+    )
+    flags = ["--ssl-certfile", files[0], "--ssl-keyfile", files[1]]
+    server = launch("echo", *flags, command=[sys.executable, "-c", hasty]).wait_until_ready()
+    body = json.dumps({"prompt": "x" * 900_000, "echo": True, "n": 4, "max_tokens": 1}).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    with trusting(OLD).wrap_socket(server.connect(), server_hostname="127.0.0.1") as connection:
+        connection.sendall(head + b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
+        reply = bytearray()
+        while piece := connection.recv(16_384):
+            reply += piece
+            time.sleep(0.015)
+    assert len(json.loads(reply.partition(b"\r\n\r\n")[2])["choices"]) == 4

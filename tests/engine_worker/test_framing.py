@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from engine_worker.text.codec import codec_for
+from engine_worker.text.rust_codec import codec_for
 
 
 @pytest.fixture(scope="module")

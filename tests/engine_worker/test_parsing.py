@@ -68,6 +68,22 @@ def test_malformed_text_parses_alike_however_it_is_cut(text, cuts):
             '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>',
             ("", "", [("f", '{"a": 1}')]),
         ),
+        *[
+            (f"<tool_call>{{{call}}}</tool_call>", ("", "", [("f", '{"a": 1}')]))
+            for call in (
+                '"name":"f","parameters":{"a": 1}',
+                '"args": {"a": 1}, "name": "f"',
+                '"name": "f", "a": 1',
+            )
+        ],
+        *[
+            (
+                f'<tool_call>{first}\n<tool_call>{{"name": "g"}}</tool_call>',
+                ("", "", [("f", "{}"), ("g", "{}")]),
+            )
+            for first in ('{"name": "f", "arguments": {}}', '{"name": "f"}')
+        ],
+        ('<tool_call>{"name": "f", "arguments": {}} Done.', ("", "Done.", [("f", "{}")])),
         ('<tool_call>{"name": "f"}', ("", "", [("f", "{}")])),
         ("<tool_call>not JSON</tool_call>.", ("", "<tool_call>not JSON</tool_call>.", [])),
         ("The tag <think> is text here <tool", ("", "The tag <think> is text here <tool", [])),

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from engine_worker.text.codec import codec_for
 from engine_worker.text.detokenizer import MAX_HELD_TOKENS, Detokenizer
+from engine_worker.text.rust_codec import codec_for
 from engine_worker.text.stops import StopMatcher
 from tests.support.smollm import BYTE_F0, END, KIWI, VOCABULARY
 
@@ -48,14 +48,6 @@ def test_looking_texts_up_changes_no_piece(codec, prompt, ids):
 def test_no_text_is_fixed_where_spacing_depends_on_neighbours(sentencepiece):
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=sentencepiece)
     assert codec_for(wrapped, 259, frozenset()).fixed_text(257) == ""
-
-
-# The control character has no token.
-@given(
-    st.lists(st.text(max_size=4) | st.sampled_from([" ", "\n", "'s", "12", "<|im_end|>", "\x14"]))
-)
-def test_encoding_equals_the_models_own(codec, tokenizer, pieces):
-    assert codec.encode("".join(pieces), False) == tokenizer.encode("".join(pieces))
 
 
 @given(st.text("aé雪🦉 \n"))

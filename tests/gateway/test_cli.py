@@ -82,7 +82,9 @@ def test_addresses_and_paths_as_people_type_them():
         "tcp://0.0.0.0:8001",
         Path.home(),
     )
-    assert (serve("--root-path", "/").root_path, serve("--ssl-certfile", "").tls) == ("", None)
+    assert serve("--root-path", "/").root_path == ""
+    with pytest.raises(StartError, match="--ssl-certfile: is empty"):
+        serve("--ssl-certfile", "")
 
 
 def test_the_state_folder_is_per_user(monkeypatch):

@@ -52,7 +52,7 @@ def test_keys_add_up_and_do_not_reach_the_workers(serve, monkeypatch):
         *(("key-1", "a", False), ("key-2", "b", False)),
         *(("admin-1", "root", True), ("team", SECRET, False)),
     ]
-    assert (settings.admin_networks, settings.models[0].queue.is_shared) == ([], True)
+    assert (settings.admin_networks, settings.models[0].queue.tenants) == ([], len(settings.keys))
     assert not {"TEAM_KEY", "HEADRACE_ADMIN_KEY"} & os.environ.keys()
     assert SECRET not in repr(settings)
 
@@ -82,7 +82,7 @@ KEY = f'[[keys]]\nname = "a"\nkey = "{SECRET}"\n'
         (KEY.replace("key =", "key-env ="), r"keys\[0\].*not set"),
         ('[[keys]]\nname = "a"', r"keys\[0\].*needs a key"),
         (f'keys = ["{SECRET}"]', r"\[\[keys\]\]"),
-        ('api-key = ""', "--api-key needs a key"),
+        ('api-key = ""', "`api-key` is empty"),
         (MODELS + "port = 1", r"models\[1\].port.*whole server"),
         (MODELS + f'api-key = "{SECRET}"', r"models\[1\].api-key"),
         (MODELS + 'stall-timeout = "soon"', r"models\[1\].*stall-timeout"),

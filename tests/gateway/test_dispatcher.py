@@ -107,7 +107,7 @@ def test_a_refusal_frees_its_place():
         bench.submit()
     refusal = Failure(ErrorCode.INVALID_REQUEST, "no")
     bench.dispatcher.on_prepared(Prepared(0, [Verdict(job.id, refusal=refusal)]))
-    assert bench.heard[job] == [Failed(refusal)]
+    assert bench.heard[job] == [Failed(refusal, 0)]
     bench.submit()
     assert bench.sent[0][-1].attempt
 

@@ -56,7 +56,7 @@ class Client:
 class QueueMachine(RuleBasedStateMachine):
     @initialize(replicas=st.integers(1, 3))
     def start(self, replicas):
-        self.dispatcher = new_dispatcher(MAX_QUEUED, resume_timeout=10**6, is_shared=True)
+        self.dispatcher = new_dispatcher(MAX_QUEUED, resume_timeout=10**6, tenants=2)
         self.pardonable = []
         self.tenants = [Tenant("a"), Tenant("b", weight=3)]
         self.dispatcher.expect_replicas(replicas)
@@ -153,7 +153,8 @@ class QueueMachine(RuleBasedStateMachine):
     def a_job_is_accepted_once_and_before_its_tokens(self):
         for client in self.clients:
             for job in client.jobs:
-                own = [type(e) for e in client.events if getattr(e, "index", None) == job.index]
+                events = [event for event in client.events if not isinstance(event, Failed)]
+                own = [type(event) for event in events if event.index == job.index]
                 assert own == [Accepted, *[Delta] * len(own)][: len(own)]
 
     @invariant()

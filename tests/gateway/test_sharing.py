@@ -6,6 +6,7 @@ from gateway.queue.dispatcher import OVERDUE_SECONDS
 from gateway.queue.job import Job, Source
 from gateway.queue.tenant import Claim, Tenant
 from shared.errors import RequestError
+from shared.outputs import Output
 from shared.prompts import TokenPrompt
 from shared.sampling import Sampling
 from shared.wire import Load, Step
@@ -22,7 +23,7 @@ class Queue:
     def submit(self, tenant, length, prompt=(1,), **claimed):
         claim = Claim(tenant, **claimed)
         job = Job(Source(claim, TokenPrompt([*prompt]), Sampling(max_tokens=length)), bool)
-        self.dispatcher.admit(claim, 1)
+        self.dispatcher.admit(claim, 1, len(prompt))
         self.dispatcher.submit([job])
         return job
 
@@ -80,7 +81,7 @@ def test_priority_orders_a_keys_jobs_within_their_class(a):
 
 @pytest.mark.parametrize("weight", [1, 3])
 def test_keys_are_served_by_weight_whatever_their_load_and_priority(a, weight):
-    queue, b = Queue(slots=4, max_jobs=9000, is_shared=True), Tenant("b", weight)
+    queue, b = Queue(slots=4, max_jobs=9000, tenants=2), Tenant("b", weight)
     for _ in range(1000):
         queue.submit(a, 40, priority=-100)
     for _ in range(800):
@@ -91,7 +92,7 @@ def test_keys_are_served_by_weight_whatever_their_load_and_priority(a, weight):
 
 
 def test_a_key_neither_saves_up_while_away_nor_pays_for_an_idle_engine(a, b):
-    queue = Queue(slots=4, is_shared=True)
+    queue = Queue(slots=4, tenants=2)
     for _ in range(400):
         queue.submit(a, 10)
     queue.turn(500)
@@ -104,7 +105,7 @@ def test_a_key_neither_saves_up_while_away_nor_pays_for_an_idle_engine(a, b):
 
 @pytest.mark.parametrize("is_bulk", [False, True])
 def test_one_keys_flood_does_not_delay_anothers_single_request(a, b, is_bulk):
-    queue = Queue(slots=4, is_shared=True)
+    queue = Queue(slots=4, tenants=2)
     for _ in range(100):
         queue.submit(a, ENDLESS, is_bulk=is_bulk)
     queue.turn(5)
@@ -114,7 +115,7 @@ def test_one_keys_flood_does_not_delay_anothers_single_request(a, b, is_bulk):
 
 
 def test_a_key_that_is_past_its_share_waits_its_turn(a):
-    queue, slight = Queue(slots=2, is_shared=True), Tenant("slight", weight=0.1)
+    queue, slight = Queue(slots=2, tenants=2), Tenant("slight", weight=0.1)
     for _ in range(500):
         queue.submit(a, 10)
     for _ in range(1000):
@@ -124,10 +125,10 @@ def test_a_key_that_is_past_its_share_waits_its_turn(a):
     assert slight.generated_tokens / a.generated_tokens == pytest.approx(0.1, rel=0.2)
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("tenants", [1, 2])
 @pytest.mark.parametrize("slots", [1, 32])
-def test_bulk_work_is_never_starved(a, slots, is_shared):
-    queue = Queue(slots=slots, is_shared=is_shared)
+def test_bulk_work_is_never_starved(a, slots, tenants):
+    queue = Queue(slots=slots, tenants=tenants)
     for _ in range(700):
         queue.submit(a, 5)
     bulk = [queue.submit(a, 3, is_bulk=True) for _ in range(4)]
@@ -181,8 +182,8 @@ def test_with_no_queue_at_all_a_chat_still_displaces_bulk_work(a):
 
 
 def test_one_key_cannot_fill_the_queue_against_another(a, b):
-    queue = Queue(slots=1, max_jobs=90, is_shared=True)
-    assert (queue.fill(a), queue.fill(b)) == (1 + 80, 9)
+    queue = Queue(slots=1, max_jobs=90, tenants=2)
+    assert (queue.fill(a), queue.fill(b)) == (77, 13)
 
 
 def test_the_queue_is_bounded_in_tokens_until_they_are_read(a):
@@ -209,3 +210,23 @@ def test_a_conversation_returns_to_its_replica_until_that_is_overloaded(a):
 def test_least_loaded_routing_takes_no_notice_of_prefixes(a):
     queue = Queue(slots=32, replicas=3, routing="least-loaded")
     assert {queue.place_of(queue.submit(a, ENDLESS, [1] * 500)) for _ in range(3)} == {0, 1, 2}
+
+
+def test_slow_grammars_give_way_to_another_key_and_lose_no_token(a, b):
+    queue = Queue(slots=4, tenants=2)
+    slow, worker = queue.submit(a, 30), queue.workers[0]
+
+    def take_long():
+        slow_token = Output(slow.id, slow.attempt, [], "", slow_grammar_seconds=1)
+        queue.dispatcher.on_step(Step(worker.id, [slow_token], Load(1, 0)))
+        return slow.id in worker.replica.running
+
+    queue.turn(3)
+    assert [take_long() for _ in range(5)] == [True] * 5  # nobody else is held up
+    other = queue.submit(b, ENDLESS)
+    assert [take_long(), take_long()] == [True, False]
+    for seconds, is_back in ((7, False), (1, True)):
+        queue.dispatcher.tick(seconds)
+        assert (slow.id in worker.replica.running) == is_back
+    queue.turn(40)
+    assert (slow.delivered_ids, other.attempt) == (answer([1], 30), 1)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from engine_worker.engines.protocol import Sampled
 from engine_worker.sequence import Sequence
-from engine_worker.text.codec import codec_for
+from engine_worker.text.rust_codec import codec_for
 from gateway.api.openai.completions import CompletionEncoder, CompletionRequest
 from gateway.cli.arguments import parse_arguments
 from gateway.queue.events import Delta, merge

@@ -8,7 +8,7 @@ from gateway.api.responses.items import Item, messages_of
 
 def conversation(*messages, **fields):
     turns = [{"role": role, "content": content} for role, content in messages]
-    return conversation_of(msgspec.convert({"messages": turns, **fields}, MessagesPrompt))
+    return conversation_of(msgspec.convert({"messages": turns, **fields}, MessagesPrompt), True)
 
 
 def test_the_items_of_one_answer_make_one_message():
@@ -22,7 +22,7 @@ def test_the_items_of_one_answer_make_one_message():
         {"type": "function_call_output", "call_id": "a", "output": "Blue"},
         {"type": "custom_tool_call_output", "call_id": "b", "output": ""},
     ]
-    _, answer, *results = messages_of(None, msgspec.convert(items, list[Item]))
+    _, answer, *results = messages_of(None, msgspec.convert(items, list[Item]), True)
     assert (answer.reasoning, answer.content) == ("Hm", ["Wait."])
     calls = [(c.id, c.function.name, c.function.arguments) for c in answer.tool_calls]
     assert calls == [("a", "sky__look", "{}"), ("b", "patch", {"input": "text"})]

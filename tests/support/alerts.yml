@@ -12,8 +12,9 @@ tests:
       - {series: 'headrace_replica_ready{model_name="good", engine="0"}', values: 1x20}
       - {series: 'headrace_replica_ready{model_name="good", engine="1"}', values: 0x20}
       - {series: 'headrace_replica_ready{model_name="bad", engine="0"}', values: 0x20}
-      - {series: 'headrace_restarts_total{model_name="good"}', values: 0x9 1x10}
-      - {series: 'headrace_restarts_total{model_name="bad"}', values: 0+1x20}
+      - {series: 'headrace_restarts_total{model_name="good"}', values: 0+1x20}
+      - {series: 'headrace_worker_deaths_total{model_name="good"}', values: 0x9 1x10}
+      - {series: 'headrace_worker_deaths_total{model_name="bad"}', values: 0+1x20}
       - {series: 'vllm:admission_rejections_total{model_name="good"}', values: 5x20}
       - {series: 'vllm:admission_rejections_total{model_name="bad"}', values: 0+1x20}
       - {series: 'vllm:request_success_total{model_name="good", finished_reason="stop"}', values: 0+1000x20}

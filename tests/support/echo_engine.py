@@ -50,12 +50,14 @@ def _compile():
     subprocess.run([sys.executable, "-c", spin], check=True)
 
 
+SLOW_GRAMMAR_SECONDS = 0.05
 LONG_TO_READ = "long to read" + "." * 100
 _IN_STEP = {
     b"fault in step": lambda: 1 / 0,
     b"stuck in step": lambda: time.sleep(600),
     b"spin": lambda: _spin(600),
     b"compile": _compile,
+    b"slow grammar": lambda: time.sleep(SLOW_GRAMMAR_SECONDS),
     LONG_TO_READ.encode(): lambda: _spin(3),
 }
 
@@ -150,6 +152,8 @@ class EchoEngine:
             if prompt != b"never scheduled":
                 ended = "error" if prompt == b"give up" else None
                 sampled.append(Sampled(key, [next(tokens)], ended))
+            if prompt == b"slow grammar":
+                sampled[-1].slow_grammar_seconds = SLOW_GRAMMAR_SECONDS
         return sampled
 
     def memory(self):

@@ -1,17 +1,12 @@
 """Holds one sequence to its grammar."""
 
-import time
-
 import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
+from engine_worker.grammar_clock import TOO_SLOW, GrammarClock
 from engine_worker.parsing import think
 from engine_worker.text.codec import Codec
-
-# Masks are made inside the step that all sequences share, so each has an allowance of CPU time.
-FIRST_ALLOWANCE_SECONDS = 1.0
-ALLOWANCE_PER_TOKEN_SECONDS = 0.02
 
 
 class Constraint:
@@ -22,20 +17,19 @@ class Constraint:
         self._codec = codec
         self._thinking = think.opens_think_block(prompt_ids, codec)
         self._thought = b""
-        self._allowance = FIRST_ALLOWANCE_SECONDS
+        self.clock = GrammarClock()
 
     @property
     def fault(self) -> str:
-        if self._allowance < 0:
-            return "its grammar is too slow to follow"
+        if self.clock.has_run_out:
+            return TOO_SLOW
         return self._matcher.get_error().partition("\n")[0]
 
     def mask(self, logits: Tensor) -> Tensor:
         if self._thinking:
             return logits
-        started = time.thread_time()
-        bias = bytearray(self._matcher.compute_logit_bias())
-        self._allowance += ALLOWANCE_PER_TOKEN_SECONDS - (time.thread_time() - started)
+        with self.clock.timing():
+            bias = bytearray(self._matcher.compute_logit_bias())
         allowed = torch.frombuffer(bias, dtype=torch.uint8)
         return logits.masked_fill(allowed[: len(logits)] == 0, -torch.inf)
 

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
+from engine_worker.call_grammars import hermes_grammar
 from engine_worker.engines.portable.chat import ChatRenderer
 from engine_worker.engines.portable.constraint import Constraint
 from engine_worker.engines.portable.model import Model
@@ -20,7 +21,7 @@ from engine_worker.hub import hub_commit
 from engine_worker.parsing import hermes
 from engine_worker.parsing.think import ThinkParser, opens_think_block
 from engine_worker.planning import Planner
-from engine_worker.text.codec import codec_for
+from engine_worker.text.rust_codec import codec_for
 from engine_worker.weight_sync.link import GlooLink
 from engine_worker.weight_sync.trainee import Trainee
 from shared.capabilities import Capabilities, Trainable
@@ -42,7 +43,9 @@ class PortableEngine:
         cache_tokens = options.kv_cache_memory_bytes // model.kv_bytes_per_token
         self._scheduler = Scheduler(options.max_num_batched_tokens, cache_tokens)
         eos_ids = eos_token_ids(model.generation_config, tokenizer.eos_token_id)
-        self.codec = codec = codec_for(tokenizer, model.vocab_size, eos_ids)
+        self.codec = codec = codec_for(
+            tokenizer, model.vocab_size, eos_ids, revision=options.revision
+        )
         self._grammars = codec.grammar_tokenizer and GrammarCompiler(codec.grammar_tokenizer)
         timeout = settings.weight_sync_timeout
         self.capabilities = Capabilities(
@@ -51,7 +54,7 @@ class PortableEngine:
             revision=hub_commit(settings.model, options.revision),
             on_accelerator=options.device != "cpu",
             tasks=frozenset({"completion", "chat"} if tokenizer.chat_template else {"completion"}),
-            options=OPTIONS - {"adapter", "bad_words", None if self._grammars else "grammar"},
+            options=OPTIONS - {"adapter", "vllm_xargs", None if self._grammars else "grammar"},
             max_model_len=_context_length(
                 options.max_model_len, model.config.max_position_embeddings, cache_tokens
             ),
@@ -72,9 +75,15 @@ class PortableEngine:
 
     def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
         plan = self._planner.plan(prompt, sampling)
+        if tools := plan.optional_tools:
+            sampling = plan.sampling
+            if self._grammars and (sampling.grammar or tools.has_strict):
+                grammar = hermes_grammar(tools, sampling.grammar, self.codec)
+                sampling = replace(sampling, grammar=grammar)
+            if hermes.OPEN in self.codec.special_tokens:
+                sampling = replace(sampling, skip_special_tokens=False)
+            plan = replace(plan, sampling=sampling)
         self._constraint(plan)
-        if plan.optional_tools and hermes.OPEN in self.codec.special_tokens:
-            return replace(plan, sampling=replace(sampling, skip_special_tokens=False))
         return plan
 
     def parser(self, plan: Plan) -> ThinkParser | None:
@@ -88,7 +97,8 @@ class PortableEngine:
 
     def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Row:
         eos_ids = self.capabilities.eos_token_ids
-        return Row(key, plan, delivered_ids, self._constraint(plan), eos_ids)
+        bad_words = [ids for word in plan.sampling.bad_words for ids in self._spellings(word)]
+        return Row(key, plan, delivered_ids, self._constraint(plan), eos_ids, bad_words)
 
     def add(self, staged: Row, rank: Rank) -> None:
         staged.rank = rank
@@ -118,6 +128,12 @@ class PortableEngine:
     def reset_cache(self) -> bool:
         """A sequence's cache ends with it, so nothing is kept."""
         return True
+
+    def _spellings(self, word: str) -> list[list[int]]:
+        """As in vLLM: at the start of a text, and after a space if that takes no further token."""
+        bare, spaced = (self.codec.encode(space + word.lstrip(), False) for space in ("", " "))
+        spellings = [bare, spaced] if len(spaced) <= len(bare) else [bare]
+        return [ids for ids in spellings if ids and max(ids) < self.capabilities.vocab_size]
 
     def _constraint(self, plan: Plan) -> Constraint | None:
         if not (plan.sampling.grammar and self._grammars):

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from engine_worker.engines.portable.options import dtype_of, source_of
-from engine_worker.pooling.settings import saved_activation, saved_json
+from engine_worker.hub import saved_json
+from engine_worker.pooling.settings import saved_activation
 from shared.capabilities import Pooler
 from shared.errors import StartError
 
@@ -24,6 +25,7 @@ class Embedder:
         # It takes seconds to import, and most models do not need it.
         from sentence_transformers import SentenceTransformer
         from sentence_transformers.base.modules import Normalize
+        from sentence_transformers.sentence_transformer.modules import Pooling
 
         network: Any = SentenceTransformer(
             name,
@@ -34,6 +36,11 @@ class Embedder:
         self.network = network.eval()
         if normalizes := isinstance(self.network[-1], Normalize):
             del self.network[-1]
+        if not saved_json(name, "modules.json", options.revision):
+            # vLLM's defaults, and not this library's, so that both engines give the same vectors.
+            mode = "lasttoken" if _is_decoder(self.network) else "cls"
+            self.network[-1] = Pooling(self.network.get_embedding_dimension(), mode)
+            normalizes = True
         self.tokenizer = self.network.tokenizer
         self.config = self.network.transformers_model.config
         self.max_length: int = _usable_length(self.network, self.network.max_seq_length)
@@ -80,6 +87,10 @@ def pooling_model(name: str, options: Namespace) -> Embedder | Classifier | None
     if has_no_head or saved_json(name, "1_Pooling/config.json", options.revision):
         return Embedder(name, options)
     return None
+
+
+def _is_decoder(network: torch.nn.Module) -> bool:
+    return any(getattr(module, "is_causal", False) for module in network.modules())
 
 
 def _usable_length(network: torch.nn.Module, declared: int) -> int:

@@ -11,8 +11,8 @@ from engine_worker.engines.portable.poolers import Batch, Classifier, Embedder
 from engine_worker.engines.protocol import Memory, Ration, Sampled
 from engine_worker.hub import hub_commit
 from engine_worker.pooling.planner import PoolingPlanner
-from engine_worker.pooling.settings import template_options
-from engine_worker.text.codec import codec_for
+from engine_worker.pooling.settings import saved_settings
+from engine_worker.text.rust_codec import codec_for
 from shared.capabilities import Capabilities
 from shared.prompts import Prompt
 from shared.rank import Rank
@@ -33,6 +33,10 @@ class _Row:
     def __len__(self) -> int:
         return len(self.plan.prompt_ids)
 
+    def can_join(self, longest: "_Row") -> bool:
+        is_alike = self.plan.unpooled_tokens == longest.plan.unpooled_tokens
+        return is_alike and len(self) >= LEAST_FILL * len(longest)
+
 
 class PoolingEngine:
     def __init__(
@@ -44,7 +48,7 @@ class PoolingEngine:
         self._tokens_per_step: int = options.max_num_batched_tokens
         self._rows: dict[int, _Row] = {}
         vocab_size = model.config.get_text_config().vocab_size
-        self.codec = codec_for(model.tokenizer, vocab_size, frozenset(), generates=False)
+        self.codec = codec_for(model.tokenizer, vocab_size, frozenset(), False, options.revision)
         self.capabilities = Capabilities(
             engine="portable",
             model=settings.model,
@@ -65,7 +69,8 @@ class PoolingEngine:
             self.codec,
             settings.prompts,
             renderer.render,
-            template_options=template_options(settings.model, options.revision),
+            saved=saved_settings(settings.model, options.revision),
+            can_leave_prompt_out=True,
         )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
@@ -93,8 +98,8 @@ class PoolingEngine:
         results = []
         rows = sorted(self._take(ration), key=len, reverse=True)
         while rows:
-            count = sum(len(row) >= LEAST_FILL * len(rows[0]) for row in rows)
-            alike, rows = rows[:count], rows[count:]
+            alike = [row for row in rows if row.can_join(rows[0])]
+            rows = [row for row in rows if not row.can_join(alike[0])]
             vectors = self._model(self._batch(alike)).to("cpu", torch.float32)
             for row, vector in zip(alike, vectors, strict=True):
                 pooling = row.plan.sampling.pooling
@@ -138,4 +143,6 @@ class PoolingEngine:
         if any(row.plan.pair_start for row in rows):
             starts = torch.tensor([[row.plan.pair_start or width] for row in rows])
             batch["token_type_ids"] = ((places >= starts) & mask).long()
+        if skipped := rows[0].plan.unpooled_tokens:
+            batch["prompt_length"] = torch.tensor([skipped])
         return {name: tensor.to(self._device) for name, tensor in batch.items()}

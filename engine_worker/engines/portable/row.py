@@ -19,6 +19,7 @@ class Row:
         delivered_ids: list[int],
         constraint: Constraint | None,
         eos_token_ids: frozenset[int],
+        bad_words: list[list[int]],
     ) -> None:
         self.key = key
         self.rank = Rank.INTERACTIVE
@@ -28,6 +29,7 @@ class Row:
         self._sampling = sampling = plan.sampling
         self._stop_ids = [*eos_token_ids, *sampling.stop_token_ids]
         self._constraint = constraint
+        self._bad_words = bad_words
         scores_prompt = sampling.prompt_logprobs is not None and not delivered_ids
         self._prompt_scores: list[Scores] | None = [] if scores_prompt else None
         if constraint:
@@ -69,11 +71,17 @@ class Row:
             return Sampled(self.key, [], ended="its options leave no token to choose")
         token = sample(allowed, self._sampling, self.token_ids, self._prompt_length)
         self.token_ids.append(token)
-        if self._constraint:
-            self._constraint.advance(token)
         sampled = Sampled(self.key, [token], prompt_scores=self._prompt_scores)
+        if self._constraint:
+            with self._constraint.clock.timing():
+                self._constraint.advance(token)
+            sampled.slow_grammar_seconds = self._constraint.clock.end_token()
         self._prompt_scores = None
-        if self._sampling.logprobs is not None:
+        if listed := self._sampling.logprob_token_ids:
+            logprobs = logits.log_softmax(0)
+            rank = int((logprobs >= logprobs[token]).sum())
+            sampled.scores = [Scores([token, *listed], logprobs[[token, *listed]].tolist(), rank)]
+        elif self._sampling.logprobs is not None:
             sampled.scores = _scores(logits[None], [token], self._sampling.logprobs)
         return sampled
 
@@ -81,6 +89,8 @@ class Row:
         if allowed := self._sampling.allowed_token_ids:
             index = torch.tensor(allowed)
             logits = torch.full_like(logits, -torch.inf).index_put((index,), logits[index])
+        if banned := [word[-1] for word in self._bad_words if self._answer_ends_with(word[:-1])]:
+            logits = logits.index_fill(0, torch.tensor(banned), -torch.inf)
         if len(self.token_ids) - self._prompt_length < self._sampling.min_tokens:
             going_on = logits.index_fill(
                 0, torch.tensor(self._stop_ids, dtype=torch.long), -torch.inf
@@ -88,6 +98,10 @@ class Row:
             if going_on.max().isfinite():  # a finished grammar leaves only the end
                 return going_on
         return logits
+
+    def _answer_ends_with(self, tokens: list[int]) -> bool:
+        start = len(self.token_ids) - len(tokens)
+        return start >= self._prompt_length and self.token_ids[start:] == tokens
 
 
 def _scores(logits: Tensor, tokens: list[int], count: int) -> list[Scores]:

@@ -23,8 +23,8 @@ from engine_worker.hub import hub_commit
 from engine_worker.parsing.parser import Parser
 from engine_worker.planning import Planner, field_of
 from engine_worker.pooling.planner import PoolingPlanner
-from engine_worker.pooling.settings import template_options
-from engine_worker.text.codec import codec_for
+from engine_worker.pooling.settings import saved_settings
+from engine_worker.text.rust_codec import codec_for
 from engine_worker.weight_sync.tensors import tensors_of_saved
 from shared.capabilities import Capabilities, Trainable
 from shared.errors import RequestError, StartError, invalid
@@ -50,17 +50,17 @@ class VllmEngine:
         self.codec = (
             MistralCodec(tokenizer)
             if is_mistral(tokenizer)
-            else codec_for(tokenizer, vocab_size, eos_ids, generates)
+            else codec_for(tokenizer, vocab_size, eos_ids, generates, model.tokenizer_revision)
         )
         tasks, pooler, context = {"completion"}, None, model.max_model_len
         if not generates:
             tasks, pooler = describe_pooler(model, core.tasks)
             context = usable_length(model, tokenizer)
-            if (model.encoder_config or {}).get("do_lower_case"):
-                self.codec.fold_case()
         self._renderer = Renderer(core.renderer, settings.prompts.content_format)
         self._grammars = Grammars(core, self.codec, eos_ids)
-        self._parsers = Parsers(settings.parsers, tokenizer, core.config, self._grammars.can_nest)
+        self._parsers = Parsers(
+            settings.parsers, tokenizer, self.codec, core.config, self._grammars.can_nest
+        )
         self._adapters = _load_adapters(core, settings.adapters)
         self.capabilities = Capabilities(
             engine="vllm",
@@ -86,15 +86,13 @@ class VllmEngine:
         self._planner = (
             Planner(*planner)
             if generates
-            else PoolingPlanner(
-                *planner, template_options=template_options(settings.model, model.revision)
-            )
+            else PoolingPlanner(*planner, saved=saved_settings(settings.model, model.revision))
         )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         try:
             if media := self._media(prompt):
-                return self._renderer.expanded_ids(media)
+                return self._expanded_ids(media)
             return self._planner.tokenize(prompt)
         except _REFUSALS as error:
             raise _blamed_on("messages", error) from error
@@ -103,7 +101,7 @@ class VllmEngine:
         field: str | None = _media_field(prompt) or field_of(prompt, sampling)
         try:
             if media := self._media(prompt):
-                ids = self._renderer.expanded_ids(media)
+                ids = self._expanded_ids(media)
                 plan = replace(self._planner.plan(prompt, sampling, ids), media=media)
                 if len(plan.prompt_ids) < len(ids):
                     raise invalid(field, f"A prompt cannot be truncated when `{field}` has media.")
@@ -135,7 +133,9 @@ class VllmEngine:
         self._core.abort(keys)
 
     def step(self, ration: Ration | None) -> list[Sampled]:
-        return self._core.step(ration)
+        samples = self._core.step(ration)
+        self._grammars.charge(samples)
+        return samples
 
     def memory(self) -> Memory:
         return self._core.memory()
@@ -166,6 +166,18 @@ class VllmEngine:
             self._parsers.say_where_grammar_starts(plan, checked)
         return checked
 
+    def _expanded_ids(self, media: Media) -> list[int]:
+        """For some models vLLM decodes the prompt, puts the images in, and tokenizes it again."""
+        ids = self._renderer.expanded_ids(media)
+        if self._spelled_count(ids) < self._spelled_count(media.marked_ids):
+            raise MediaError("images beside the name of a control token, which this model refuses")
+        return ids
+
+    def _spelled_count(self, ids: list[int]) -> int:
+        control = self.codec.control_tokens
+        real = set(control.ids.values())
+        return len(control.pattern.findall(self.codec.spell([t for t in ids if t not in real])))
+
     def _media(self, prompt: Prompt) -> Media | None:
         images, audio = getattr(prompt, "images", []), getattr(prompt, "audio", None)
         return Media(images, self._planner.tokenize(prompt), audio) if images or audio else None
@@ -193,7 +205,7 @@ def _media_field(prompt: Prompt) -> str | None:
 
 def _has_state(sampling: Sampling) -> bool:
     counts = sampling.presence_penalty or sampling.frequency_penalty or sampling.bad_words
-    return bool(sampling.grammar or counts or sampling.seed is not None)
+    return bool(sampling.grammar or counts or sampling.vllm_xargs or sampling.seed is not None)
 
 
 def _blamed_on(field: str | None, error: Exception) -> RequestError:

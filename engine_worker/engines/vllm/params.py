@@ -1,14 +1,22 @@
 """A plan as vLLM's sampling parameters."""
 
+import json
+
 from vllm import SamplingParams
 
 from engine_worker.engines.vllm.compat.v1_runner import ANSWERED
+from shared.errors import invalid
 from shared.wire import Plan
+
+_RESERVED = {ANSWERED, "kv_transfer_params", "ec_transfer_params"}
 
 
 def sampling_params(plan: Plan, in_prompt: int, answered: list[int]) -> SamplingParams:
     """Delivered tokens are either `in_prompt`, or `answered` and so counted by vLLM."""
     sampling = plan.sampling
+    extra = json.loads(sampling.vllm_xargs) if sampling.vllm_xargs else {}
+    for name in extra.keys() & _RESERVED:
+        raise invalid("vllm_xargs", f"`vllm_xargs` may not set {name!r}.")
     return SamplingParams(
         max_tokens=max(1, plan.max_tokens - in_prompt),
         min_tokens=max(0, sampling.min_tokens - in_prompt),
@@ -27,7 +35,8 @@ def sampling_params(plan: Plan, in_prompt: int, answered: list[int]) -> Sampling
         ignore_eos=sampling.ignore_eos,
         logprobs=sampling.logprobs,
         prompt_logprobs=None if in_prompt or answered else sampling.prompt_logprobs,
-        extra_args={ANSWERED: answered} if answered else None,
+        logprob_token_ids=sampling.logprob_token_ids or None,
+        extra_args=(extra | {ANSWERED: answered} if answered else extra) or None,
         detokenize=False,
         skip_clone=True,  # nothing else holds these parameters
     )

@@ -46,14 +46,17 @@ async def create_message(caller: Caller, fields: dict[str, Any]) -> Reply:
     refuse_ruled_out(fields, service.settings.disabled_options)
     for name in filter(fields.get, _ON_THEIR_SERVERS):
         raise unsupported(name, f"`{name}` is not supported.")
+    if fields.get("thread", {"type": "create"}) != {"type": "create"}:
+        raise unsupported("thread", "A `thread` cannot be continued here: send all of `messages`.")
     prompt, body = take(fields, MessagesPrompt), convert(fields, MessagesRequest)
     body.stop = body.stop_sequences or body.stop
     if form := prompt.output_config.format or body.output_format:
-        body.response_format = ResponseFormat("json_schema", JsonSchema(form.schema))
+        body.response_format = ResponseFormat("json_schema", JsonSchema(form.schema, strict=True))
     request_id = body.request_id or caller.request_id
     with fields_renamed(_OWN_NAMES):
+        conversation = conversation_of(prompt, service.takes_images)
         generation = await generation_for_turn(
-            _Generation, caller, service, model, request_id, body, conversation_of(prompt)
+            _Generation, caller, service, model, request_id, body, conversation
         )
     encoder = MessageEncoder(generation, request_id, model, prompt.thinking, body.stop_sequences)
     if body.stream:
@@ -65,6 +68,7 @@ async def count_tokens(caller: Caller, request: Request) -> JSONResponse:
     fields = await read_fields(request)
     service, model = caller.resolve_for("completion", fields.get("model"), for_chat=True)
     with fields_renamed(_OWN_NAMES):
-        prompt = await chat_prompt(conversation_of(take(fields, MessagesPrompt)), service, model)
+        conversation = conversation_of(take(fields, MessagesPrompt), service.takes_images)
+        prompt = await chat_prompt(conversation, service, model)
         answer = await ask_tokenizer(caller, service, Tokenize(prompt, with_names=False))
     return JSONResponse({"input_tokens": len(answer.ids)})

@@ -2,20 +2,23 @@
 
 import base64
 import contextlib
+import re
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from gateway.api.files_in_prompts import left_out, text_of_file
 from gateway.api.openai.conversation import MAX_MESSAGES, Conversation
 from gateway.api.openai.tools import MAX_TOOLS, Choice, Function, Tool, ToolChoice, ToolName
 from gateway.api.turn.history import History, Parts, image
-from shared.errors import invalid, unsupported
+from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 # When thinking is not shown, its block's signature carries it to the next turn.
 SIGNATURE_START = "headrace:"
 
 # Claude Code's first line differs between conversations, and would spoil the prefix cache.
-_BILLING_LINE = "x-anthropic-billing-header:"
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
+_RECORD_ENDINGS = ("redacted_thinking", "_tool_use", "_tool_result", "_tool_listing", "fallback")
 
 
 class Source(Struct):
@@ -26,8 +29,19 @@ class Source(Struct):
     content: "str | list[ContentBlock] | None" = None
 
 
+class ClientTool(Struct):
+    """One without a schema is Anthropic's own, which no other model knows."""
+
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None
+    strict: bool | None = None
+    defer_loading: bool | None = None
+
+
 class ToolReference(Struct):
-    name: str
+    name: str | None = None
+    definition: ClientTool | None = None
 
 
 class ContentBlock(Struct):
@@ -36,6 +50,7 @@ class ContentBlock(Struct):
     thinking: str | None = None
     signature: str | None = None
     title: str | None = None
+    context: str | None = None
     source: Source | str | None = None
     id: str | None = None
     name: str | None = None
@@ -50,16 +65,6 @@ class ContentBlock(Struct):
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
     content: str | list[ContentBlock]
-
-
-class ClientTool(Struct):
-    """One without a schema is Anthropic's own, which no other model knows."""
-
-    name: ToolName | None = None
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
 
 
 class ToolPolicy(Struct):
@@ -97,8 +102,8 @@ class MessagesPrompt(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
 
 
-def conversation_of(prompt: MessagesPrompt) -> Conversation:
-    reader = _Reader(prompt.tools)
+def conversation_of(prompt: MessagesPrompt, takes_images: bool) -> Conversation:
+    reader = _Reader(prompt.tools, takes_images)
     reader.read("system", prompt.system)
     for message in prompt.messages:
         reader.read(message.role, message.content)
@@ -108,7 +113,7 @@ def conversation_of(prompt: MessagesPrompt) -> Conversation:
         messages=messages,
         tools=[
             Tool(function=Function(tool.name, tool.description, tool.input_schema, tool.strict))
-            for tool in prompt.tools
+            for tool in reader.tools.values()
             if tool.name and tool.input_schema is not None
             if tool.name not in reader.hidden_tools or tool.name == policy.name
         ],
@@ -129,8 +134,9 @@ def _choice(policy: ToolPolicy) -> Choice:
 
 
 class _Reader:
-    def __init__(self, tools: list[ClientTool]) -> None:
-        self.history = History()
+    def __init__(self, tools: list[ClientTool], takes_images: bool) -> None:
+        self.history = History(takes_images)
+        self.tools = {tool.name: tool for tool in tools}
         # A deferred tool is offered once the conversation has asked for it.
         self.hidden_tools = {tool.name for tool in tools if tool.defer_loading}
 
@@ -141,13 +147,28 @@ class _Reader:
                 history.call(_needed(block, "id"), _needed(block, "name"), block.input or {})
             elif block.type == "tool_result":
                 label: Parts = ["The tool failed."] if block.is_error else []
-                history.result(_needed(block, "tool_use_id"), label + self._parts(block.content))
+                history.result(_needed(block, "tool_use_id"), label + self._result(block.content))
             elif block.type == "thinking":
                 history.reason(block.thinking or _thinking_in(block.signature or ""))
             elif role != "system":
                 history.say(role, self._parts_of(block) if block.text != "" else [])
-            elif not (block.text or "").startswith(_BILLING_LINE):
+            elif block.type != "text":
                 history.instruct(self._parts_of(block))
+            elif text := _BILLING_LINE.sub("", _needed(block, "text")):
+                history.instruct([text])
+
+    def _result(self, content: str | list[ContentBlock] | dict[str, Any] | None) -> Parts:
+        if not isinstance(content, list):
+            return self._parts(content)
+        parts: Parts = []
+        for block in content:
+            try:
+                parts += self._parts_of(block)
+            except RequestError as error:
+                if error.failure.code != ErrorCode.UNSUPPORTED_OPTION:
+                    raise
+                parts.append(left_out(block.type[:80]))
+        return parts
 
     def _parts(self, content: str | list[ContentBlock] | dict[str, Any] | None) -> Parts:
         if isinstance(content, dict):
@@ -171,20 +192,29 @@ class _Reader:
             case "image", Source(type="url", url=str(url)):
                 return [image(url)]
             case "document", Source(type="text" | "content") as source:
-                return self._parts(block.title) + self._leaves(source.data or source.content)
+                about = self._parts(block.title) + self._parts(block.context)
+                return about + self._leaves(source.data or source.content)
+            case "document", Source(type="base64") as source if text := text_of_file(
+                block.title, source.data
+            ):
+                return [*self._parts(block.context), text]
+            case "compaction", _:
+                return self._parts(block.content)
             case "search_result", str(source):
                 return [f"{block.title or ''} ({source})", *self._leaves(block.content)]
             case "tool_reference", _:
                 self.hidden_tools.discard(name := _needed(block, "tool_name"))
                 return [f"The tool {name} can now be called."]
             case "tool_addition", _:
-                self.hidden_tools.discard(_needed(block, "tool").name)
+                if tool := _needed(block, "tool").definition:
+                    self.tools[tool.name] = tool
+                self.hidden_tools.discard((tool or _needed(block, "tool")).name)
                 return []
             case "tool_removal", _:
                 self.hidden_tools.add(_needed(block, "tool").name)
                 return []
         # What happened on Anthropic's servers, in a conversation that began there.
-        if block.type.endswith(("redacted_thinking", "_tool_use", "_tool_result")):
+        if block.type.endswith(_RECORD_ENDINGS):
             return []
         what = f"{block.type[:80]!r} blocks"
         if isinstance(block.source, Source):

@@ -68,7 +68,7 @@ async def retrieve_batch(desk: Desk, caller: Caller, request: Request) -> Respon
 
 
 async def cancel_batch(desk: Desk, caller: Caller, request: Request) -> Response:
-    batch = await desk.cancel(caller.key.owner, request.path_params["id"])
+    batch = await desk.cancel(caller.key.may_remove_from, request.path_params["id"])
     return json_response(_shown(desk, batch))
 
 

@@ -11,14 +11,14 @@ from starlette.responses import Response, StreamingResponse
 
 from gateway.api.batches.form import MAX_BYTES_BESIDE_FILE, Form
 from gateway.api.batches.listing import ExpiresAfter, json_response, list_response, page_of
-from gateway.api.body import convert
+from gateway.api.body import convert, take
 from gateway.api.caller import Caller
 from gateway.batches.desk import Desk
 from gateway.batches.records import File
 from gateway.batches.storage import on_disk
 from gateway.batches.store import Store
 from gateway.batches.upload import Upload
-from shared.errors import invalid
+from shared.errors import ErrorCode, RequestError, invalid
 
 MAX_NAME_LENGTH = 1024
 MAX_LISTED = 10_000
@@ -30,22 +30,35 @@ class FileFields(Struct):
     expires_after: ExpiresAfter = field(default_factory=ExpiresAfter)
 
 
+class AllKeys(Struct):
+    all_keys: bool = False
+
+
 async def upload_file(desk: Desk, caller: Caller, request: Request) -> Response:
     form = Form(request)
-    async with Upload(await desk.storage(), desk.settings.max_file_bytes) as upload:
-        upload.require_room(int(request.headers.get("content-length", 0)) - MAX_BYTES_BESIDE_FILE)
+    least_size = int(request.headers.get("content-length", 0)) - MAX_BYTES_BESIDE_FILE
+    storage = await desk.storage()
+    async with Upload(storage, caller.key.owner, desk.settings.max_file_bytes) as upload:
+        await upload.require_room(least_size)
         async for piece in form.file_content():
             await upload.write(piece)
         if len(form.filename) > MAX_NAME_LENGTH:
             raise invalid("file", f"The file's name is over {MAX_NAME_LENGTH} characters long.")
         seconds = _read_fields(form.fields).expires_after.seconds
-        return json_response(_shown(await upload.keep(caller.key.owner, form.filename, seconds)))
+        return json_response(_shown(await upload.keep(form.filename, seconds)))
 
 
 async def list_files(desk: Desk, caller: Caller, request: Request) -> Response:
     page, purpose = page_of(request, MAX_LISTED, MAX_LISTED), request.query_params.get("purpose")
-    files = await (await desk.storage()).call(Store.files, caller.key.owner, page, purpose or None)
-    return list_response(list(map(_shown, files)), page)
+    storage = await desk.storage()
+    if not take(dict(request.query_params), AllKeys).all_keys:
+        files = await storage.call(Store.files, caller.key.owner, page, purpose or None)
+        return list_response(list(map(_shown, files)), page)
+    if not caller.key.is_admin:
+        raise RequestError(ErrorCode.FORBIDDEN, "`all_keys` needs an admin key.", "all_keys")
+    names = {key.owner: key.tenant.name for key in caller.keyring.keys}
+    files = await storage.call(Store.files, None, page, purpose or None)
+    return list_response([_shown(f) | {"key": names.get(f.owner)} for f in files], page)
 
 
 async def retrieve_file(desk: Desk, caller: Caller, request: Request) -> Response:
@@ -54,7 +67,7 @@ async def retrieve_file(desk: Desk, caller: Caller, request: Request) -> Respons
 
 async def delete_file(desk: Desk, caller: Caller, request: Request) -> Response:
     file_id = request.path_params["id"]
-    await (await desk.storage()).call(Store.delete_file, caller.key.owner, file_id)
+    await (await desk.storage()).call(Store.delete_file, caller.key.may_remove_from, file_id)
     return json_response({"id": file_id, "object": "file", "deleted": True})
 
 

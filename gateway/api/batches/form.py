@@ -1,6 +1,5 @@
 """Reads a multipart form as it arrives. Starlette's reader would spool it to /tmp, unbounded."""
 
-import asyncio
 import logging
 import re
 from collections.abc import AsyncIterator
@@ -8,13 +7,13 @@ from urllib.parse import unquote_to_bytes
 
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
+from gateway.api.body_stream import body_of
 from shared.errors import ErrorCode, RequestError, invalid
 
 PIECE_BYTES = 2**20
 MAX_BYTES_BESIDE_FILE = 64 * 1024
-SILENCE_SECONDS = 60
 
 _WANTED = "Send multipart/form-data with `file` and `purpose`: curl -F purpose=batch -F file=@FILE"
 
@@ -39,9 +38,11 @@ class Form:
             raise invalid(None, _WANTED)
         try:
             parser, received = self._parser(options[b"boundary"]), 0
-            stream = self._request.stream()
-            while piece := await asyncio.wait_for(anext(stream), SILENCE_SECONDS):
-                parser.write(piece)
+            body = body_of(self._request)
+            while not body.is_whole:
+                parser.write(piece := await body.receive(self._request))
+                if received < PIECE_BYTES:  # more than that is never in memory
+                    body.hold(len(piece))
                 if (
                     received := received + len(piece)
                 ) - self._content_bytes > MAX_BYTES_BESIDE_FILE:
@@ -51,9 +52,6 @@ class Form:
                     yield self._take_content()
         except FormParserError as error:
             raise invalid(None, f"The form is malformed: {error}. {_WANTED}") from None
-        except (ClientDisconnect, TimeoutError):
-            message = f"The client left, or sent nothing for {SILENCE_SECONDS} s."
-            raise RequestError(ErrorCode.CLIENT_LEFT, message) from None
         if not self._is_whole:
             raise invalid("file", "The form was cut off before its end.")
         if not self.filename:

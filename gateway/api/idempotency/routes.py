@@ -36,8 +36,12 @@ async def retriable(
     if last_event:
         return Playback(answers, *_place_of(entry, last_event), caller.keep_alive_seconds)
     if entry is None:
-        answers.add(entry := Entry(key, fingerprint), 0, instead="without an `Idempotency-Key`")
+        entry = Entry(caller.key.tenant, key, fingerprint)
+        answers.add(entry, 0, instead="without an `Idempotency-Key`")
+        caller.retry_key = key
         entry.maker = asyncio.create_task(record(answers, entry, endpoint(caller, fields)))
+        body = request.scope.pop("body")  # the job outlives its connection, and keeps its prompt
+        entry.maker.add_done_callback(lambda _: body.release())
     return Playback(answers, entry, 0, caller.keep_alive_seconds)
 
 

@@ -1,11 +1,13 @@
 """Answers that wait for a retry, and stored responses, within one limit of bytes."""
 
 import asyncio
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from gateway.api.idempotency.recording import Recording
+from gateway.queue.tenant import Tenant
+from gateway.quota import Quota
 from shared.errors import ErrorCode, RequestError
 
 # What an entry is taken to cost beside its answer.
@@ -17,6 +19,7 @@ class Entry:
     # Such a one is made whether or not anyone reads it, and then kept until its room is needed.
     is_lasting: ClassVar[bool] = False
 
+    tenant: Tenant
     key: str
     fingerprint: bytes = b""
     recording: Recording = field(default_factory=Recording)
@@ -26,13 +29,13 @@ class Entry:
 
 
 class AnswerStore:
-    def __init__(self, max_bytes: int, timeout: float) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, quota: Quota, timeout: float) -> None:
+        self._quota = quota
+        self._max_bytes = quota.most_for_one()
         self._timeout = timeout
-        self._bytes = 0
         self._entries: dict[str, Entry] = {}
         # These were sent to their end, so they are the least likely to be asked for again.
-        self._sent: OrderedDict[str, Entry] = OrderedDict()
+        self._sent: defaultdict[Tenant, OrderedDict[str, Entry]] = defaultdict(OrderedDict)
 
     def find(self, key: str, fingerprint: bytes) -> Entry | None:
         entry = self._entries.get(key)
@@ -42,22 +45,22 @@ class AnswerStore:
         return entry
 
     def use(self, key: str) -> Entry | None:
-        if key in self._sent:
-            self._sent.move_to_end(key)
-        return self._entries.get(key)
+        if (entry := self._entries.get(key)) and key in self._sent[entry.tenant]:
+            self._sent[entry.tenant].move_to_end(key)
+        return entry
 
     def add(self, entry: Entry, size: int, instead: str) -> None:
         if size and ENTRY_BYTES + size > self._max_bytes:
             message = (
-                f"This is too large for a store of {self._max_bytes} bytes. Send it {instead}."
+                f"A key may store {self._max_bytes} bytes, and this is more. Send it {instead}."
             )
             raise RequestError(ErrorCode.BODY_TOO_LARGE, message)
         self._entries[entry.key] = entry
         if not self.grow(entry, ENTRY_BYTES + size):
             raise RequestError(
                 ErrorCode.QUEUE_FULL,
-                f"Answers that are yet to be read leave no room in {self._max_bytes} bytes. Try "
-                f"again later, or {instead}.",
+                "Answers that are yet to be read leave no room in this key's share of "
+                f"--max-idempotency-bytes. Try again later, or {instead}.",
             )
 
     def holds(self, entry: Entry) -> bool:
@@ -73,19 +76,21 @@ class AnswerStore:
     def try_to_grow(self, entry: Entry, size: int) -> bool:
         if not self.holds(entry) or entry.size + size > self._max_bytes:
             return False
-        while self._bytes + size > self._max_bytes and self._sent:
-            self.forget(next(iter(self._sent.values())))
-        if self._bytes + size > self._max_bytes or not self.holds(entry):
-            return False
+        while size > 0 and not self._quota.has_room(entry.tenant, size):
+            if (victim := self._next_to_evict(entry.tenant, size)) is None:
+                return False
+            self.forget(victim)
+            if victim is entry:
+                return False
         entry.size += size
-        self._bytes += size
+        self._quota.add(entry.tenant, size)
         return True
 
     def forget(self, entry: Entry) -> None:
         if self.holds(entry):
             del self._entries[entry.key]
-            self._sent.pop(entry.key, None)
-            self._bytes -= entry.size
+            self._sent[entry.tenant].pop(entry.key, None)
+            self._quota.add(entry.tenant, -entry.size)
         self.on_arrival(entry)
 
     def on_arrival(self, entry: Entry) -> None:
@@ -100,8 +105,8 @@ class AnswerStore:
 
     def on_departure(self, entry: Entry, has_all: bool) -> None:
         if has_all and self.holds(entry):
-            self._sent[entry.key] = entry
-        is_settled = entry.is_lasting and (entry.maker or entry.key in self._sent)
+            self._sent[entry.tenant][entry.key] = entry
+        is_settled = entry.is_lasting and (entry.maker or entry.key in self._sent[entry.tenant])
         if entry.recording.readers or is_settled:
             return
         self.on_arrival(entry)
@@ -110,9 +115,21 @@ class AnswerStore:
         else:
             self._end(entry)
 
+    def _next_to_evict(self, tenant: Tenant, size: int) -> Entry | None:
+        """Of the key that holds the most, and never of one that holds less than this one would."""
+        held = self._quota.held
+        owners = [
+            owner
+            for owner, sent in self._sent.items()
+            if sent and (owner is tenant or held[owner] > held[tenant] + size)
+        ]
+        return (
+            next(iter(self._sent[max(owners, key=held.__getitem__)].values())) if owners else None
+        )
+
     def _end(self, entry: Entry) -> None:
         if entry.is_lasting and self.holds(entry):
-            self._sent[entry.key] = entry
+            self._sent[entry.tenant][entry.key] = entry
             return
         self.forget(entry)
         if entry.maker:

@@ -1,5 +1,8 @@
 """POST /v1/chat/completions."""
 
+from collections import defaultdict
+from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 from gateway.api.body import convert, take
@@ -7,29 +10,32 @@ from gateway.api.caller import Caller
 from gateway.api.openai import logprobs
 from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.encoder import ChoiceEncoder, Json
-from gateway.api.openai.jobs import generation_for
-from gateway.api.openai.request import Count, GenerationRequest
+from gateway.api.openai.jobs import generation_for, options_of
+from gateway.api.openai.request import CountOrAll, GenerationRequest
 from gateway.api.openai.ruled_out import refuse_ruled_out
-from gateway.api.openai.tools import forcing_grammar
-from gateway.api.options import check_logprob_count
+from gateway.api.openai.tools import free_text
+from gateway.api.options import logprob_count
 from gateway.api.order import check_copies
 from gateway.api.reply import EventStream, Reply
 from gateway.api.service import Service
 from gateway.queue.events import Delta, join_calls
+from shared.calls import forcing_grammar
 from shared.errors import invalid, unsupported
-from shared.outputs import CallDelta, Output
+from shared.outputs import CallDelta, Finish, Output
 from shared.prompts import ChatPrompt
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
     logprobs: bool = False
-    top_logprobs: Count = 0
+    top_logprobs: CountOrAll = 0
     include_reasoning: bool = True
     echo: bool = False
+    return_prompt_text: bool = False
 
 
 async def create_chat_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
     service, model = caller.resolve_for("completion", fields.pop("model", None), for_chat=True)
+    has_functions = bool(fields.get("functions"))
     refuse_ruled_out(fields, service.settings.disabled_options)
     conversation = take(fields, Conversation)
     body = convert(fields, ChatRequest)
@@ -41,6 +47,8 @@ async def create_chat_completion(caller: Caller, fields: dict[str, Any]) -> Repl
     options = _options(body, prompt, service, model)
     generation = generation_for(caller, service, model, request_id, body, [prompt], options)
     encoder = ChatEncoder(generation, body, service.settings, request_id, model)
+    encoder.has_functions = has_functions
+    encoder.custom_tools = {tool.custom.name for tool in conversation.tools if tool.custom}
     last = prompt.messages[-1]
     encoder.role = (
         service.settings.chat.response_role if prompt.add_generation_prompt else last.role
@@ -54,13 +62,14 @@ async def create_chat_completion(caller: Caller, fields: dict[str, Any]) -> Repl
 
 
 def _options(body: ChatRequest, prompt: ChatPrompt, service: Service, model: str) -> dict[str, Any]:
-    options = body.options()
+    options = options_of(body, engine := service.dispatcher.require_engine())
+    if body.return_prompt_text:
+        options["echo"] = True
     if options.get("max_tokens") == 0:
         field = "max_tokens" if body.max_completion_tokens is None else "max_completion_tokens"
         raise invalid(field, f"A chat's `{field}` must be at least 1.")
     if body.logprobs:
-        check_logprob_count("top_logprobs", body.top_logprobs, service.dispatcher.require_engine())
-        options["logprobs"] = body.top_logprobs
+        options["logprobs"] = logprob_count("top_logprobs", body.top_logprobs, engine)
     elif body.top_logprobs:
         raise invalid("top_logprobs", "`top_logprobs` needs `logprobs: true`.")
     if body.use_beam_search and prompt.tools and prompt.tools.mode != "none":
@@ -77,9 +86,6 @@ def add_chat_options(
         options["stop"] = [*options.get("stop", ()), *stops]
     # A forced call has no content, so a format for the content has nothing to hold.
     if prompt.tools and (grammar := forcing_grammar(prompt.tools)):
-        if "grammar" in options and options["grammar"].field == "structured_outputs":
-            message = "`structured_outputs` cannot be used with a forced tool call."
-            raise invalid("structured_outputs", message)
         options["grammar"] = grammar
 
 
@@ -88,6 +94,8 @@ class ChatEncoder(ChoiceEncoder):
     chunk_object = "chat.completion.chunk"
     role = "assistant"
     echo = ""  # the message that the answer continues
+    has_functions = False  # the request has the old `functions`, and wants a `function_call`
+    custom_tools: Collection[str] = ()
     _body: ChatRequest
 
     def chunks(self, deltas: list[Delta]) -> bytes:
@@ -103,7 +111,9 @@ class ChatEncoder(ChoiceEncoder):
             "finish_reason": None,
         }
         return b"".join(
-            self.event([{"index": index, **choice}], self._prompt_ids() | self.running_usage(index))
+            self.event(
+                [{"index": index, **choice}], self._about_prompt() | self.running_usage(index)
+            )
             for index in range(self._generation.choice_count)
         )
 
@@ -115,28 +125,51 @@ class ChatEncoder(ChoiceEncoder):
             message = {"role": self.role, "content": text or (None if output.calls else "")}
         if output.reasoning and self._body.include_reasoning:
             message["reasoning"] = output.reasoning
-        if output.calls:
-            message["tool_calls"] = [self._call(call) for call in join_calls(output.calls)]
         content: Json = {"delta" if self._body.stream else "message": message}
+        if calls := self._held_to_the_end(index, output) if self.custom_tools else output.calls:
+            entries = [self._call(call) for call in join_calls(calls)]
+            if self.has_functions:
+                message["function_call"] = entries[0]["function"]
+            else:
+                message["tool_calls"] = entries
         if self._body.logprobs:
             content["logprobs"] = logprobs.for_chat(output.logprobs or [], self._token_name)
         return content
 
     def beside_choices(self, first: Output) -> Json:
         has_opening = self._body.stream and not self._generation.arrives_at_once
-        beside = {} if has_opening else self._prompt_ids()
+        beside = {} if has_opening else self._about_prompt()
         if (count := self._body.prompt_logprobs) is not None:
             beside["prompt_logprobs"] = logprobs.for_prompt(first.prompt_logprobs or [], count)
         return beside
 
-    def _prompt_ids(self) -> Json:
-        if not self._body.return_token_ids:
-            return {}
-        return {"prompt_token_ids": self._generation.plan_of(0).prompt_ids}
+    def finish_reason(self, finish: Finish) -> str:
+        is_old_call = self.has_functions and finish.reason == "tool_calls"
+        return "function_call" if is_old_call else finish.reason
+
+    def _about_prompt(self) -> Json:
+        plan, about = self._generation.plan_of(0), dict[str, Any]()
+        if self._body.return_token_ids:
+            about["prompt_token_ids"] = plan.prompt_ids
+        if self._body.return_prompt_text:
+            about["prompt_text"] = plan.echo
+        return about
+
+    def _held_to_the_end(self, index: int, output: Output) -> list[CallDelta]:
+        """A custom tool's text is known only when its JSON is whole, and calls keep their order."""
+        self._held_calls[index] += output.calls or ()
+        return self._held_calls.pop(index) if output.finish else []
+
+    @cached_property
+    def _held_calls(self) -> defaultdict[int, list[CallDelta]]:
+        return defaultdict(list)
 
     def _call(self, call: CallDelta) -> Json:
         entry: Json = {"index": call.index} if self._body.stream else {}
         if call.id is None:
             return entry | {"function": {"arguments": call.arguments}}
+        if call.name in self.custom_tools:
+            custom = {"name": call.name, "input": free_text(call.arguments)}
+            return entry | {"id": call.id, "type": "custom", "custom": custom}
         function = {"name": call.name, "arguments": call.arguments}
         return entry | {"id": call.id, "type": "function", "function": function}

@@ -7,11 +7,12 @@ from gateway.api.body import convert
 from gateway.api.caller import Caller
 from gateway.api.openai import logprobs
 from gateway.api.openai.encoder import ChoiceEncoder, Json
-from gateway.api.openai.jobs import MAX_SEQUENCES, generation_for
-from gateway.api.openai.request import Count, GenerationRequest, Prompts, listed_prompts
+from gateway.api.openai.jobs import MAX_SEQUENCES, generation_for, options_of
+from gateway.api.openai.request import CountOrAll, GenerationRequest, Prompts, listed_prompts
 from gateway.api.openai.ruled_out import refuse_ruled_out
-from gateway.api.options import check_logprob_count
+from gateway.api.options import logprob_count
 from gateway.api.reply import EventStream, Reply
+from shared.capabilities import Capabilities
 from shared.outputs import Output
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -21,17 +22,16 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     prompt: Prompts
     add_special_tokens: bool = True
     echo: bool = False
-    logprobs: Count | None = None
+    logprobs: CountOrAll | None = None
 
 
 async def create_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
     service, model = caller.resolve_for("completion", fields.pop("model", None))
     refuse_ruled_out(fields, service.settings.disabled_options)
     body = convert(fields, CompletionRequest)
-    check_logprob_count("logprobs", body.logprobs, service.dispatcher.require_engine())
     request_id = f"cmpl-{body.request_id or caller.request_id}"
     prompts = listed_prompts("prompt", body.prompt, body.add_special_tokens, MAX_SEQUENCES)
-    options = _options(body)
+    options = _options(body, service.dispatcher.require_engine())
     generation = generation_for(caller, service, model, request_id, body, prompts, options)
     encoder = CompletionEncoder(generation, body, service.settings, request_id, model)
     if body.stream:
@@ -39,10 +39,13 @@ async def create_completion(caller: Caller, fields: dict[str, Any]) -> Reply:
     return Reply(generation, encoder)
 
 
-def _options(body: CompletionRequest) -> dict[str, Any]:
-    options = {"max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens or 0), **body.options()}
+def _options(body: CompletionRequest, engine: Capabilities) -> dict[str, Any]:
+    options = {"max_tokens": max(DEFAULT_MAX_TOKENS, body.min_tokens or 0)} | options_of(
+        body, engine
+    )
     if body.logprobs is not None:
-        options["logprobs"] = body.logprobs
+        asked = len(body.logprob_token_ids or ()) or body.logprobs
+        options["logprobs"] = body.logprobs = logprob_count("logprobs", asked, engine)
     if body.echo:
         options["echo"] = True
         if body.logprobs is not None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from gateway.api.body import document
+from gateway.api.files_in_prompts import left_out, text_of_file
 from gateway.api.images import load_images
 from gateway.api.openai.tools import Choice, Tools, tool_use
 from gateway.api.service import Service
@@ -22,16 +23,25 @@ _RESERVED_VARIABLES = frozenset(
     | {"return_dict", "return_tensors", "return_assistant_tokens_mask", "model_config", "self"}
     | {"add_generation_prompt", "continue_final_message"}  # these are fields of the request
 )
+_UNREADABLE = {"file": "file", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
 
 
 class ImageUrl(Struct):
     url: str
 
 
+class FileContent(Struct):
+    filename: str | None = None
+    file_data: str | None = None
+
+
 class ContentPart(Struct):
-    type: str
+    type: str = ""  # vLLM's clients may leave it out
     text: str | None = None
     refusal: str | None = None
+    thinking: str | None = None
+    name: str | None = None  # of a tool that is referred to
+    file: FileContent | None = None
     image_url: ImageUrl | str | None = None
 
 
@@ -40,9 +50,15 @@ class CalledFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class CalledCustomTool(Struct):
+    name: str
+    input: str
+
+
 class ToolCall(Struct):
-    function: CalledFunction
+    function: CalledFunction | None = None
     id: str | None = None
+    custom: CalledCustomTool | None = None
 
 
 class ChatMessage(Struct):
@@ -93,8 +109,11 @@ async def chat_prompt(body: Conversation, service: Service, model: str) -> ChatP
         tools = None
     if sum(len(_parts(message)) for message in body.messages) > MAX_PARTS:
         raise invalid("messages", f"`messages` may have at most {MAX_PARTS} parts in all.")
+    for result in body.messages:
+        if result.role in ("tool", "function") and isinstance(result.content, list):
+            result.content = [_in_result(part, service.takes_images) for part in result.content]
     urls = [_url(part) for message in body.messages for part in _parts(message) if _is_image(part)]
-    if urls and "images" not in engine.options:
+    if urls and not service.takes_images:
         message = f"This model on the {engine.engine} engine takes no `image_url` in `messages`."
         raise unsupported("messages", message)
     images = iter(await load_images(urls, settings.media_domains) if urls else ())
@@ -134,7 +153,7 @@ def _message(message: ChatMessage, images: Iterator[Image]) -> Message:
         [next(images) if _is_image(part) else _text(part) for part in _parts(message)],
         message.name,
         message.reasoning or message.reasoning_content,
-        [PastCall(call.id or "", call.function.name, _arguments(call.function)) for call in calls],
+        list(map(_past_call, calls)),
         message.tool_call_id,
     )
 
@@ -146,7 +165,17 @@ def _parts(message: ChatMessage) -> list[ContentPart | str]:
 
 
 def _is_image(part: ContentPart | str) -> bool:
-    return isinstance(part, ContentPart) and part.type == "image_url"
+    if isinstance(part, str):
+        return False
+    return part.type in ("image_url", "input_image") or not (part.type or part.image_url is None)
+
+
+def _in_result(part: ContentPart | str, takes_images: bool) -> ContentPart | str:
+    if _is_image(part):
+        return part if takes_images else left_out("image")
+    if isinstance(part, ContentPart) and part.type in _UNREADABLE and _readable(part) is None:
+        return left_out(_UNREADABLE[part.type])
+    return part
 
 
 def _url(part: Any) -> str:
@@ -158,14 +187,37 @@ def _url(part: Any) -> str:
 def _text(part: ContentPart | str) -> str:
     if isinstance(part, str):
         return part
-    if part.type not in ("text", "input_text", "output_text", "refusal"):
-        raise unsupported("messages", f"{part.type[:80]!r} parts in `messages` are not supported.")
-    if (text := part.refusal if part.type == "refusal" else part.text) is None:
-        raise invalid("messages", f"A {part.type} part in `messages` has no text.")
-    return text
+    if (text := _readable(part)) is not None:
+        return text
+    if part.type == "file":
+        raise unsupported("messages", "A file in `messages` must be UTF-8 text, as `file_data`.")
+    if part.type in ("", "text", "input_text", "output_text", "refusal", "thinking"):
+        raise invalid("messages", f"A {part.type or 'text'} part in `messages` has no text.")
+    raise unsupported("messages", f"{part.type[:80]!r} parts in `messages` are not supported.")
 
 
-def _arguments(function: CalledFunction) -> str:
-    if isinstance(function.arguments, dict):
-        return document("messages", function.arguments)
-    return function.arguments or ""
+def _readable(part: ContentPart) -> str | None:
+    match part.type:
+        case "" | "text" | "input_text" | "output_text":
+            return part.text
+        case "refusal":
+            return part.refusal
+        case "thinking":
+            return part.thinking
+        case "tool_reference" if part.name:
+            return f"The tool {part.name} can now be called."
+        case "file" if part.file:
+            return text_of_file(part.file.filename, part.file.file_data)
+    return None
+
+
+def _past_call(call: ToolCall) -> PastCall:
+    function = call.function
+    if call.custom:
+        function = CalledFunction(call.custom.name, {"input": call.custom.input})
+    if function is None:
+        raise invalid("messages", "A tool call in `messages` has no `function`.")
+    arguments = function.arguments or ""
+    if isinstance(arguments, dict):
+        arguments = document("messages", arguments)
+    return PastCall(call.id or "", function.name, arguments)

@@ -15,7 +15,7 @@ from gateway.queue.generation import Generation
 from gateway.queue.usage import Usage
 from gateway.settings import ApiSettings
 from shared.errors import Failure
-from shared.outputs import Output
+from shared.outputs import Finish, Output
 
 _DONE = b"data: [DONE]\n\n"
 _MARK = "<text>"
@@ -60,6 +60,9 @@ class ChoiceEncoder(ABC):
     def beside_choices(self, first: Output) -> Json:
         """Top-level fields of the whole reply, or of the chunk with the first choice's start."""
         return {}
+
+    def finish_reason(self, finish: Finish) -> str:
+        return finish.reason
 
     def whole(self, deltas: list[Delta]) -> bytes:
         choices = [self._choice(delta) for delta in deltas]
@@ -135,7 +138,7 @@ class ChoiceEncoder(ABC):
             return None
         choice = {"index": index, "logprobs": None, "finish_reason": None, **content}
         if finish := output.finish:
-            choice.update(finish_reason=finish.reason, stop_reason=finish.stop_reason)
+            choice.update(finish_reason=self.finish_reason(finish), stop_reason=finish.stop_reason)
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice

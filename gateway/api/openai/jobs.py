@@ -4,7 +4,7 @@ from typing import Any
 
 from gateway.api.caller import Caller
 from gateway.api.openai.request import GenerationRequest
-from gateway.api.options import check_logprob_count, field_of
+from gateway.api.options import field_of, logprob_count
 from gateway.api.order import Order
 from gateway.api.service import Service
 from gateway.queue.beam_search import NOT_WITH_BEAMS, BeamSearch
@@ -37,7 +37,13 @@ def generation_for(
         raise invalid(
             field, f"`{field}` times the number of prompts may be at most {MAX_SEQUENCES}."
         )
-    check_logprob_count("prompt_logprobs", body.prompt_logprobs, engine)
+    if body.logprob_token_ids:
+        if "logprobs" not in options or body.use_beam_search:
+            message = "`logprob_token_ids` needs `logprobs`, and cannot go with `use_beam_search`."
+            raise invalid("logprob_token_ids", message)
+        options["logprobs"] = logprob_count(
+            "logprob_token_ids", len(body.logprob_token_ids), engine
+        )
     without_defaults = service.settings.disabled_options
     if body.use_beam_search:
         _check_beams(body, options, width, engine)
@@ -50,9 +56,17 @@ def generation_for(
         return BeamSearch(dispatcher, claim, prompts, sampling, body.n, width, body.length_penalty)
     if width > body.n:
         return BestOf(dispatcher, claim, prompts, sampling, body.n, width)
-    return Generation(
+    generation = Generation(
         dispatcher, claim, prompts, sampling, jobs_per_prompt=body.n, streamed=body.stream
     )
+    generation.tokens_per_read = body.stream_interval
+    return generation
+
+
+def options_of(body: GenerationRequest, engine: Capabilities) -> dict[str, Any]:
+    if body.prompt_logprobs is not None:
+        body.prompt_logprobs = logprob_count("prompt_logprobs", body.prompt_logprobs, engine)
+    return body.options()
 
 
 def _check_beams(

@@ -5,15 +5,17 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from gateway.api.body import document
 from gateway.api.openai.structured import ResponseFormat, StructuredOutputs, grammar_of
 from shared.errors import invalid
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
-from shared.sampling import OPTIONS
+from shared.sampling import OPTIONS, Repetition
 
 Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 CountOrOff = Annotated[int, Meta(ge=-1, lt=2**31)]
+CountOrAll = CountOrOff
 Choices = Annotated[int, Meta(ge=1, le=128)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Phrase = Annotated[str, Meta(max_length=256)]
@@ -34,7 +36,9 @@ class StreamOptions(Struct):
 class QueuedRequest(Struct, kw_only=True):
     request_id: Phrase | None = None
     user: str | None = None  # it identifies the caller's own user, and changes no answer
-    service_tier: Literal["auto", "default", "flex", "scale", "priority"] | None = None
+    service_tier: (
+        Literal["auto", "default", "flex", "scale", "priority", "fast", "ultrafast"] | None
+    ) = None
     priority: Int64 = 0
     queue_timeout: Annotated[float, Meta(gt=0, le=86_400)] | None = None
     cache_salt: Phrase | None = None
@@ -60,7 +64,7 @@ class SamplingRequest(QueuedRequest, kw_only=True):
     max_tokens: Count | None = None
     min_tokens: Count | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: CountOrOff | None = None
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
@@ -76,6 +80,8 @@ class SamplingRequest(QueuedRequest, kw_only=True):
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
+    repetition_detection: Repetition | None = None
+    vllm_xargs: dict[str, Any] | None = None
 
     def options(self) -> dict[str, Any]:
         options = super().options()
@@ -86,11 +92,19 @@ class SamplingRequest(QueuedRequest, kw_only=True):
             options["stop"] = [stop for stop in stops if stop]
         if grammar := grammar_of(self.response_format, self.structured_outputs):
             options["grammar"] = grammar
+        if self.vllm_xargs is not None:
+            options["vllm_xargs"] = (
+                document("vllm_xargs", self.vllm_xargs) if self.vllm_xargs else None
+            )
+        if rule := self.repetition_detection:
+            options["repetition_detection"] = _checked(rule)
         # vLLM's clients write -1 for "off".
         if self.top_k == -1:
             options["top_k"] = 0
         if self.seed == -1:
             del options["seed"]
+        if self.top_p == 0:  # only the likeliest token is left
+            options |= {"top_p": 1, "top_k": 1}
         return options
 
 
@@ -99,30 +113,43 @@ class GenerationRequest(SamplingRequest, kw_only=True):
 
     stream: bool = False
     stream_options: StreamOptions | None = None
+    stream_interval: Annotated[int, Meta(ge=1, lt=2**31)] = 1
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     best_of: Choices | None = None
     use_beam_search: bool = False
     length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 1.0
-    prompt_logprobs: Count | None = None
+    prompt_logprobs: CountOrAll | None = None
+    logprob_token_ids: Annotated[list[Int32], Meta(max_length=128)] | None = None
 
 
 def listed_prompts(
-    field: str, given: Prompts, add_special_tokens: bool, limit: int
+    field: str, given: Prompts, add_special_tokens: bool | None, limit: int
 ) -> list[Prompt]:
     """Text or token ids, or a list of either."""
     items = [given] if isinstance(given, str) else given
     ids = [item for item in items if isinstance(item, int)]
     if len(ids) == len(items):
-        return [TokenPrompt(ids)]
+        return [TokenPrompt(ids, add_special_tokens=add_special_tokens)]
     if ids:
         raise invalid(field, f"`{field}` mixes token ids with whole {field}s.")
     if len(items) > limit:
         raise invalid(field, f"`{field}` may list at most {limit} {field}s.")
     return [
-        TokenPrompt(item) if isinstance(item, list) else TextPrompt(str(item), add_special_tokens)
+        TokenPrompt(item, add_special_tokens=add_special_tokens)
+        if isinstance(item, list)
+        else TextPrompt(str(item), add_special_tokens is not False)
         for item in items
     ]
+
+
+def _checked(rule: Repetition) -> Repetition | None:
+    if rule.min_pattern_size > rule.max_pattern_size or (
+        rule.max_pattern_size and rule.min_count < 2
+    ):
+        message = "needs a `min_count` of 2 or more, and sizes that are in order"
+        raise invalid("repetition_detection", f"`repetition_detection` {message}.")
+    return rule if rule.max_pattern_size else None
 
 
 @functools.cache

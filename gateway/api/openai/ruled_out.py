@@ -2,36 +2,22 @@
 
 from typing import Any
 
+from gateway.api.openai.old_names import rename_old_fields
 from shared.errors import unsupported
 
 # OpenAI's and vLLM's, each with the values that ask for nothing.
 _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "suffix": ("",),
-    "embed_dtype": ("float32",),
-    "endianness": ("native", "little"),
     "padding": ("do_not_pad",),
-    "normalize": (),
     "early_stopping": (False,),
-    "functions": ([],),
-    "function_call": ("none",),
     "modalities": (["text"],),
-    "watermarking": (False,),
-    "stream_interval": (1,),
-    "logprob_token_ids": ([],),
     "logits_processors": ([],),
     "thinking_token_budget": (-1,),
     "routed_experts_prompt_start": (0,),
-    **dict.fromkeys(("return_prompt_text", "return_token_offsets", "return_mm_kwargs"), (False,)),
-    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "vllm_xargs"), ({},)),
-    **dict.fromkeys(("audio", "web_search_options", "prompt_embeds", "repetition_detection"), ()),
-    **dict.fromkeys(("mm_payload", "kv_transfer_params", "ec_transfer_params"), ()),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-}
-_INSTEAD = {
-    "normalize": "use_activation",
-    "functions": "tools",
-    "function_call": "tool_choice",
-    **{name: "structured_outputs" for name in _NOT_BUILT if name.startswith("guided_")},
+    **dict.fromkeys(("watermarking", "return_weight_versions"), (False,)),
+    **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ({},)),
+    **dict.fromkeys(("audio", "web_search_options", "prompt_embeds"), ()),
+    **dict.fromkeys(("kv_transfer_params", "ec_transfer_params"), ()),
 }
 
 # What --disable-options may name.
@@ -49,6 +35,7 @@ CAN_BE_DISABLED: dict[str, tuple[Any, ...]] = {
 
 
 def refuse_ruled_out(fields: dict[str, Any], disabled: frozenset[str]) -> None:
+    rename_old_fields(fields)
     refuse_not_built(fields, _NOT_BUILT)
     refuse_disabled(fields, disabled)
 
@@ -56,8 +43,7 @@ def refuse_ruled_out(fields: dict[str, Any], disabled: frozenset[str]) -> None:
 def refuse_not_built(fields: dict[str, Any], neutral_values: dict[str, tuple[Any, ...]]) -> None:
     for name in fields.keys() & neutral_values.keys():
         if fields.pop(name) not in neutral_values[name]:
-            instead = f" Use `{_INSTEAD[name]}`." if name in _INSTEAD else ""
-            raise unsupported(name, f"`{name}` is not supported.{instead}")
+            raise unsupported(name, f"`{name}` is not supported.")
 
 
 def refuse_disabled(fields: dict[str, Any], disabled: frozenset[str]) -> None:

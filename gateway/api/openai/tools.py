@@ -1,4 +1,4 @@
-"""`tools` and `tool_choice`: what the template shows, and the grammar that forces a call."""
+"""`tools` and `tool_choice`, as the functions that a template shows."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,11 +8,8 @@ from msgspec import Meta, Struct
 from gateway.api.body import document
 from shared.errors import invalid
 from shared.prompts import ToolUse
-from shared.sampling import Grammar
 
 MAX_TOOLS = 512
-
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 
@@ -24,12 +21,36 @@ class Function(Struct, omit_defaults=True):
     strict: bool | None = None
 
 
-class Tool(Struct, kw_only=True):
-    type: Literal["function"] | None = None
-    function: Function
+class InputGrammar(Struct, omit_defaults=True):
+    syntax: str | None = None
+    definition: str | None = None
 
-    def __post_init__(self) -> None:
-        self.type = "function"
+
+class CustomFormat(Struct):
+    grammar: InputGrammar | None = None
+
+
+class CustomTool(Struct):
+    """It takes free text, which the model gives as the argument `input`."""
+
+    name: ToolName
+    description: str | None = None
+    format: CustomFormat | None = None
+
+
+class Tool(Struct, kw_only=True):
+    type: Literal["function", "custom"] | None = None
+    function: Function | None = None
+    custom: CustomTool | None = None
+
+    @property
+    def as_function(self) -> Function:
+        if custom := self.custom:
+            grammar = custom.format.grammar if custom.format else None
+            return Function(custom.name, custom.description, text_parameter(grammar))
+        if self.function is None:
+            raise invalid("tools", "A tool in `tools` or `tool_choice` has no `function`.")
+        return self.function
 
 
 class AllowedTools(Struct):
@@ -37,9 +58,8 @@ class AllowedTools(Struct):
     tools: list[Tool]
 
 
-class ToolChoice(Struct):
-    type: Literal["function", "allowed_tools"] | None = None
-    function: Function | None = None
+class ToolChoice(Tool, kw_only=True):
+    type: Literal["function", "custom", "allowed_tools"] | None = None  # type: ignore[assignment]
     allowed_tools: AllowedTools | None = None
 
 
@@ -48,97 +68,48 @@ Choice = Literal["none", "auto", "required"] | ToolChoice
 
 
 def tool_use(tools: list[Tool], choice: Choice, parallel: bool) -> ToolUse | None:
-    name = None
+    functions, name = [tool.as_function for tool in tools], None
     mode: Literal["none", "auto", "required", "named"]
     if not isinstance(choice, ToolChoice):
         mode = choice
     elif choice.allowed_tools:
         mode = choice.allowed_tools.mode
-        tools = [_find(tools, tool.function.name) for tool in choice.allowed_tools.tools]
-    elif choice.function:
-        mode, name = "named", _find(tools, choice.function.name).function.name
+        functions = [_find(functions, tool) for tool in choice.allowed_tools.tools]
+    elif choice.function or choice.custom:
+        mode, name = "named", _find(functions, choice).name
     else:
         raise invalid("tool_choice", "`tool_choice` names no function.")
-    if not tools:
+    if not functions:
         if mode == "required":
             raise invalid("tool_choice", '`tool_choice` is "required", but there are no `tools`.')
         return None
-    return ToolUse(document("tools", msgspec.to_builtins(tools)), mode, name, parallel)
+    listed = [{"type": "function", "function": msgspec.to_builtins(f)} for f in functions]
+    has_strict = any(function.strict for function in functions)
+    return ToolUse(document("tools", listed), mode, name, parallel, has_strict)
 
 
-def forcing_grammar(use: ToolUse) -> Grammar | None:
-    """For a named tool its arguments, and for "required" a list of calls."""
-    if use.mode not in ("named", "required"):
-        return None
-    tools = msgspec.json.decode(use.definitions, type=list[Tool])
-    if use.name:
-        tools = [_find(tools, use.name)]
-    functions = [tool.function for tool in tools]
-    schema = _arguments(functions[0]) if use.name else _calls(functions, use.parallel)
-    lenient = not any(function.strict for function in functions)
-    return Grammar("json", msgspec.json.encode(schema).decode(), "tools", lenient)
+def text_parameter(grammar: InputGrammar | None) -> dict[str, Any]:
+    text = {"type": "string"}
+    if grammar and grammar.definition:
+        text["description"] = f"Text in this {grammar.syntax} grammar:\n{grammar.definition}"
+    return {"type": "object", "properties": {"input": text}, "required": ["input"]}
 
 
-def _find(tools: list[Tool], name: str) -> Tool:
-    for tool in tools:
-        if tool.function.name == name:
-            return tool
+class _FreeText(Struct):
+    input: str
+
+
+def free_text(arguments: str) -> str:
+    """A custom tool's input. Arguments of another form go to it as they are, for it to refuse."""
+    try:
+        return msgspec.json.decode(arguments, type=_FreeText).input
+    except (msgspec.DecodeError, RecursionError):
+        return arguments
+
+
+def _find(functions: list[Function], named: Tool) -> Function:
+    name = named.as_function.name
+    for function in functions:
+        if function.name == name:
+            return function
     raise invalid("tool_choice", f"`tool_choice` names {name!r}, which is not in `tools`.")
-
-
-def _arguments(function: Function) -> dict[str, Any]:
-    parameters = function.parameters or _NO_PARAMETERS
-    if parameters.get("type", "object") != "object":
-        raise invalid(
-            "tools", f"In `tools`, the parameters of {function.name!r} are not an object."
-        )
-    # Without its `$id`, the schema's references stay within the document that it is put in.
-    schema = {"type": "object"} | {key: parameters[key] for key in parameters if key != "$id"}
-    # A model that may invent further arguments often does not stop.
-    return {"additionalProperties": False, **schema} if _lists_all(schema) else schema
-
-
-def _lists_all(schema: dict[str, Any]) -> bool:
-    """Whether `properties` names every property that the schema speaks of."""
-    listed, required = schema.get("properties"), schema.get("required", [])
-    return (
-        isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(str(name) in listed for name in required)
-        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "minProperties"}
-    )
-
-
-def _calls(functions: list[Function], parallel: bool) -> dict[str, Any]:
-    homes = {f"tool{number}": function for number, function in enumerate(functions)}
-    calls = [
-        {
-            "type": "object",
-            "properties": {
-                "name": {"const": function.name},
-                "arguments": {"$ref": f"#/$defs/{home}"},
-            },
-            "required": ["name", "arguments"],
-            "additionalProperties": False,
-        }
-        for home, function in homes.items()
-    ]
-    return {
-        "type": "array",
-        "items": {"anyOf": calls},
-        "minItems": 1,
-        **({} if parallel else {"maxItems": 1}),
-        "$defs": {home: _moved(_arguments(f), f"#/$defs/{home}") for home, f in homes.items()},
-    }
-
-
-def _moved(schema: Any, home: str) -> Any:
-    """A schema's references start from its own root, which is now at `home`."""
-    if isinstance(schema, list):
-        return [_moved(item, home) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, home) for key, value in schema.items()}
-    if isinstance(reference := moved.get("$ref"), str) and reference.partition("/")[0] == "#":
-        moved["$ref"] = home + reference[1:]
-    return moved

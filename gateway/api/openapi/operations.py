@@ -8,7 +8,7 @@ from msgspec import Struct
 from gateway.api.anthropic.messages import MessagesRequest
 from gateway.api.anthropic.prompt import MessagesPrompt
 from gateway.api.batches.batches import NewBatch
-from gateway.api.batches.files import FileFields
+from gateway.api.batches.files import AllKeys, FileFields
 from gateway.api.batches.listing import Paging
 from gateway.api.openai.chat import ChatRequest
 from gateway.api.openai.completions import CompletionRequest
@@ -94,7 +94,7 @@ OPERATIONS = {
     "GET /v1/models": Operation("List the models"),
     "GET /v1/models/{name}": Operation("Get a model"),
     "POST /v1/files": Operation("Upload a batch's input", (FileFields,), takes=FORM),
-    "GET /v1/files": Operation("List the files", query=(Paging, Purpose)),
+    "GET /v1/files": Operation("List the files", query=(Paging, Purpose, AllKeys)),
     "GET /v1/files/{id}": Operation("Describe a file"),
     "DELETE /v1/files/{id}": Operation("Delete a file"),
     "GET /v1/files/{id}/content": Operation("Download a file", gives=(BYTES,)),

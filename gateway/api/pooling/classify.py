@@ -5,7 +5,8 @@ from typing import Any
 from gateway.api.body import convert
 from gateway.api.caller import Caller
 from gateway.api.order import Order
-from gateway.api.pooling.common import PoolingRequest, numbers, pooled, take_inputs
+from gateway.api.pooling.common import PoolingRequest, pooled, take_inputs
+from gateway.api.pooling.packing import numbers
 from gateway.api.reply import Reply
 from shared.sampling import Pooling
 

@@ -1,16 +1,16 @@
 """What the pooling routes share: their inputs, their jobs and the envelope of their replies."""
 
-import struct
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from gateway.api.body import take
 from gateway.api.openai.conversation import Conversation, chat_prompt
-from gateway.api.openai.request import Prompts, QueuedRequest, listed_prompts
+from gateway.api.openai.request import Phrase, Prompts, QueuedRequest, listed_prompts
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.order import Order
 from gateway.api.reply import Reply
@@ -31,11 +31,12 @@ Present = Callable[[list[bytes]], dict[str, Any]]
 class PoolingRequest(QueuedRequest, kw_only=True):
     truncation_side: Literal["left", "right"] | None = "right"
     use_activation: bool | None = None
+    prompt_name: Phrase | None = None
 
 
 class Inputs(Struct):
     input: Prompts
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None
 
 
 async def take_inputs(fields: dict[str, Any], service: Service, model: str) -> list[Prompt]:
@@ -56,14 +57,11 @@ async def take_inputs(fields: dict[str, Any], service: Service, model: str) -> l
     return listed_prompts("input", body.input, body.add_special_tokens, MAX_INPUTS)
 
 
-def pooled(order: Order, pooling: Pooling, present: Present) -> Reply:
-    generation = order.generation(Generation, {**order.body.options(), "pooling": pooling})
-    header = {"id": order.request_id, "created": int(time.time()), "model": order.model}
-    return Reply(generation, _Encoder(generation, header, present))
-
-
-def numbers(vector: bytes) -> tuple[float, ...]:
-    return struct.unpack(f"<{len(vector) // 4}f", vector)
+def pooled(order: Order, pooling: Pooling, present: Present, names: Sequence[str] = ()) -> Reply:
+    """`names` say where the request has each prompt, unless they are one list."""
+    encoder = PoolingEncoder(order, pooling, present)
+    encoder.generation.prompt_names = names
+    return Reply(encoder.generation, encoder)
 
 
 def _chats_in(value: Any) -> list[Any]:
@@ -73,19 +71,21 @@ def _chats_in(value: Any) -> list[Any]:
     return [value] if isinstance(first, dict) else []
 
 
-class _Encoder:
-    def __init__(self, generation: Generation, header: dict[str, Any], present: Present) -> None:
-        self._generation = generation
-        self._header = header
+class PoolingEncoder:
+    def __init__(self, order: Order, pooling: Pooling, present: Present) -> None:
+        assert isinstance(order.body, PoolingRequest)
+        pooling = replace(pooling, prompt_name=order.body.prompt_name)
+        self.generation = order.generation(Generation, {**order.body.options(), "pooling": pooling})
+        self._header = {"id": order.request_id, "created": int(time.time()), "model": order.model}
         self._present = present
         self._cached_tokens = 0
 
     def whole(self, deltas: list[Delta]) -> bytes:
         self._cached_tokens = sum(delta.output.cached_tokens for delta in deltas)
         own = self._present([delta.output.vector or b"" for delta in deltas])
-        tokens = self._generation.prompt_tokens
+        tokens = self.generation.prompt_tokens
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return encode({**self._header, **own, "usage": usage})
 
     def usage(self) -> Usage:
-        return Usage(self._generation.prompt_tokens, self._cached_tokens, 0)
+        return Usage(self.generation.prompt_tokens, self._cached_tokens, 0)

@@ -13,7 +13,8 @@ from gateway.api.openai.conversation import ChatMessage, Conversation, chat_prom
 from gateway.api.openai.request import Count
 from gateway.api.openai.ruled_out import refuse_ruled_out
 from gateway.api.order import Order, check_copies
-from gateway.api.pooling.common import MAX_INPUTS, PoolingRequest, numbers, pooled
+from gateway.api.pooling.common import MAX_INPUTS, PoolingRequest, pooled
+from gateway.api.pooling.packing import numbers
 from gateway.api.reply import Reply
 from gateway.api.service import Service
 from shared.errors import invalid, unsupported
@@ -100,10 +101,16 @@ async def _scored(
     _refuse_unused(body, has_template)
     order = Order(caller, service, model, f"score-{body.request_id or caller.request_id}", body, [])
     if not reads_pairs:
-        order.prompts += [Passages([text], [body.max_tokens_per_query]) for text in queries]
-        order.prompts += [Passages([text], [body.max_tokens_per_doc]) for text in documents]
+        order.prompts += [
+            Passages([text], [body.max_tokens_per_query], "query") for text in queries
+        ]
+        order.prompts += [
+            Passages([text], [body.max_tokens_per_doc], "document") for text in documents
+        ]
         pooling = Pooling("embed", use_activation=True)
-        return pooled(order, pooling, lambda vectors: present(_cosines(vectors, len(queries))))
+        names = [f"queries[{n}]" for n in range(len(queries))] if len(queries) > 1 else ["query"]
+        names += [f"documents[{n}]" for n in range(len(documents))]
+        return pooled(order, pooling, lambda v: present(_cosines(v, len(queries))), names)
     if len(queries) == 1:
         check_copies("query", len(queries[0]), len(documents))
     check_copies(

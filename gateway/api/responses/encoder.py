@@ -8,12 +8,15 @@ import msgspec
 from msgspec.json import encode
 
 from gateway.api.errors import status_of
+from gateway.api.openai import logprobs
+from gateway.api.openai.tools import free_text
 from gateway.api.responses.request import ResponseRequest
 from gateway.api.responses.tools import Callee, Toolbox
 from gateway.api.turn.blocks import Block, BlockEncoder
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from shared.errors import ErrorCode, Failure
+from shared.outputs import Position
 
 Json = dict[str, Any]
 
@@ -38,7 +41,7 @@ class ResponseEncoder(BlockEncoder):
         body: ResponseRequest,
         toolbox: Toolbox,
     ) -> None:
-        super().__init__(generation)
+        super().__init__(generation, shows_reasoning=body.include_reasoning)
         self.failure_met: Failure | None = None
         self._key = response_id.removeprefix("resp_")
         self._callees = toolbox.callees
@@ -57,7 +60,8 @@ class ResponseEncoder(BlockEncoder):
             "text": {"format": body.text.format or {"type": "text"}},
             "reasoning": body.reasoning,
             "max_output_tokens": body.max_output_tokens,
-            "truncation": "disabled",
+            "truncation": body.truncation,
+            "top_logprobs": body.top_logprobs,
             "store": body.store,
             "background": body.background,
             "metadata": body.metadata,
@@ -119,7 +123,8 @@ class ResponseEncoder(BlockEncoder):
 
     def _grew(self, block: Block, piece: str) -> bytes:
         if block.kind == "text":
-            return self._about(block, "output_text.delta", delta=piece, logprobs=[])
+            scores = _logprobs(self._new_logprobs)
+            return self._about(block, "output_text.delta", delta=piece, logprobs=scores)
         if block.kind == "reasoning":
             return self._about(block, "reasoning_text.delta", delta=piece)
         if self._callee(block).is_custom:  # its text is known only when its JSON is whole
@@ -136,7 +141,7 @@ class ResponseEncoder(BlockEncoder):
             events += self._about(block, "custom_tool_call_input.done", input=item["input"])
         else:
             [part] = item["content"]
-            extra: Json = {"logprobs": []} if block.kind == "text" else {}
+            extra: Json = {"logprobs": part["logprobs"]} if block.kind == "text" else {}
             events = self._about(block, f"{part['type']}.done", text=part["text"], **extra)
             events += self._about(block, "content_part.done", part=part)
         return events + self._event("output_item.done", output_index=block.index, item=item)
@@ -165,7 +170,8 @@ class ResponseEncoder(BlockEncoder):
     def _item(self, block: Block, status: str) -> Json:
         item, text = {"id": self._id(block), "status": status}, block.text
         if block.kind == "text":
-            part: Json = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
+            part: Json = {"type": "output_text", "text": text, "annotations": []}
+            part["logprobs"] = _logprobs(block.logprobs)
             return {"type": "message", **item, "role": "assistant", "content": [part]}
         if block.kind == "reasoning":
             part = {"type": "reasoning_text", "text": text}
@@ -175,7 +181,7 @@ class ResponseEncoder(BlockEncoder):
         if callee.namespace:
             item["namespace"] = callee.namespace
         if callee.is_custom:
-            return {"type": "custom_tool_call", **item, "input": _free_text(text)}
+            return {"type": "custom_tool_call", **item, "input": free_text(text)}
         return {"type": "function_call", **item, "arguments": text}
 
     def _usage(self) -> Json:
@@ -189,16 +195,8 @@ class ResponseEncoder(BlockEncoder):
         }
 
 
-class _FreeText(msgspec.Struct):
-    input: str
-
-
-def _free_text(arguments: str) -> str:
-    """Arguments of another form go to the tool as they are, which can then say what is wrong."""
-    try:
-        return msgspec.json.decode(arguments, type=_FreeText).input
-    except (msgspec.DecodeError, RecursionError):
-        return arguments
+def _logprobs(positions: list[Position]) -> list[Json]:
+    return list(logprobs.for_chat(positions, logprobs.token_text)["content"]) if positions else []
 
 
 def _error(failure: Failure) -> Json:

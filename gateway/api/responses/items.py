@@ -4,14 +4,40 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from gateway.api.files_in_prompts import left_out, text_of_file
 from gateway.api.openai.conversation import ChatMessage
-from gateway.api.responses.tools import ResponseTool, flat_name
+from gateway.api.openai.request import Phrase
+from gateway.api.responses.tools import ResponseTool, ToolChanges, flat_name
 from gateway.api.turn.history import History, Parts, image
 from shared.errors import invalid, unsupported
 
 _TEXTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 # What tools that are never offered here did, in a conversation that began on another server.
-_RECORD_ENDINGS = ("_call", "_output", "_list_tools", "_approval_request", "_approval_response")
+_RECORD_ENDINGS = (
+    "_call",
+    "_output",
+    "_list_tools",
+    "_approval_request",
+    "_approval_response",
+    "program",
+    "reasoning_deadline",
+)
+_UNREADABLE = {"input_file": "file", "input_audio": "audio", "input_image": "image"}
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str | None = None
+    schema: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Struct):
+    format: TextFormat | None = None
+
+
+class ReasoningOptions(Struct):
+    effort: Phrase | None = None
 
 
 class ItemPart(Struct, omit_defaults=True):
@@ -19,6 +45,8 @@ class ItemPart(Struct, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    filename: str | None = None
+    file_data: str | None = None
 
 
 class Item(Struct, omit_defaults=True):
@@ -33,7 +61,10 @@ class Item(Struct, omit_defaults=True):
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
     output: str | list[ItemPart] | dict[str, Any] | None = None
-    tools: list[ResponseTool] | None = None
+    tools: list[ResponseTool] | ToolChanges | None = None
+    reasoning: ReasoningOptions | str | None = None
+    text: TextOptions | str | None = None
+    current_time: str | None = None
 
     @property
     def is_reference(self) -> bool:
@@ -43,6 +74,8 @@ class Item(Struct, omit_defaults=True):
 def without_hosted_fields(item: Any) -> Any:
     """Those of hosted tools' items have shapes of their own, and are never read."""
     kind = item.get("type") if isinstance(item, dict) else None
+    if kind == "tool_search_output":  # the tools that it found can be called from then on
+        return {"type": "additional_tools", "tools": item.get("tools")}
     return {"type": kind} if isinstance(kind, str) and _is_hosted(kind) else item
 
 
@@ -50,8 +83,10 @@ def _is_hosted(kind: str) -> bool:
     return kind.endswith(_RECORD_ENDINGS) and not kind.startswith(("function_", "custom_tool_"))
 
 
-def messages_of(instructions: str | None, items: list[Item]) -> list[ChatMessage]:
-    history = History()
+def messages_of(
+    instructions: str | None, items: list[Item], takes_images: bool
+) -> list[ChatMessage]:
+    history = History(takes_images)
     history.instruct(_parts(instructions))
     for item in items:
         match kind := item.type or "message":
@@ -67,20 +102,30 @@ def messages_of(instructions: str | None, items: list[Item]) -> list[ChatMessage
             case "custom_tool_call":
                 history.call(_needed(item, "call_id"), _name(item), {"input": item.input or ""})
             case "function_call_output" | "custom_tool_call_output":
-                history.result(_needed(item, "call_id"), _parts(_needed(item, "output")))
-            case _ if kind != "additional_tools" and not _is_hosted(kind):
+                history.result(_needed(item, "call_id"), _parts(_needed(item, "output"), True))
+            case "current_time_reminder":
+                history.instruct([f"The time is now {_needed(item, 'current_time')}."])
+            case "additional_tools" | "configuration_update":
+                pass  # these change the request
+            case _ if not _is_hosted(kind):
                 raise unsupported("input", f"{kind[:80]!r} items in `input` are not supported.")
     return history.messages()
 
 
-def _parts(content: str | list[ItemPart] | dict[str, Any] | None) -> Parts:
+def _parts(content: str | list[ItemPart] | dict[str, Any] | None, is_result: bool = False) -> Parts:
     if isinstance(content, dict):
         raise invalid("input", "A tool's output in `input` must be text or a list of parts.")
     if not isinstance(content, list):
         return [content] if content else []
     parts: Parts = []
     for part in content:
-        if part.type == "input_image":
+        if text := text_of_file(part.filename, part.file_data):
+            parts.append(text)
+        elif is_result and part.type in _UNREADABLE and not part.image_url:
+            parts.append(left_out(_UNREADABLE[part.type]))
+        elif part.type == "input_file":
+            raise unsupported("input", "A file in `input` must be UTF-8 text, as `file_data`.")
+        elif part.type == "input_image":
             parts.append(image(_needed(part, "image_url")))
         elif part.type in (*_TEXTS, "refusal"):
             parts.append(_needed(part, "refusal" if part.type == "refusal" else "text"))

@@ -2,40 +2,25 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
 from gateway.api.openai.conversation import MAX_PARTS
-from gateway.api.openai.request import Metadata, Phrase
+from gateway.api.openai.request import Count, Metadata, Phrase
 from gateway.api.openai.structured import JsonSchema, ResponseFormat
-from gateway.api.responses.items import Item
-from gateway.api.responses.tools import ResponseTool, ResponseToolChoice
+from gateway.api.responses.items import Item, ReasoningOptions, TextOptions
+from gateway.api.responses.tools import ResponseTool, ResponseToolChoice, ToolChanges
 from gateway.api.turn.order import TurnRequest
-from shared.errors import unsupported
+from shared.errors import invalid
 
 # Each with the values that ask for nothing.
 NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "conversation": (),
     "prompt": (),
     "context_management": ([],),
-    "truncation": ("disabled",),
-    "top_logprobs": (0,),
+    "previous_input_messages": ([],),
+    "enable_response_messages": (False,),
 }
 _LOGPROBS = "message.output_text.logprobs"
-
-
-class TextFormat(Struct, omit_defaults=True):
-    type: Literal["text", "json_object", "json_schema"]
-    name: str | None = None
-    schema: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class TextOptions(Struct):
-    format: TextFormat | None = None
-
-
-class ReasoningOptions(Struct):
-    effort: Phrase | None = None
 
 
 class ResponseRequest(TurnRequest, kw_only=True):
@@ -52,15 +37,43 @@ class ResponseRequest(TurnRequest, kw_only=True):
     background: bool = False
     metadata: Metadata = {}
     include: list[str] = []
+    top_logprobs: Count = 0
+    include_reasoning: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
     chat_template_kwargs: dict[str, Any] = {}
 
     def __post_init__(self) -> None:
         self.max_tokens = self.max_output_tokens or self.max_tokens
+        self._take_format()
+
+    def take_changes(self, items: list[Item]) -> None:
+        """Items of the conversation can add tools, and change the request's own settings."""
+        known = list(self.tools)
+        for item in items:
+            if isinstance(item.tools, ToolChanges):
+                self.tools = item.tools.applied(self.tools, known)
+                known += self.tools
+            else:
+                self.tools = self.tools + item.tools if item.tools else self.tools
+            if len(known) + len(self.tools) > MAX_PARTS:
+                raise invalid("input", "`input` changes `tools` too often.")
+            if isinstance(item.reasoning, ReasoningOptions) and item.reasoning.effort:
+                self.reasoning = item.reasoning
+            if isinstance(item.text, TextOptions) and item.text.format:
+                self.text = item.text
+        self._take_format()
+
+    def options(self) -> dict[str, Any]:
+        options = super().options()
+        if self.top_logprobs or _LOGPROBS in self.include:
+            options["logprobs"] = self.top_logprobs
+        if self.truncation == "auto":
+            options["drops_old_turns"] = True
+        return options
+
+    def _take_format(self) -> None:
         if form := self.text.format:
             self.response_format = ResponseFormat(form.type, JsonSchema(form.schema, form.strict))
-        if _LOGPROBS in self.include:
-            message = f"`include` has {_LOGPROBS}. For logprobs, use /v1/chat/completions."
-            raise unsupported("include", message)
 
     @property
     def is_read_as_it_grows(self) -> bool:

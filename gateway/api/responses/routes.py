@@ -43,12 +43,12 @@ async def create_response(caller: Caller, fields: dict[str, Any]) -> Reply:
     body = _body(caller, fields)
     given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     items = whole_history(caller, body.previous_response_id, given)
-    added = [tool for item in items if item.type == "additional_tools" for tool in item.tools or ()]
-    toolbox = Toolbox(body.tools + added)
+    body.take_changes(items)
+    toolbox = Toolbox(body.tools)
     response_id = f"resp_{secrets.token_hex(16)}"
     with fields_renamed(OWN_NAMES):
         conversation = Conversation(
-            messages=messages_of(body.instructions, items),
+            messages=messages_of(body.instructions, items, service.takes_images),
             tools=toolbox.functions(),
             tool_choice=chat_choice(body.tool_choice),
             parallel_tool_calls=body.parallel_tool_calls,
@@ -61,7 +61,9 @@ async def create_response(caller: Caller, fields: dict[str, Any]) -> Reply:
     encoder = ResponseEncoder(generation, response_id, model, body, toolbox)
     if body.store and caller.answers:
         generation.stored = stored = StoredResponse(
+            caller.key.tenant,
             key_of(caller, response_id),
+            retry_key=caller.retry_key,
             store=caller.answers,
             history=encode(items),
             is_background=body.background,
@@ -102,7 +104,8 @@ async def cancel_response(caller: Caller, request: Request) -> Response:
 async def delete_response(caller: Caller, request: Request) -> JSONResponse:
     stored = find(caller, response_id := request.path_params["id"])
     stored.cancel()
-    stored.store.forget(stored)
+    for entry in filter(None, (stored, stored.store.use(stored.retry_key))):
+        stored.store.forget(entry)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
 

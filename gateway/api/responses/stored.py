@@ -39,6 +39,7 @@ class StoredResponse(Entry):
 
     store: AnswerStore
     history: bytes  # the items before the answer
+    retry_key: str  # of the copy that an `Idempotency-Key` made
     is_background: bool
     running: tuple[Generation, ResponseEncoder] | None
     has_begun: asyncio.Event = field(default_factory=asyncio.Event)

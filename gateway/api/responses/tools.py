@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 from msgspec import Struct
 
 from gateway.api.openai.tools import (
@@ -9,19 +10,19 @@ from gateway.api.openai.tools import (
     AllowedTools,
     Choice,
     Function,
+    InputGrammar,
     Tool,
     ToolChoice,
     ToolName,
+    text_parameter,
 )
 from shared.errors import invalid, unsupported
 
 _CALLABLE = ("function", "custom")
 
 
-class InputFormat(Struct, omit_defaults=True):
+class InputFormat(InputGrammar, kw_only=True):
     type: str
-    syntax: str | None = None
-    definition: str | None = None
 
 
 class ResponseTool(Struct, omit_defaults=True):
@@ -42,6 +43,32 @@ class ResponseToolChoice(Struct, omit_defaults=True):
     namespace: str | None = None
     mode: Literal["auto", "required"] | None = None
     tools: "list[ResponseToolChoice] | None" = None
+
+
+class ListedTool(Struct, omit_defaults=True):
+    definition: ResponseTool | None = None
+    reference: ResponseToolChoice | None = None
+
+
+class ToolChanges(Struct, omit_defaults=True):
+    replace: list[ListedTool] | None = None
+    add: list[ListedTool] | None = None
+    remove: list[ResponseToolChoice] | None = None
+
+    def applied(self, tools: list[ResponseTool], known: list[ResponseTool]) -> list[ResponseTool]:
+        """`known` has those that a reference may stand for."""
+        by_name = {tool.name: tool for tool in known}
+        removed = {choice.name for choice in self.remove or () if not choice.namespace}
+        kept = [tool for tool in tools if self.replace is None and tool.name not in removed]
+        for listed in (*(self.replace or ()), *(self.add or ())):
+            if tool := listed.definition or by_name.get(listed.reference and listed.reference.name):
+                kept.append(tool)
+        return list(map(self._without_removed_members, kept))
+
+    def _without_removed_members(self, tool: ResponseTool) -> ResponseTool:
+        removed = {choice.name for choice in self.remove or () if choice.namespace == tool.name}
+        members = tool.tools and [member for member in tool.tools if member.name not in removed]
+        return msgspec.structs.replace(tool, tools=members)
 
 
 class Callee(NamedTuple):
@@ -75,7 +102,7 @@ class Toolbox:
             message = f"A {tool.type} tool in `tools` has no `name`, which goes beside its `type`."
             raise invalid("tools", message)
         name, is_custom = flat_name(namespace, tool.name), tool.type == "custom"
-        parameters = _text_parameter(tool.format) if is_custom else tool.parameters
+        parameters = text_parameter(tool.format) if is_custom else tool.parameters
         self._functions[name] = Function(name, tool.description, parameters, tool.strict)
         self.callees[name] = Callee(tool.name, namespace, is_custom)
         if len(self.callees) > MAX_TOOLS:
@@ -96,10 +123,3 @@ def chat_choice(choice: Literal["none", "auto", "required"] | ResponseToolChoice
 
 def _named(choice: ResponseToolChoice) -> Function:
     return Function(flat_name(choice.namespace, choice.name or ""))
-
-
-def _text_parameter(form: InputFormat | None) -> dict[str, Any]:
-    text = {"type": "string"}
-    if form and form.definition:
-        text["description"] = f"Text in this {form.syntax} grammar:\n{form.definition}"
-    return {"type": "object", "properties": {"input": text}, "required": ["input"]}

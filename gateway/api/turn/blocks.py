@@ -7,7 +7,7 @@ from typing import Literal
 from gateway.queue.events import Delta
 from gateway.queue.generation import Generation
 from gateway.queue.usage import Usage
-from shared.outputs import CallDelta, Finish, Output
+from shared.outputs import CallDelta, Finish, Output, Position
 
 
 @dataclass(slots=True)
@@ -17,6 +17,7 @@ class Block:
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
+    logprobs: list[Position] = field(default_factory=list)  # of a text
 
     @property
     def text(self) -> str:
@@ -36,6 +37,7 @@ class BlockEncoder(ABC):
         self._blank = ""  # models put line breaks between blocks, which are no block themselves
         self._cached_tokens = self._generated_tokens = self._reasoning_tokens = 0
         self._events: list[bytes] = []
+        self._new_logprobs: list[Position] = []  # of the tokens that make the next piece of text
 
     @abstractmethod
     def _began(self, block: Block) -> bytes: ...
@@ -60,6 +62,8 @@ class BlockEncoder(ABC):
         self._cached_tokens += output.cached_tokens
         self._generated_tokens += len(output.token_ids)
         self._reasoning_tokens = max(self._reasoning_tokens, output.reasoning_tokens)
+        if output.logprobs and (output.text or not (output.reasoning or output.calls)):
+            self._new_logprobs += [place for place in output.logprobs if not place.chosen.special]
         if output.reasoning and self._shows_reasoning:
             self._write("reasoning", output.reasoning)
         # One output can span several tokens. The rest of an open call came before its text.
@@ -110,3 +114,6 @@ class BlockEncoder(ABC):
     def _add(self, block: Block, piece: str) -> None:
         block.pieces.append(piece)
         self._events.append(self._grew(block, piece))
+        if self._new_logprobs:
+            block.logprobs += self._new_logprobs
+            self._new_logprobs = []

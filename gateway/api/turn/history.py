@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gateway.api.files_in_prompts import left_out
 from gateway.api.openai.conversation import (
     MAX_MESSAGES,
     CalledFunction,
@@ -22,7 +23,8 @@ def image(url: str) -> ContentPart:
 class History:
     """Many templates want one system message, first, and then roles that alternate."""
 
-    def __init__(self) -> None:
+    def __init__(self, takes_images: bool) -> None:
+        self._takes_images = takes_images
         self._instructions: list[str] = []
         self._messages: list[ChatMessage] = []
         self._result_images: Parts = []
@@ -53,6 +55,8 @@ class History:
 
     def result(self, call_id: str, parts: Parts) -> None:
         """Templates look for images in the user's messages, so those follow the results."""
+        if not self._takes_images:
+            parts = [part if isinstance(part, str) else left_out("image") for part in parts]
         texts: Parts = [part for part in parts if isinstance(part, str)]
         self._messages.append(ChatMessage("tool", texts, tool_call_id=call_id))
         self._result_images += [part for part in parts if not isinstance(part, str)]

@@ -11,6 +11,7 @@ from gateway.api.openai.chat import add_chat_options
 from gateway.api.openai.conversation import Conversation, chat_prompt
 from gateway.api.openai.request import SamplingRequest
 from gateway.api.openai.ruled_out import refuse_disabled
+from gateway.api.options import logprob_count
 from gateway.api.order import Order
 from gateway.api.service import Service
 from gateway.queue.generation import Generation
@@ -43,6 +44,11 @@ async def generation_for_turn(
     prompt = await chat_prompt(conversation, service, model)
     # Agents ask for far more tokens than they expect, whatever the model's context.
     options = body.options() | {"stops_at_context": True}
+    if prompt.tools:
+        refuse_disabled({"tools": conversation.tools}, disabled)
+    if (count := options.get("logprobs")) is not None:
+        refuse_disabled({"logprobs": count}, disabled)
+        logprob_count("top_logprobs", count, service.dispatcher.require_engine())
     add_chat_options(options, prompt, service, model)
     order = Order(caller, service, model, request_id, body, [prompt])
     sampling = order.sampling(options, disabled)

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import uvloop
+from tqdm import tqdm
 
 from gateway.api.generating import GENERATING_ROUTES
 from gateway.batches.rows import Row, model_of
@@ -23,7 +24,7 @@ from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
 from gateway.cli.flags import DEFAULT_MODEL
 from gateway.cli.private import ServerError, interruptible, private_settings, serve_during
-from gateway.logs import start_logging
+from gateway.logs import flush_log, start_logging
 from gateway.server import Server
 from gateway.settings import LogSettings, ServeSettings
 from shared.errors import StartError
@@ -36,7 +37,10 @@ _Errand = Callable[[Client], Coroutine[None, None, RemoteBatch]]
 def run_batch(arguments: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return _run(parse_options(arguments))
+        try:
+            return _run(parse_options(arguments))
+        finally:
+            flush_log()  # the last words come after it
     except (KeyboardInterrupt, asyncio.CancelledError):
         print("Interrupted. The same command carries on.", file=sys.stderr)
         return INTERRUPTED
@@ -56,12 +60,12 @@ def _run(options: Options) -> int:
     errand = partial(fetch_results, requests=options.input, endpoint=endpoint, workspace=workspace)
     fetch: Callable[[], Coroutine[None, None, RemoteBatch]]
     if options.url:
-        start_logging(LogSettings())
+        start_logging(LogSettings(), _above_the_bar)
         connect = partial(Client, options.url, options.api_key, uses_proxies=True)
         target, fetch = options.url, lambda: interruptible(errand(connect()))
     else:
         settings = _own_settings(options, first, workspace)
-        start_logging(settings.log)
+        start_logging(settings.log, _above_the_bar)
         target, fetch = _models_in(settings), lambda: _on_own_server(settings, errand, workspace)
     with workspace.held(target):
         batch = uvloop.run(fetch())
@@ -70,8 +74,13 @@ def _run(options: Options) -> int:
         workspace.publish()
     if options.url:
         uvloop.run(delete_files(connect(), batch))
+    flush_log()
     print(summary(batch, failures, options.output))
     return SOME_FAILED if failures else 0
+
+
+def _above_the_bar(text: str) -> None:
+    tqdm.write(text, sys.stderr)
 
 
 def _check_input(path: Path) -> Row:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Never
 
 from tqdm import tqdm
-from tqdm.contrib.logging import logging_redirect_tqdm
 
 from gateway.batches.records import NEXT, Problem
 from gateway.cli.batch.client import Client, RemoteBatch
@@ -48,7 +47,7 @@ async def follow(client: Client, batch: RemoteBatch) -> RemoteBatch:
 def _bar(total: int, done: int) -> Iterator["tqdm[Never]"]:
     meter = partial(tqdm, total=total, initial=done, unit=" rows", smoothing=0, miniters=0)
     if sys.stderr.isatty():
-        with meter(dynamic_ncols=True) as bar, logging_redirect_tqdm():
+        with meter(dynamic_ncols=True) as bar:
             yield bar
     else:
         with meter(file=_Lines(), mininterval=SECONDS_BETWEEN_LOG_LINES, ascii=True) as bar:

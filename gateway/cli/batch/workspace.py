@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from gateway.cli.batch.options import Options
+from shared.disk import sync_to_disk
 from shared.errors import StartError
 
 FORMAT = 1
@@ -119,6 +119,6 @@ def _digest(path: Path) -> str:
 
 
 def _replace(draft: Path, path: Path) -> None:
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
+    sync_to_disk(draft)
     draft.replace(path)
+    sync_to_disk(path.parent)

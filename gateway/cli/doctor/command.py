@@ -19,7 +19,7 @@ from gateway.cli.doctor.client import Client
 from gateway.cli.doctor.report import Report
 from gateway.cli.flags import DEFAULT_MODEL, SUMMARIES, Parser
 from gateway.cli.private import ServerError, private_settings, serve_during
-from gateway.logs import start_logging
+from gateway.logs import flush_log, start_logging
 from gateway.profiles import Profiles
 from gateway.server import Server
 from gateway.settings import ServeSettings
@@ -61,6 +61,7 @@ def run_doctor(arguments: list[str]) -> int:
     try:
         report = Report(given.models[0].pool.engine.model, settings.log.file, options.json)
         uvloop.run(_examine(settings, report))
+        flush_log()
     except (KeyboardInterrupt, asyncio.CancelledError):
         shutil.rmtree(folder)
         print("Interrupted.", file=sys.stderr)

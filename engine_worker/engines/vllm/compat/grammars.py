@@ -6,23 +6,22 @@ it keeps the first back end that it meets, and from then on it tries xgrammar fi
 """
 
 import functools
-import itertools
 import json
 from typing import Any
 
 import llguidance.torch
 import msgspec
-import numpy as np
-from llguidance import LLMatcher
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.structured_output import backend_xgrammar
 from vllm.v1.structured_output.backend_types import (
-    StructuredOutputGrammar,
     StructuredOutputOptions,
 )
 
+from engine_worker.engines.protocol import Sampled
 from engine_worker.engines.vllm.compat.checks import VERSION, require
+from engine_worker.engines.vllm.compat.matchers import GuidanceGrammar, TimedGrammar
+from engine_worker.grammar_clock import TOO_SLOW, GrammarClock
 from engine_worker.grammars import GrammarCompiler, source_for_guidance
 from engine_worker.text.codec import Codec
 from shared.sampling import Grammar
@@ -37,6 +36,9 @@ class Grammars:
         self._config = core.config
         self._tokenizer = core.renderer.get_tokenizer()
         self._eos_token_ids = eos_token_ids
+        self._clocks: dict[
+            int, GrammarClock
+        ] = {}  # of the sequences that took a token in this step
         self._backend = (options := core.config.structured_outputs_config).backend
         tokenizer = codec.grammar_tokenizer if self._backend in ("auto", "guidance") else None
         self._guidance = tokenizer and GrammarCompiler(tokenizer)
@@ -80,13 +82,23 @@ class Grammars:
                 self._tokenizer,
             )
 
+    def charge(self, samples: list[Sampled]) -> None:
+        """Call after each step."""
+        for sampled in samples if self._clocks else ():
+            if clock := self._clocks.get(sampled.key):
+                sampled.slow_grammar_seconds = clock.end_token()
+                if clock.has_run_out:
+                    sampled.ended = TOO_SLOW
+        self._clocks.clear()
+
     # These are vLLM's `StructuredOutputBackend`.
 
     def compile_grammar(self, kind: Any, source: str, stop_token_ids: Any = None) -> Any:
         if self._guidance and kind is StructuredOutputOptions.GRAMMAR:
             matcher = self._guidance.matcher(msgspec.json.decode(source, type=Grammar))
-            return _GuidanceGrammar(matcher, self._eos_token_ids)
-        return self._xgrammar.compile_grammar(kind, source, stop_token_ids=stop_token_ids)
+            return TimedGrammar(GuidanceGrammar(matcher, self._eos_token_ids), self._clocks)
+        compiled = self._xgrammar.compile_grammar(kind, source, stop_token_ids=stop_token_ids)
+        return TimedGrammar(compiled, self._clocks)
 
     def allocate_token_bitmask(self, rows: int) -> Any:
         return llguidance.torch.allocate_token_bitmask(rows, self._vocab_size)
@@ -108,48 +120,3 @@ def structured_outputs(grammar: Grammar) -> StructuredOutputsParams:
         return StructuredOutputsParams(grammar=grammar.source)
     value = json.loads(grammar.source) if grammar.kind == "choice" else grammar.source
     return StructuredOutputsParams(**{grammar.kind: value})
-
-
-class _GuidanceGrammar(StructuredOutputGrammar):  # type: ignore[misc]
-    """vLLM's own knows one end token, where many models end a turn with another."""
-
-    def __init__(self, matcher: LLMatcher, eos_token_ids: frozenset[int]) -> None:
-        self._matcher = matcher
-        self._eos_token_ids = eos_token_ids
-        self._has_ended = False
-
-    def accept_tokens(self, request_id: str, tokens: list[int]) -> bool:
-        for token in tokens:
-            if self._has_ended:
-                break
-            if token in self._eos_token_ids:
-                if self._matcher.is_error() or not self._matcher.is_accepting():
-                    return False
-                self._has_ended = True
-            elif not self._matcher.try_consume_tokens([token]):
-                return False
-        return True
-
-    def validate_tokens(self, tokens: list[int]) -> list[int]:
-        if self._has_ended or self._matcher.is_stopped():
-            return []
-        drafts = list(itertools.takewhile(lambda token: token >= 0, tokens))  # -1 is padding
-        return drafts[: self._matcher.validate_tokens(drafts)]
-
-    def rollback(self, count: int) -> None:
-        if count:
-            self._matcher.rollback(count - self._has_ended)  # it never saw the end token
-            self._has_ended = False
-
-    def fill_bitmask(self, bitmask: Any, row: int) -> None:
-        # A tokenizer can have more ids than its model, or fewer.
-        words = bitmask[row].numpy()
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32)[: len(words)]
-        words[: len(allowed)], words[len(allowed) :] = allowed, 0
-
-    def is_terminated(self) -> bool:
-        return self._has_ended
-
-    def reset(self) -> None:
-        self._matcher.reset()
-        self._has_ended = False

@@ -5,19 +5,22 @@ from typing import Any
 
 from vllm.entrypoints.openai.parser import harmony_utils
 
+from engine_worker.call_grammars import rest_rule
 from engine_worker.grammars import nested
 from engine_worker.parsing.parser import Parsed, Parser
+from engine_worker.text.codec import Codec
 from engine_worker.text.stops import StopMatcher
 from shared.errors import unsupported
 from shared.prompts import ChatPrompt
 from shared.sampling import Grammar, Sampling
 
 TOOL_PARSER = "openai"
+_NEAREST_EFFORT = {"minimal": "low", "xhigh": "high", "max": "high"}
 
 # The model may reason first. What the client asked for is the content of the final message.
 # Without <|constrain|>, Harmony would take "json" for the name of a tool.
 _ANSWER = r"""
-start: analysis? <|channel|> "final" (" " <|constrain|> "json")? <|message|> @inner
+final: <|channel|> "final" (" " <|constrain|> "json")? <|message|> @inner
 analysis: <|channel|> "analysis" <|message|> /(.|\n)*/ <|end|> <|start|> "assistant"
 """
 
@@ -32,6 +35,7 @@ def render(chat: ChatPrompt, messages: list[dict[str, Any]], tools: list[Any] | 
         raise unsupported(field, f"`{field}` is not supported in this model's format, Harmony.")
     instructions, messages = harmony_utils.extract_instructions_from_messages(messages)
     effort = json.loads(chat.template_kwargs).get("reasoning_effort")
+    effort = _NEAREST_EFFORT.get(str(effort), effort)
     if effort is not None and effort not in list(harmony_utils.REASONING_EFFORT):
         field = "reasoning_effort"
         raise unsupported(field, f"For this model, `{field}` is low, medium or high.")
@@ -46,8 +50,11 @@ def render(chat: ChatPrompt, messages: list[dict[str, Any]], tools: list[Any] | 
     return ids if chat.add_generation_prompt else ids[: -len(_encode("<|start|>assistant"))]
 
 
-def in_final_message(grammar: Grammar) -> Grammar:
-    return nested(grammar, _ANSWER)
+def in_final_message(grammar: Grammar, codec: Codec, may_call: bool) -> Grammar:
+    if not may_call:
+        return nested(grammar, f"start: analysis? final{_ANSWER}")
+    call = '(<|channel|> "commentary")? " to=functions." rest'
+    return nested(grammar, f"start: analysis? (final | {call}){_ANSWER}{rest_rule(codec)}")
 
 
 class HarmonyStream:

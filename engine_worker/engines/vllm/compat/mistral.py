@@ -35,6 +35,7 @@ def shorten_call_ids(messages: list[dict[str, Any]]) -> None:
 class MistralCodec(Codec):
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
+        self.control_tokens = Codec.control_tokens  # none: no text can spell one
         self._inner = tokenizer.tokenizer
         self._is_tekken = tokenizer.is_tekken
         # vLLM leaves the markers of calls and reasoning in the text, and its parsers rely on that.

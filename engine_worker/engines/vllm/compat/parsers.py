@@ -11,17 +11,22 @@ from typing import Any
 from msgspec.structs import replace
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
-from vllm.parser.engine.adapters import ParserEngineReasoningAdapter, ParserEngineToolAdapter
-from vllm.parser.engine.parser_engine_config import ParserState
 from vllm.tool_parsers import ToolParserManager
 
+from engine_worker.call_grammars import content_or_calls
 from engine_worker.engines.vllm.compat import harmony
+from engine_worker.engines.vllm.compat.call_formats import (
+    call_markers,
+    call_openings,
+    tag_for_content_or_calls,
+)
 from engine_worker.engines.vllm.compat.checks import require
 from engine_worker.engines.vllm.compat.grammars import structured_outputs
 from engine_worker.engines.vllm.compat.parser_cache import cache_special_token_patterns
 from engine_worker.grammars import nested
 from engine_worker.parsing.parser import Parsed, Parser
 from engine_worker.parsing.reconcile import Reconciled
+from engine_worker.text.codec import Codec
 from shared.errors import StartError, unsupported
 from shared.outputs import CallDelta
 from shared.sampling import Grammar
@@ -31,8 +36,14 @@ from shared.wire import Plan
 
 class Parsers:
     def __init__(
-        self, settings: ParserSettings, tokenizer: Any, config: Any, can_nest_grammars: bool
+        self,
+        settings: ParserSettings,
+        tokenizer: Any,
+        codec: Codec,
+        config: Any,
+        can_nest_grammars: bool,
     ) -> None:
+        self._codec = codec
         self._tokenizer = tokenizer
         self._model_config = config.model_config
         self._is_harmony = harmony.is_harmony(config.model_config)
@@ -59,7 +70,7 @@ class Parsers:
             raise StartError(str(error)) from error
         if self._parser_class:
             require(self._parser_class, "parse", "parse_delta", "set_prompt_token_ids")
-            self._markers = _call_markers(self._parser_class(tokenizer))
+            self._markers = call_markers(self._parser_class(tokenizer))
 
     def adjust(self, plan: Plan) -> Plan:
         """A parser may need special tokens kept, and may hold strict tools to a grammar."""
@@ -75,8 +86,11 @@ class Parsers:
         grammar = plan.sampling.grammar
         if grammar and self._is_harmony:
             grammar = self._in_final_message(grammar, plan)
-        elif grammar and self._can_nest_grammars and self._may_skip_reasoning(plan, request):
-            grammar = self._after_any_reasoning(grammar, self._new_parser(plan, request))
+        elif grammar:
+            if plan.optional_tools:
+                grammar = self._or_calls(grammar, plan, request)
+            if self._can_nest(grammar) and self._may_skip_reasoning(plan, request):
+                grammar = self._after_any_reasoning(grammar, self._new_parser(plan, request))
         request = self._new_parser(plan, request).adjust_request(request)
         if plan.optional_tools and not grammar:
             grammar = _grammar(request.structured_outputs, "tools")
@@ -108,6 +122,26 @@ class Parsers:
             checked.reasoning_ended = parser.is_reasoning_end(plan.prompt_ids)
             checked.reasoning_parser_kwargs = {"chat_template_kwargs": request.chat_template_kwargs}
 
+    def _can_nest(self, grammar: Grammar) -> bool:
+        return self._can_nest_grammars and grammar.kind != "structural_tag"
+
+    def _or_calls(self, content: Grammar, plan: Plan, request: Any) -> Grammar:
+        """A format for the content must leave the model a way to call its tools."""
+        assert plan.optional_tools
+        tool_parser = self._new_parser(plan, request).tool_parser
+        can_nest = self._can_nest(content)
+        needs_tag = plan.optional_tools.has_strict or not can_nest
+        if needs_tag and (tag := tag_for_content_or_calls(content, tool_parser, request)):
+            return tag
+        names = [tool.function.name for tool in request.tools]
+        if can_nest and (openings := call_openings(tool_parser, self._markers, names)):
+            return content_or_calls(content, openings, self._codec)
+        raise unsupported(
+            content.field,
+            f"With this model's tool parser, `{content.field}` would leave no way to call `tools`. "
+            'Leave one of them out, or set `tool_choice` to "none" or "required".',
+        )
+
     def _may_skip_reasoning(self, plan: Plan, request: Any) -> bool:
         """The core would then wait for ever for the reasoning to end, and apply no grammar."""
         if not self._parses_reasoning:
@@ -128,7 +162,7 @@ class Parsers:
 
     def _in_final_message(self, grammar: Grammar, plan: Plan) -> Grammar | None:
         if self._can_nest_grammars:
-            return harmony.in_final_message(grammar)
+            return harmony.in_final_message(grammar, self._codec, bool(plan.optional_tools))
         request = ChatCompletionRequest(messages=[], structured_outputs=structured_outputs(grammar))
         request = self._new_parser(plan, request).adjust_request(request)
         return _grammar(request.structured_outputs, grammar.field)
@@ -184,20 +218,6 @@ class _Stream:
             if call.function
         ]
         return Parsed(delta.content or "", delta.reasoning or "", calls)
-
-
-def _call_markers(parser: Any) -> set[str]:
-    """What begins a call for vLLM's state-machine parsers. The others lose no text to a marker."""
-    markers: set[str] = set()
-    for part in (parser.reasoning_parser, parser.tool_parser):
-        if isinstance(part, ParserEngineReasoningAdapter | ParserEngineToolAdapter):
-            require(part, "_parser_engine")
-            machine = part._parser_engine.parser_engine_config
-            for (state, name), step in machine.transitions.items():
-                if state is ParserState.CONTENT and step.next_state.name.startswith("TOOL"):
-                    spelled = machine.terminals.get(name, ())
-                    markers.update([spelled] if isinstance(spelled, str) else spelled)
-    return markers
 
 
 def _grammar(params: Any, field: str) -> Grammar | None:

@@ -1,0 +1,77 @@
+"""Parses a TOML or YAML file, and keeps each value as it was typed."""
+
+import re
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from shared.errors import StartError
+
+
+class Scalar(str):
+    """Text that the format would read as something else, as YAML reads 0123 as 83."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, text: str, value: Any) -> Self:
+        scalar = cls(text)
+        scalar.value = value
+        return scalar
+
+
+def parsed(value: Any) -> Any:
+    """With the format's own reading of every `Scalar` in it."""
+    if isinstance(value, dict):
+        return {str(key): parsed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(parsed, value))
+    return value.value if isinstance(value, Scalar) else value
+
+
+def setting_name(key: object) -> str:
+    return str(key).lstrip("-").replace("_", "-")
+
+
+def load(path: Path) -> dict[Any, Any]:
+    if (read := _READERS.get(path.suffix.lower())) is None:
+        raise StartError(f"--config {path} must be a .toml, .yaml or .yml file")
+    try:
+        entries = read(path.read_text("utf-8-sig")) or {}
+    except UnicodeDecodeError:
+        raise StartError(f"--config {path} must be saved as UTF-8") from None
+    except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = re.sub(r"'[^']{3,}'", "…", str(error.problem))
+        raise StartError(f"cannot read --config {path}: {problem} (at line {line})") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise StartError(f"cannot read --config {path}: {error}") from error
+    if not isinstance(entries, dict):
+        raise StartError(f"--config {path} must map the names of flags to their values")
+    return entries
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        value = super().construct_object(node, deep)
+        is_converted = isinstance(node, yaml.ScalarNode) and not isinstance(value, str)
+        return Scalar.of(node.value, value) if is_converted else value
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Of two entries with one name, PyYAML would drop the first in silence."""
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for key, _ in node.value:
+            if (name := setting_name(key.value)) in lines:
+                problem = f"`{name}` is set on line {lines[name]}, and again"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[name] = key.start_mark.line + 1
+        return node
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    ".toml": lambda text: tomllib.loads(text, parse_float=lambda f: Scalar.of(f, float(f))),
+    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Loader)),
+}
