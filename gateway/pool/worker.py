@@ -27,6 +27,7 @@ log = logging.getLogger("headrace")
 LAST_WORDS_SECONDS = 0.2
 # Past this share of --stall-timeout, a worker gets no new jobs and does not count as healthy.
 UNRESPONSIVE_SHARE = 1 / 3
+CONNECTING_SECONDS = 2
 
 
 class Worker:
@@ -48,7 +49,7 @@ class Worker:
         self._employer = employer
         self._is_spread = is_spread
         self._stamp = self._weights_mark = stamp_weights(settings.engine)
-        self._on_accelerator = False
+        self._on_accelerator = self._has_had_commands = False
         self._process: WorkerProcess | None = None
         self._outbox: Outbox | None = None  # until it is too late to begin serving
         self._silent_seconds = self._stuck_seconds = 0.0
@@ -108,6 +109,7 @@ class Worker:
                     self.has_finished_a_job = any(output.finish for output in report.outputs)
                 self._employer.on_step(report)
             case Prepared():
+                self._has_had_commands = True
                 self._employer.on_prepared(report)
             case Pulse():
                 self._stuck_seconds = report.stuck_seconds
@@ -186,16 +188,21 @@ class Worker:
                 if not process.exit.done():
                     return None
                 return Death.CRASHED if process.has_crashed else Death.KILLED, process.ending
+            if self._is_cut_off():
+                return Death.KILLED, "lost its temporary folder before it was connected"
             # Ticks are counted, as a clock would also count the time that the front was held up.
             if self.replica:
                 self.served_seconds += tick
                 self._silent_seconds += tick
                 lag = max(self._silent_seconds, self._stuck_seconds)
                 self.replica.is_responsive = lag < UNRESPONSIVE_SHARE * limit
-            elif not Path(self._settings.socket_dir, "settings.json").exists():  # noqa: ASYNC240
-                return Death.KILLED, "lost its temporary folder while it loaded"
             else:  # loading can be silent for hours
                 self._silent_seconds = self._silent_seconds + tick if process.is_frozen else 0
         if self._stuck_seconds >= limit:
             return Death.CRASHED, f"made no progress for {limit:g} s"
         return Death.KILLED, f"did not answer for {limit:g} s"
+
+    def _is_cut_off(self) -> bool:
+        """Sockets that are connected outlast their folder. Others would wait for ever."""
+        is_connected = self._has_had_commands or self.served_seconds > CONNECTING_SECONDS
+        return not is_connected and not Path(self._settings.socket_dir, "settings.json").exists()

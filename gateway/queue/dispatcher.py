@@ -190,6 +190,7 @@ class Dispatcher:
         self._grammar_time.tick(seconds)
         self._router.unpause_one(lambda job: self._grammar_time.is_clear(job.share.tenant))
         self._router.route()
+        self._router.promote_idle_keys()
 
     def refuse_new(self, failure: Failure) -> None:
         self._closing = failure

@@ -63,6 +63,10 @@ class FairLine:
         self.remove(job)
         return job
 
+    def next_unstarted(self) -> Job | None:
+        share = self._least_served()
+        return self._jobs[share].peekitem(0)[1] if share else None
+
     def is_next(self, share: Share) -> bool:
         """Whether a new job of this share would wait for no other."""
         least = self._least_served()

@@ -140,6 +140,17 @@ class Router:
             job.rank = Rank.OVERDUE
         self.add_first(jobs)
 
+    def promote_idle_keys(self) -> None:
+        """A key that was past its share when its request came must not wait for a free slot."""
+        usable = self._usable() if self.flow is Flow.OPEN and self._settings.tenants > 1 else []
+        for line, rank in zip(self._lines, (Rank.EXPRESS, Rank.EXPRESS_BULK), strict=True):
+            job = line.next_unstarted()
+            if job and not job.share.running and any(r.room(rank) > 0 for r in usable):
+                line.remove(job)
+                line.let_pass(job.share)
+                job.rank = rank
+                self._send(job, idlest(usable, rank))
+
     def _route_nothing_new(self) -> None:
         """Prompts are still prepared, so that requests are accepted or refused."""
         if usable := self._usable():

@@ -27,10 +27,10 @@ def folders(tmp_path_factory):
     config = transformers.BertConfig(num_attention_heads=1, **SIZES)
     transformers.BertModel(config).save_pretrained(root / "bare")
     tokenizer.save_pretrained(root / "bare")
-    for name, include_prompt in (("prompted", True), ("instructed", False)):
+    for name, include_prompt, default in (("prompted", True, "topic"), ("instructed", False, None)):
         pooling = modules.Pooling(64, "mean", include_prompt=include_prompt)
         layers = [modules.Transformer(str(root / "bare")), pooling]
-        model = SentenceTransformer(modules=layers, prompts=PROMPTS, default_prompt_name="topic")
+        model = SentenceTransformer(modules=layers, prompts=PROMPTS, default_prompt_name=default)
         model.save(str(root / name), create_model_card=False)
     return root
 
@@ -82,11 +82,16 @@ def test_a_prompt_that_the_model_lacks_is_refused(embedders):
 
 def test_a_prompt_is_left_out_of_the_pooling_or_refused(embedders, folders, engine):
     if engine == "vllm":
-        reply = embedders.http.post("/v1/embeddings", json={"model": "instructed", "input": "a"})
+        body = {"model": "instructed", "input": "a", "prompt_name": "topic"}
+        reply = embedders.http.post("/v1/embeddings", json=body)
         assert "include_prompt" in reply.json()["error"]["message"]
     else:
-        expected = SentenceTransformer(str(folders / "instructed")).encode(TEXTS)
-        assert embed(embedders, "instructed") == pytest.approx(expected, abs=1e-4)
+        expected = SentenceTransformer(str(folders / "instructed")).encode(
+            TEXTS, prompt_name="topic"
+        )
+        assert embed(embedders, "instructed", prompt_name="topic") == pytest.approx(
+            expected, abs=1e-4
+        )
 
 
 def test_without_settings_an_encoder_gives_its_first_token_normalized(embedders, folders):

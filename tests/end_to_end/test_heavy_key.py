@@ -47,6 +47,7 @@ def shared(launch, tmp_path):
         (tmp_path / "keys.toml").write_text(KEYS)
         server = launch("echo", "--config", tmp_path / "keys.toml", *flags, **options)
         server.http.headers.update(by("light"))
+        server.http.timeout = 60
         return server.wait_until_ready()
 
     return start
@@ -86,14 +87,14 @@ def fill_storage(server, key, size):
 def test_long_prompts_leave_room_in_the_queue(shared, requests, prompts):
     """The engine's tokens are bytes, so the prompts have four times as many as they seem to."""
     server = shared("--max-num-seqs", "2", "--max-num-queued-tokens", "1m")
-    body = {"prompt": ["1," * 1500] * prompts, "max_tokens": 900_000}
+    body = {"prompt": ["1;" * 1500] * prompts, "max_tokens": 900_000}
     with contextlib.ExitStack() as stack:
         for _ in range(requests):
             stack.enter_context(server.send_raw(COMPLETIONS, body, "X-Api-Key: heavy\r\n"))
         queue = lambda: server.http.get("/status").json()["models"][0]["interactive"]  # noqa: E731
         wait_for(lambda: queue()["queued_tokens"] > 800_000)
         assert all(says_hi(server) for _ in range(16))
-        more = {"prompt": "1," * 50_000}
+        more = {"prompt": "1;" * 50_000}
         assert server.http.post(COMPLETIONS, json=more, headers=by("heavy")).status_code == 429
 
 
@@ -182,7 +183,7 @@ def test_all_at_once_at_the_default_limits_and_under_a_cap_on_memory(shared):
         storing = threads.submit(keep_storing, True), threads.submit(keep_storing, False)
         fill_storage(server, "heavy", 16 * MB)
         [thread.result(300) for thread in storing]
-        long = {"prompt": ["1," * 6000] * 1024, "max_tokens": 900_000}
+        long = {"prompt": ["1;" * 6000] * 1024, "max_tokens": 900_000}
         slow = {"prompt": "slow grammar", "max_tokens": 900_000, "n": 4}
         for body in (slow, long):
             stack.enter_context(server.send_raw(COMPLETIONS, body, "X-Api-Key: heavy\r\n"))

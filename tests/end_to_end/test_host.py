@@ -127,13 +127,19 @@ def test_the_sockets_folder_may_be_removed(launch, tmp_path_factory):
     temporary = tmp_path_factory.mktemp("t")
     code = f"import tempfile; tempfile.tempdir = {str(temporary)!r}; tempfile.gettempdirb = bytes"
     server = launch("echo", **after(code)).wait_until_ready()
-    for restarts in (1, 2):
-        [folder] = temporary.iterdir()
-        shutil.rmtree(folder)
+    server.http.timeout = 30
+
+    def clean_and_ask():
+        for folder in temporary.iterdir():
+            shutil.rmtree(folder, ignore_errors=True)
         assert ask(server, max_tokens=5).only.text == "Hello"
-        if restarts == 1:
-            server.worker.kill()
-            wait_for(lambda: server.replicas == [("ready", 1)], 30)
+
+    clean_and_ask()  # perhaps before the worker's sockets are connected
+    worker = server.worker
+    clean_and_ask()
+    worker.kill()
+    assert ask(server, max_tokens=5).only.text == "Hello"
+    clean_and_ask()
     server.process.terminate()
     assert server.process.wait(20) == 0
 
@@ -200,5 +206,4 @@ def test_copies_that_differ_in_one_byte_are_other_weights(spread, tmp_path):
         spread.worker("--served-model-name", "echo", model=tmp_path / name)
         wait_for_states(front, *["ready"] * count)
         assert ask(front, max_tokens=1)
-    wait_for(lambda: front.log.count("WARNING") == 1, 10)
-    assert re.search("WARNING.*weights", front.log)
+    wait_for(lambda: front.log.count("whose weights differ") == 1, 10)

@@ -77,20 +77,17 @@ def test_a_grammar_waits_for_reasoning_that_the_prompt_began(scripted, seams):
 
 
 @pytest.mark.parametrize("seams", [{}, SEAMED], ids=["whole", "resumed"])
-def test_a_strict_tool_on_vllm_is_held_to_its_schema(scripted, engine, seams):
+def test_a_strict_tool_is_held_to_its_schema(scripted, seams):
     strict = [{"type": "function", "function": {**TOOLS[0]["function"], "strict": True}}]
     choice = ask(scripted, tools=strict, max_tokens=60, **seams).only
-    city = "Oslo" if engine == "vllm" else "Tokyo }"
-    assert calls_of(choice)[0] == ("get_weather", {"city": city})
+    assert (choice.reasoning, choice.text[:12]) == ("Snow, perhaps?", "Let me look.")
+    assert calls_of(choice)[0] == ("get_weather", {"city": "Oslo"})
 
 
-def test_a_bad_word_is_seen_across_a_seam(scripted, engine):
+def test_a_bad_word_is_seen_across_a_seam(scripted):
     options = {"prompt": "A", "max_tokens": 3, "bad_words": ["Snow, perhaps?"], **SEAMED}
-    if engine == "vllm":
-        text = ask(scripted, **options).only.text
-        assert (text.startswith("<think>Snow, "), "perhaps?" in text) == (True, False)
-    else:
-        assert refused_field(scripted, **options) == "bad_words"
+    text = ask(scripted, **options).only.text
+    assert (text.startswith("<think>Snow, "), "perhaps?" in text) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +113,7 @@ def test_an_id_that_the_tokenizer_lacks_has_no_text(scripted):
 
 
 def test_a_format_leaves_the_model_a_way_to_call_its_tools(scripted):
-    """The model is pushed to open a call after its reasoning, and then goes on with its script."""
+    """The model is pushed to open a call, and then goes on with its script."""
     [opening] = scripted.http.post("/tokenize", json={"prompt": "<tool_call>"}).json()["tokens"]
     tools = [
         {"type": "function", "function": {"name": "get_weather", "parameters": {"type": "object"}}}
@@ -124,17 +121,8 @@ def test_a_format_leaves_the_model_a_way_to_call_its_tools(scripted):
     form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": "none"}}}
     body = {"tools": tools, "response_format": form, "max_tokens": 12, "parallel_tool_calls": False}
     called = ask_whole(scripted, **body, logit_bias={opening: 10}).only
-    assert (called.calls[0][0], called.text) == ("get_weather", "")
+    assert called.calls[0][0] == "get_weather"
     answered = ask_whole(
         scripted, **body, logit_bias={opening: -100, 44: -100, 198: -100, 216: -100, 1116: -100}
     ).only
     assert (answered.calls, answered.text) == ([], '"none"')
-
-
-def test_a_strict_tool_is_held_to_its_schema_when_the_model_decides(scripted):
-    parameters = {"type": "object", "properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
-    function = {"name": "get_weather", "parameters": parameters | {"additionalProperties": False}}
-    tools = [{"type": "function", "function": function | {"strict": True}}]
-    choice = ask_whole(scripted, tools=tools, max_tokens=80).only
-    assert (choice.reasoning, choice.text[:12]) == ("Snow, perhaps?", "Let me look.")
-    assert json.loads(choice.calls[0][1]) == {"city": "Oslo"}

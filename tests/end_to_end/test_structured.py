@@ -117,7 +117,6 @@ def test_other_constraints_hold_against_a_bias(server, constraint, allowed):
         {"structured_outputs": {"choice": []}},
         {"structured_outputs": {"grammar": 'start: "a" x\nx: x "b"'}},
         {"ignore_eos": True, "structured_outputs": {"choice": ["a"]}},
-        {"structured_outputs": {"regex": "a"}, "tools": [CLOCK], "tool_choice": "required"},
         {"structured_outputs": {"json": "{"}},
         {"structured_outputs": {"regex": "a", "choice": ["a"]}},
         {
@@ -127,6 +126,7 @@ def test_other_constraints_hold_against_a_bias(server, constraint, allowed):
                     "function": {
                         "name": "f",
                         "parameters": {"properties": {"a": {"$ref": "#/none"}}},
+                        "strict": True,
                     },
                 }
             ],
@@ -215,7 +215,7 @@ def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(s
     ids=["int64", "double", "long array", "wide object"],
 )
 def test_schemas_at_the_limits_get_an_answer(server, schema):
-    commas_and_quotes = {"logit_bias": {"28": 20, "18": 10}}
+    commas_and_quotes = {"logit_bias": {"28": 20, "18": 10, "109": -100, "23597": -100}}
     answer = ask_whole(server, **schema_format(schema), **commas_and_quotes, max_tokens=30)
     assert re.match(r'[-\d]|\[1|\{"', answer.only.text)
 

@@ -230,3 +230,20 @@ def test_slow_grammars_give_way_to_another_key_and_lose_no_token(a, b):
         assert (slow.id in worker.replica.running) == is_back
     queue.turn(40)
     assert (slow.delivered_ids, other.attempt) == (answer([1], 30), 1)
+
+
+def test_a_key_that_was_past_its_share_gets_a_slot_once_it_is_not(a, b):
+    queue = Queue(slots=2, tenants=2)
+    for _ in range(5):
+        queue.submit(a, ENDLESS)
+    queue.turn(2)
+    jobs = []
+    for _ in range(2):
+        jobs.append(queue.submit(b, 3, prompt=[1] * 50))
+        queue.turn(6)
+        queue.dispatcher.tick(0.1)
+    assert [len(job.delivered_ids) for job in jobs] == [3, 0]
+    queue.turn(40)
+    queue.dispatcher.tick(0.1)
+    queue.turn(6)
+    assert len(jobs[1].delivered_ids) == 3
