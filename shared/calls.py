@@ -16,8 +16,7 @@ Function = dict[str, Any]
 def forcing_grammar(use: ToolUse) -> Grammar | None:
     """For a named tool its arguments, and for "required" a list of calls."""
     if use.mode == "named":
-        function = next(f for f in _functions(use) if f["name"] == use.name)
-        return _grammar(_arguments(function), () if function.get("strict") else ("",))
+        return _of_arguments(next(f for f in _functions(use) if f["name"] == use.name))
     if use.mode != "required":
         return None
     call, loose_parts = _call(use)
@@ -29,6 +28,15 @@ def forcing_grammar(use: ToolUse) -> Grammar | None:
 def call_grammar(use: ToolUse) -> Grammar:
     """For one call of any of the tools."""
     return _grammar(*_call(use))
+
+
+def grammars_of_arguments(use: ToolUse) -> dict[str, Grammar]:
+    """By each tool's name."""
+    return {function["name"]: _of_arguments(function) for function in _functions(use)}
+
+
+def _of_arguments(function: Function) -> Grammar:
+    return _grammar(_arguments(function), () if function.get("strict") else ("",))
 
 
 def _functions(use: ToolUse) -> list[Function]:

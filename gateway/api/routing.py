@@ -38,6 +38,8 @@ class Routing:
         except Exception as error:
             is_refusal = isinstance(error, RequestError)
             if not has_begun:
+                if (body := scope.get("body")) and not body.is_whole:
+                    body.release()  # sending the refusal waits for the rest of the body
                 failure = error.failure if isinstance(error, RequestError) else INTERNAL_FAULT
                 has_codes = scope["path"] in token_level.PATHS
                 response = token_level.refusal(failure) if has_codes else refusal(scope, failure)

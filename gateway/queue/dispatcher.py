@@ -19,6 +19,7 @@ from gateway.settings import QueueSettings
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError
 from shared.outputs import Output
+from shared.rank import Rank
 from shared.wire import Plan, Prepared, Step, Verdict
 
 # Bulk work that gets no further for this long, while chats do, is overdue.
@@ -147,11 +148,13 @@ class Dispatcher:
         if replica := self._replicas.get(step.worker):
             for _ in range(step.aborts):
                 self._forget_if_gone(replica.aborting.popleft())
-            held = len(self._jobs)
+            held, overdue = len(self._jobs), replica.running_by_rank[Rank.OVERDUE]
             self._deliver(replica, step.outputs)
             if step.load.reads_bulk:
                 self._note_bulk_fed()
             replica.note_step(step.load, finishes=held - len(self._jobs))
+            if replica.running_by_rank[Rank.OVERDUE] < overdue:
+                self._router.keep_overdue_slots()
             self._router.route()
 
     def on_worker_gone(self, worker: int, death: Death | None) -> Charges:

@@ -140,6 +140,11 @@ class Router:
             job.rank = Rank.OVERDUE
         self.add_first(jobs)
 
+    def keep_overdue_slots(self) -> None:
+        """While chats fill the engine, bulk work keeps the slots that it was given."""
+        if all(r.room(Rank.INTERACTIVE) <= len(self._lines[False]) for r in self._usable()):
+            self.promote_bulk()
+
     def promote_idle_keys(self) -> None:
         """A key that was past its share when its request came must not wait for a free slot."""
         usable = self._usable() if self.flow is Flow.OPEN and self._settings.tenants > 1 else []

@@ -28,10 +28,9 @@ CLOCK = {"type": "function", "function": {"name": "get_time"}}
 JSON_PLEASE = [{"role": "user", "content": "Give a very short JSON object with one key, name."}]
 
 
-def schema_format(schema):
-    return {
-        "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    }
+def schema_format(schema, **fields):
+    form = {"name": "a", "schema": schema, **fields}
+    return {"response_format": {"type": "json_schema", "json_schema": form}}
 
 
 def named(name):
@@ -104,8 +103,8 @@ def test_other_constraints_hold_against_a_bias(server, constraint, allowed):
     [
         schema_format({"type": "string", "pattern": "(ab["}),
         schema_format({"$ref": "#/$defs/missing"}),
-        schema_format({"type": "colour"}),
-        schema_format({"type": "integer", "minimum": 5, "maximum": 1}),
+        schema_format({"type": "colour"}, strict=True),
+        schema_format({"type": "integer", "minimum": 5, "maximum": 1}, strict=True),
         schema_format(nested(100)),
         schema_format({"description": "x" * 2**20}),
         {"response_format": {"type": "json_schema"}},
@@ -215,7 +214,7 @@ def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(s
     ids=["int64", "double", "long array", "wide object"],
 )
 def test_schemas_at_the_limits_get_an_answer(server, schema):
-    commas_and_quotes = {"logit_bias": {"28": 20, "18": 10, "109": -100, "23597": -100}}
+    commas_and_quotes = {"logit_bias": {"28": 20, "18": 10, "109": -100, "6150": -100}}
     answer = ask_whole(server, **schema_format(schema), **commas_and_quotes, max_tokens=30)
     assert re.match(r'[-\d]|\[1|\{"', answer.only.text)
 

@@ -8,6 +8,7 @@ from gateway.queue.tenant import Claim, Tenant
 from shared.errors import RequestError
 from shared.outputs import Output
 from shared.prompts import TokenPrompt
+from shared.rank import Rank
 from shared.sampling import Sampling
 from shared.wire import Load, Step
 from tests.support.model_worker import ModelWorker, answer, new_dispatcher
@@ -135,8 +136,10 @@ def test_bulk_work_is_never_starved(a, slots, tenants):
     queue.turn(20)
     assert not any(job.delivered_ids for job in bulk)
     queue.dispatcher.tick(OVERDUE_SECONDS)
-    queue.turn(20)
-    assert sum(len(job.delivered_ids) == 3 for job in bulk) == max(1, slots // 16)
+    for _ in range(40):
+        queue.turn(1)
+        assert queue.workers[0].replica.running_by_rank[Rank.OVERDUE] <= max(1, slots // 16)
+    assert [len(job.delivered_ids) for job in bulk] == [3] * 4
 
 
 def test_slow_bulk_work_is_not_promoted_when_no_chat_is_in_its_way(a):

@@ -43,9 +43,8 @@ class Form:
                 parser.write(piece := await body.receive(self._request))
                 if received < PIECE_BYTES:  # more than that is never in memory
                     body.hold(len(piece))
-                if (
-                    received := received + len(piece)
-                ) - self._content_bytes > MAX_BYTES_BESIDE_FILE:
+                received += len(piece)
+                if received - self._content_bytes > MAX_BYTES_BESIDE_FILE:
                     message = f"Beside `file`, a form may hold {MAX_BYTES_BESIDE_FILE} bytes."
                     raise RequestError(ErrorCode.BODY_TOO_LARGE, message)
                 if len(self._content) >= PIECE_BYTES:

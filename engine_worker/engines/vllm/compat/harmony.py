@@ -5,13 +5,13 @@ from typing import Any
 
 from vllm.entrypoints.openai.parser import harmony_utils
 
-from engine_worker.call_grammars import rest_rule
 from engine_worker.grammars import nested
 from engine_worker.parsing.parser import Parsed, Parser
-from engine_worker.text.codec import Codec
+from engine_worker.schemas import enforceable
 from engine_worker.text.stops import StopMatcher
+from shared.calls import grammars_of_arguments
 from shared.errors import unsupported
-from shared.prompts import ChatPrompt
+from shared.prompts import ChatPrompt, ToolUse
 from shared.sampling import Grammar, Sampling
 
 TOOL_PARSER = "openai"
@@ -50,11 +50,17 @@ def render(chat: ChatPrompt, messages: list[dict[str, Any]], tools: list[Any] | 
     return ids if chat.add_generation_prompt else ids[: -len(_encode("<|start|>assistant"))]
 
 
-def in_final_message(grammar: Grammar, codec: Codec, may_call: bool) -> Grammar:
-    if not may_call:
+def in_final_message(grammar: Grammar, tools: ToolUse | None) -> Grammar:
+    """With `tools`, the model may call one of them instead."""
+    if not tools:
         return nested(grammar, f"start: analysis? final{_ANSWER}")
-    call = '(<|channel|> "commentary")? " to=functions." rest'
-    return nested(grammar, f"start: analysis? (final | {call}){_ANSWER}{rest_rule(codec)}")
+    calls, arguments = [], {}
+    for number, (name, schema) in enumerate(grammars_of_arguments(tools).items()):
+        to, channel = json.dumps(f" to=functions.{name}"), '<|channel|> "commentary"'
+        header = f'({channel} {to} | {to} {channel}) " "? (<|constrain|>? "json")?'
+        calls.append(f"{header} <|message|> @tool{number}")
+        arguments[f"tool{number}"] = enforceable(schema)
+    return nested(grammar, f"start: analysis? (final | {' | '.join(calls)}){_ANSWER}", **arguments)
 
 
 class HarmonyStream:

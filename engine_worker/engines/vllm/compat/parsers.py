@@ -162,7 +162,7 @@ class Parsers:
 
     def _in_final_message(self, grammar: Grammar, plan: Plan) -> Grammar | None:
         if self._can_nest_grammars:
-            return harmony.in_final_message(grammar, self._codec, bool(plan.optional_tools))
+            return harmony.in_final_message(grammar, plan.optional_tools)
         request = ChatCompletionRequest(messages=[], structured_outputs=structured_outputs(grammar))
         request = self._new_parser(plan, request).adjust_request(request)
         return _grammar(request.structured_outputs, grammar.field)
