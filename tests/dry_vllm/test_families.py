@@ -226,7 +226,10 @@ def test_a_format_leaves_a_way_to_call(family, dry, is_strict):
     thought = family.thought.strip().format("Hm.")
     texts = (spoken(family, "15"), family.write_calls(CALLS[:1]), spoken(family, "16"))
     end = "<|call|>" if family.name == "gpt-oss" else family.end
-    assert [dry.allows(body, dry.encode(thought + text)) for text in texts] == [True, True, False]
+    # A grammar forces the usual tokens of a word, which gpt-oss's stand-in has no merges to find.
+    parts = (regex.split("(?<=comment)", thought + text) for text in texts)
+    spelled = [[token for part in text for token in dry.encode(part)] for text in parts]
+    assert [dry.allows(body, tokens) for tokens in spelled] == [True, True, False]
     assert dry.answer(body, dry.encode(thought + texts[1] + end))[2] == CALLS[:1]
 
 

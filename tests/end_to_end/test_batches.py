@@ -171,23 +171,25 @@ def test_a_row_refused_for_load_runs_later_unless_it_can_never_fit(launch):
 def test_a_key_has_its_own_batches_and_they_leave_it_room_to_chat(launch, tmp_path):
     (config := tmp_path / "a.toml").write_text(
         'keys = [{ name = "a", key = "a", max-concurrent-requests = 4 },\n'
-        '        { name = "b", key = "b", admin = true }]'
+        '        { name = "b", key = "b" }, { name = "c", key = "c", admin = true }]'
     )
     server = launch("sim", *QUICK, "--config", str(config), engine=SIMULATED).wait_until_ready()
     own, other = Batches(server, "a"), Batches(server, "b")
     batch = own.completed(own.start([row(0), *(row(n, ENDLESS) for n in range(1, 9))]), 1)
     assert own.sdk.chat.completions.create(model="sim", messages=HELLO, max_tokens=1).choices
 
-    assert (other.sdk.files.list().data, other.sdk.batches.list().data) == ([], [])
-    files, batches = other.sdk.files, other.sdk.batches
-    attempts = [(call, batch.id) for call in (batches.retrieve, batches.cancel)]
-    for file_id in (batch.input_file_id, batch.output_file_id):
-        attempts += [
-            (c, file_id) for c in (files.retrieve, files.content, files.delete, other.create)
-        ]
-    for call, object_id in attempts:
-        with pytest.raises(openai.NotFoundError):
-            call(object_id)
+    for api in (other, Batches(server, "c")):
+        files, batches = api.sdk.files, api.sdk.batches
+        assert (files.list().data, batches.list().data) == ([], [])
+        attempts = [(batches.retrieve, batch.id)]
+        for file_id in (batch.input_file_id, batch.output_file_id):
+            attempts += [(call, file_id) for call in (files.retrieve, files.content, api.create)]
+        if api is other:
+            attempts += [(batches.cancel, batch.id), (files.delete, batch.input_file_id)]
+        for call, object_id in attempts:
+            with pytest.raises(openai.NotFoundError):
+                call(object_id)
+    assert batches.cancel(batch.id).status in ("cancelling", "cancelled")
 
 
 def limited(launch, tmp_path, limit):

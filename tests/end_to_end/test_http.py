@@ -53,7 +53,7 @@ def test_a_body_as_people_save_and_type_it(echo):
     "options",
     [
         {"temperature": -1},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"max_tokens": -1},
         {"max_tokens": "many"},
         {"stop": ["x"] * 33},

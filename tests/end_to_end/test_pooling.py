@@ -119,7 +119,7 @@ def test_every_form_of_input_and_output_gives_the_same_vectors(pooling):
 def test_a_chat_is_embedded_as_its_template_writes_it(pooling):
     chat = [{"role": "user", "content": "Hello"}]
     ids = post(pooling, "/tokenize", messages=chat, add_generation_prompt=False)["tokens"]
-    vectors = embed(pooling, input=ids)
+    vectors = embed(pooling, input=ids, add_special_tokens=False)
     assert embed(pooling, messages=chat) == same(vectors)
     assert embed(pooling, input=[chat, chat]) == same([vectors[0]] * 2)
 
@@ -185,7 +185,8 @@ def test_each_side_can_have_its_own_limit(pooling, model):
 
 def test_an_embedder_scores_by_cosine(pooling, embedder):
     documents = [{"text": text} for text in TEXTS]
-    reply = post(pooling, "/rerank", query=QUERY, documents=documents, return_documents=False)
+    body = {"query": QUERY, "documents": documents, "return_documents": False}
+    reply = post(pooling, "/rerank", model=EMBEDDER, **body)
     cosines = embedder.encode(TEXTS) @ embedder.encode(QUERY)
     assert reply["results"] == [
         {"index": index, "relevance_score": pytest.approx(cosines[index], abs=1e-5)}
@@ -212,12 +213,12 @@ def test_classes_are_those_of_transformers(pooling, classifier):
         ("/v1/embeddings", {"input": ["a", LONG]}, "input", "truncate_prompt_tokens"),
         ("/v1/embeddings", {"input": []}, "input", "length"),
         ("/v1/embeddings", {"input": [[]]}, "input", "no tokens"),
-        ("/v1/embeddings", {"input": [30522]}, "input", "30521"),
+        ("/v1/embeddings", {"input": [101, 30522, 102]}, "input", "30521"),
         ("/v1/embeddings", {"input": [1, "a"]}, "input", "mixes"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input", "2048"),
         ("/v1/embeddings", {}, "input", "missing"),
-        ("/v1/embeddings", {"input": "a", "encoding_format": "bytes"}, "encoding_format", "bytes"),
-        ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "supported"),
+        ("/v1/embeddings", {"input": "a", "encoding_format": "hex"}, "encoding_format", "hex"),
+        ("/v1/embeddings", {"input": "a", "embed_dtype": "int4"}, "embed_dtype", "int4"),
         (
             "/v1/embeddings",
             {"input": "a b", "truncate_prompt_tokens": 2},

@@ -17,6 +17,7 @@ import pytest
 
 from gateway.remote.keys import make_keys, read_key, write_keys
 from shared.errors import StartError
+from shared.wire import PROTOCOL_VERSION
 from tests.support.asking import COMPLETIONS, ask, ask_whole, refusal
 from tests.support.interrupting import are_whole, ask_through, questions
 from tests.support.namespaces import machine
@@ -276,7 +277,7 @@ def test_a_wrong_model_protocol_or_engine_is_refused_with_the_reason(spread):
     assert "'other', and the front serves 'echo'" in spread.worker(model="other").last_words()
     later = "import shared.wire as w; w.PROTOCOL_VERSION = 99; from gateway.cli.main import main"
     worker = spread.worker(command=[sys.executable, "-c", f"{later}; exit(main())"])
-    assert "speaks protocol 99, and the front 1" in worker.last_words()
+    assert f"speaks protocol 99, and the front {PROTOCOL_VERSION}" in worker.last_words()
     assert "--no-such-flag" in spread.worker("--no-such-flag").last_words()
     front.wait_for_log("No engine can start in .*--no-such-flag")
     first = spread.worker()

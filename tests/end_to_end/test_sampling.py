@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.support.asking import HELLO, Choice, ask, ask_streamed, ask_whole, refused_field
+from tests.support.asking import HELLO, Choice, ask, ask_streamed, ask_whole
 from tests.support.smollm import END, KIWI, force
 
 STORY = "Once upon a time, there was a"
@@ -148,13 +148,10 @@ def test_what_ends_an_answer_and_what_it_shows(server, options, expected, tokens
     assert (answer.only, answer.usage["completion_tokens"]) == (expected, tokens)
 
 
-def test_bad_words_are_honoured_or_refused(smollm, engine):
+def test_bad_words_are_left_out(smollm):
     options = {"prompt": "one, two, three,", "max_tokens": 1}
     assert ask_whole(smollm, **options).only.text == " four"
-    if engine == "vllm":
-        assert ask(smollm, **options, bad_words=["four"]).only.text != " four"
-    else:
-        assert refused_field(smollm, **options, bad_words=["four"]) == "bad_words"
+    assert ask(smollm, **options, bad_words=["four"]).only.text != " four"
 
 
 @pytest.mark.parametrize(("side", "kept"), [(None, [7, 8, 9]), ("right", [5, 6, 7])])

@@ -43,7 +43,7 @@ def test_the_reference_has_every_flag_with_its_default(section):
         read, default = action.type or str, action.default
         if not listed[flag]:
             assert not default, flag
-        elif action.nargs == "+":
+        elif action.nargs in ("+", "*"):
             assert read(listed[flag]) == [*chain(*default)], flag
         else:
             assert read(listed[flag]) == (read(default) if isinstance(default, str) else default)

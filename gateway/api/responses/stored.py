@@ -17,6 +17,7 @@ from gateway.queue.generation import Generation
 from shared.errors import INTERNAL_FAULT, ErrorCode, Failure, RequestError, invalid
 
 OWN_NAMES = {
+    "logprobs": "top_logprobs",
     "messages": "input",
     "response_format": "text.format",
     "max_tokens": "max_output_tokens",
