@@ -103,7 +103,8 @@ class PoolingPlanner(Planner):
             "input",
             f"The token ids in `input` lack those that this model puts round every text ({before} "
             f"and {after}), so they may be another tokenizer's. Send text: with LangChain, set "
-            "check_embedding_ctx_length=False. If they are this model's, set `add_special_tokens`.",
+            "check_embedding_ctx_length=False. If they are this model's, set `add_special_tokens` "
+            "to true to have those added, or to false to embed the ids as they are.",
         )
 
     def _prefixed(self, prompt: Prompt, prefix: str) -> Prompt:

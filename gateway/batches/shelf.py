@@ -72,8 +72,9 @@ class Shelf:
             if not quota.has_room(owner, size):
                 raise RequestError(
                     ErrorCode.STORAGE_FULL,
-                    f"This key's share of the server's storage is full: the limit is {quota.limit} "
-                    "bytes in all. Delete some files, or raise --max-storage-bytes.",
+                    "There is no room for this in the key's share of the server's storage: "
+                    f"the limit is {quota.limit} bytes in all, and the key holds "
+                    f"{quota.held[owner]}. Delete some files, or raise --max-storage-bytes.",
                 )
             if size > free or not quota.has_room(owner, size, min(quota.limit, quota.total + free)):
                 raise RequestError.of(_DISK_FULL)

@@ -70,7 +70,9 @@ class Store:
     def delete_file(self, owner: str | None, file_id: str) -> None:
         query = f"SELECT expires_at IS NULL OR {_IS_READ} FROM files"
         if self._find("file", query, owner, file_id)[0]:
-            message = "A batch is using this file. Cancel it, or wait for its end."
+            query = "SELECT id FROM batches WHERE kept_until IS NULL AND instr(record, ?) LIMIT 10"
+            users = ", ".join(row[0] for row in self._db.execute(query, [file_id]))
+            message = f"A batch is using this file: {users}. Cancel it, or wait for its end."
             raise RequestError(ErrorCode.CONFLICT, message)
         self._remove_file(file_id)
 

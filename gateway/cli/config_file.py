@@ -17,6 +17,7 @@ from shared.errors import StartError
 T = TypeVar("T")
 
 _SECRETS = ("api-key", "admin-key")
+_VARIABLE = re.compile(r"\$\{.+\}|\$[A-Z][A-Z_]+|os\.environ/\w+")
 # To pass over an empty one of these would leave the server more open than its file looks.
 _GUARDS = (*_SECRETS, "keys", "ssl-certfile", "ssl-ca-certs", "ssl-cert-reqs")
 
@@ -43,10 +44,10 @@ def read_config(name: str) -> Config:
         entries = _by_name("", loaded)
         if "config" in entries:
             raise StartError("`config` cannot name another file")
-        _refuse_empty("", {name: entries[name] for name in _GUARDS if name in entries})
+        _refuse_unfilled("", {name: entries[name] for name in _GUARDS if name in entries})
         keys = _tables("keys", entries.pop("keys", None))
         for place, key in enumerate(keys):
-            _refuse_empty(f"keys[{place}].", key)
+            _refuse_unfilled(f"keys[{place}].", key)
         tables = _tables("models", entries.pop("models", None))
         models = [_model(f"models[{place}]", table) for place, table in enumerate(tables)]
         return Config(_section("", entries), models, _convert("keys", keys, KeySettings))
@@ -54,13 +55,19 @@ def read_config(name: str) -> Config:
         raise StartError(f"in {name}: {error}") from None
 
 
-def _refuse_empty(where: str, entries: dict[str, Any]) -> None:
+def _refuse_unfilled(where: str, entries: dict[str, Any]) -> None:
     for name, value in entries.items():
-        given = parsed(value)
-        if given in ([], {}, "") or None in (given if isinstance(given, list) else [given]):
+        items = given if isinstance(given := parsed(value), list) else [given]
+        if given in ([], {}, "") or None in items:
+            hint = " In YAML, a value that begins with # needs quotes." * (None in items)
             raise StartError(
-                f"`{where}{name}` is empty: give it a value, or take it out. In YAML, a value that "
-                "begins with # needs quotes"
+                f"`{where}{name}` is empty. Give it a value, or take it out to do without.{hint}"
+            )
+        # Anyone could guess such a key.
+        if name in (*_SECRETS, "key") and any(_VARIABLE.fullmatch(str(item)) for item in items):
+            raise StartError(
+                f"`{where}{name}` names a variable, and the file is not expanded. Use "
+                "HEADRACE_API_KEY, or `key-env` in `keys`."
             )
 
 

@@ -10,6 +10,8 @@ import yaml
 
 from shared.errors import StartError
 
+_TEXT_SETTINGS = ("api-key", "admin-key", "key", "name", "model", "models", "served-model-name")
+
 
 class Scalar(str):
     """Text that the format would read as something else, as YAML reads 0123 as 83."""
@@ -71,7 +73,25 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+def _read_toml(text: str) -> dict[str, Any]:
+    entries = tomllib.loads(text, parse_float=lambda typed: Scalar.of(typed, float(typed)))
+    _refuse_respelled(entries, set(re.findall(r"[+-]?\w+", text)))
+    return entries
+
+
+def _refuse_respelled(value: Any, words: set[str], name: str = "") -> None:
+    """tomllib does not tell how an integer was written, so a key 1_000 would become 1000."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            _refuse_respelled(item, words, setting_name(key))
+    elif isinstance(value, list):
+        for item in value:
+            _refuse_respelled(item, words, name)
+    elif name in _TEXT_SETTINGS and type(value) is int and str(value) not in words:
+        raise ValueError(f"`{name}` is text, and needs quotes")
+
+
 _READERS: dict[str, Callable[[str], Any]] = {
-    ".toml": lambda text: tomllib.loads(text, parse_float=lambda f: Scalar.of(f, float(f))),
+    ".toml": _read_toml,
     **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Loader)),
 }

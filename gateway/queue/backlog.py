@@ -95,8 +95,9 @@ class Backlog:
         self.refusals[reason] += 1
         claim.tenant.refusals += 1
         whom = "bulk work" if claim.is_bulk else "this request"
-        message = f"The queue is full for {whom}: its limit is {limit} in all. Try again later."
-        return RequestError(ErrorCode.QUEUE_FULL, message)
+        shared = ", of which this key has its share" if self._settings.tenants > 1 else ""
+        message = f"The queue is full for {whom}: its limit is {limit} in all{shared}."
+        return RequestError(ErrorCode.QUEUE_FULL, f"{message} Try again later.")
 
 
 def _fits(quota: Quota, share: Share, amount: int, limit: float) -> bool:

@@ -92,7 +92,7 @@ def test_results_can_be_followed_and_outlast_a_cancel(api, simulated):
     assert batch.status == "in_progress"
     assert_each_is_answered_once(quick, so_far := api.lines(batch.output_file_id))
     for file_id in (batch.input_file_id, batch.output_file_id):
-        with pytest.raises(openai.ConflictError, match="A batch is using"):
+        with pytest.raises(openai.ConflictError, match=f"using this file: {batch.id}"):
             api.sdk.files.delete(file_id)
 
     assert api.sdk.batches.cancel(batch.id).status == "cancelling"

@@ -21,6 +21,8 @@ def serve(tmp_path):
     ("text", "cause"),
     [
         *[(f"api-key: {blank}", "`api-key` is empty") for blank in ("", "#Xy9", "~", "[]", "\n- ")],
+        *[(f"api-key: {name}", "names a variable") for name in ("${KEY}", "$MY_KEY")],
+        ("keys: [{name: a, key: os.environ/KEY}]", "names a variable"),
         ("admin_key:", "`admin-key` is empty"),
         *[(f"keys: {blank}", "`keys` is empty") for blank in ("", "[]", "{}")],
         *[(f"{KEY}  {name}:", rf"keys\[0\].{name}` is empty") for name in ("models", "weight")],
@@ -79,3 +81,11 @@ def test_an_empty_list_is_none_and_not_the_default(serve):
     top = "allowed-media-domains: a.test\nprofiles: [{stop: x}]\n"
     [model] = serve(top + "models: [{model: m, allowed-media-domains: [], profiles: []}]").models
     assert (model.api.chat.media_domains, model.api.chat.profiles.all) == (set(), [])
+
+
+@pytest.mark.parametrize("number", ["1_000", "0x1F", "+7"])
+def test_a_key_that_toml_would_respell_needs_quotes(serve, number):
+    for text in (f"api-key = {number}", f'[[keys]]\nname = "a"\nkey = {number}'):
+        with pytest.raises(StartError, match="key` is text, and needs quotes"):
+            serve(text, "toml")
+    assert serve("api-key = 1000\nport = 8_000", "toml").keys[0].key == "1000"
