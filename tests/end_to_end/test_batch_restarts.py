@@ -184,7 +184,7 @@ def test_a_server_that_chose_no_folder_starts_beside_one_that_holds_it(tmp_path)
         Batches(holder.wait_until_listening()).upload(b"x")
         with start() as other:
             assert other.wait_until_ready().http.get("/health").status_code == 200
-            assert "No files or batches can be served" in other.log
+            other.wait_for_log("No files or batches can be served")
 
 
 def test_a_newer_format_is_refused_untouched(serve, tmp_path):

@@ -18,11 +18,13 @@ def test_chats_preempt_bulk_answers_which_end_as_if_undisturbed(server):
     before, made = reading(server, PREEMPTIONS), reading(server, "vllm:generation_tokens_total")
     with ThreadPoolExecutor(len(bodies)) as pool:
         bulk = [pool.submit(ask_whole, server, **body) for body in bodies]
+        wait_for(lambda: reading(server, "vllm:num_requests_running") >= len(bodies) - 1)
         wait_for(lambda: reading(server, "vllm:generation_tokens_total") > made + 20)
-        chat = ask_whole(server, max_tokens=2, n=SLOTS, **force(KIWI))
+        # The first choice starts before the others, and must not be over when they come.
+        chat = ask_whole(server, max_tokens=40, n=SLOTS, **force(KIWI))
         assert not any(answer.done() for answer in bulk)
         assert [answer.result().only.text for answer in bulk] == expected
-    assert {choice.text for choice in chat.choices} == {" kiwi kiwi"}
+    assert {choice.text for choice in chat.choices} == {" kiwi" * 40}
     assert reading(server, PREEMPTIONS) >= before + len(bodies) - 1  # one slot may have been spare
 
 

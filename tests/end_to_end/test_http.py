@@ -91,7 +91,7 @@ def test_null_and_neutral_fields_ask_for_nothing(echo):
 
 def test_an_unknown_field_is_logged_once_as_text(echo):
     ask(echo, max_tokens=1, **{"my\nfield": 1})
-    assert echo.log.count(r"'my\nfield'") == 1
+    assert wait_for(lambda: echo.log.count(r"'my\nfield'")) == 1
 
 
 def test_unknown_models_and_routes(echo):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 
 from tests.support.asking import COMPLETIONS
@@ -22,7 +21,7 @@ def test_the_access_log_has_no_prompt_key_query_or_forged_line(launch):
     server.http.post(COMPLETIONS, json=body, headers={"x-request-id": "mine"})
     server.wait_for_log(r"INFO \[mine\] 127.0.0.1 key-1 POST /v1/completions 200 [\d.]+ s\n")
     assert " - GET /a%0A2030-01-01%20ERROR%1B 401 " in server.log
-    assert re.search(r"DEBUG \[mine\] Job \d+ begins attempt 1, after 0 tokens", server.log)
+    server.wait_for_log(r"DEBUG \[mine\] Job \d+ begins attempt 1, after 0 tokens")
     assert ("hush" in server.log, "GET /health" in server.log) == (False, False)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from bench.compare.one_layer import write_one_layer_model
 from tests.support.asking import CHAT, HELLO, Choice, ask_whole, refusal, refused_field
-from tests.support.server import Server
+from tests.support.server import Server, wait_for
 from tests.support.smollm import KIWI, force
 
 CONFIG = """
@@ -133,7 +133,7 @@ def test_the_request_log(house):
         max_tokens=1,
         cache_salt="secret",
     )
-    [entry] = map(json.loads, re.findall(r"Request (.*cmpl-mine.*)", house.log))
+    [entry] = map(json.loads, wait_for(lambda: re.findall(r"Request (.*cmpl-mine.*)", house.log)))
     parameters = {"n": 1, "max_tokens": 1, "temperature": 0}
     assert entry == {
         "id": "cmpl-mine",

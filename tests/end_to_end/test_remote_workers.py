@@ -63,7 +63,7 @@ def test_a_worker_that_goes_loses_no_stream(spread, fault, news):
     wait_for_states(front, *PAIR)
     family = worker.workers
     assert are_whole(ask_through(lambda: worker.process.send_signal(fault), front, questions(8)))
-    assert f"{news}, with 4 jobs" in front.log
+    front.wait_for_log(f"{news}, with 4 jobs")
     worker.process.kill()
     wait_for(lambda: all(map(is_gone, family)))
 
@@ -147,7 +147,7 @@ def test_a_worker_that_is_stuck_on_a_sound_link_loses_its_jobs_and_returns(sprea
     wait_for_states(front, *PAIR)
     stick = partial(worker.process.send_signal, signal.SIGUSR1)
     assert are_whole(ask_through(stick, front, questions(8)))
-    assert "is lost, with 4 jobs" in front.log
+    front.wait_for_log("is lost, with 4 jobs")
     wait_for_states(front, *PAIR)
 
 
@@ -227,7 +227,7 @@ def test_a_restart_passes_over_a_worker_that_leaves(spread, tmp_path):
     wait_for_states(front, "ready")
     spread.worker("--served-model-name", "echo", model=gate.rename(tmp_path / "other.bin"))
     wait_for_states(front, *PAIR)
-    assert "whose weights differ" in front.log
+    front.wait_for_log("whose weights differ")
     with ThreadPoolExecutor() as threads:
         restart = threads.submit(front.http.post, "/admin/restart")
         wait_for(lambda: len(leaving.workers) == 2)
@@ -285,7 +285,7 @@ def test_a_wrong_model_protocol_or_engine_is_refused_with_the_reason(spread):
     first.process.terminate()  # requests that wait may have been accepted for its context
     short = spread.worker("--max-model-len", "100")
     assert "max_model_len is 100, and the server's is 32768" in short.last_words()
-    assert front.log.count("A worker was refused") == 3
+    wait_for(lambda: front.log.count("A worker was refused") == 3)
 
 
 def test_no_prompt_crosses_the_link_in_the_clear(spread, monkeypatch):

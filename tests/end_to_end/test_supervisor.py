@@ -72,7 +72,7 @@ def test_a_replica_that_cannot_start_leaves_the_others_serving(launch):
     flags = ["--replicas", "3", "--fail-on-gpu", "5"]
     server = launch("echo", *flags, env={"CUDA_VISIBLE_DEVICES": "4,5,6"}).wait_until_ready()
     wait_for(lambda: server.replicas == [("ready", 0), ("failed", 0), ("ready", 0)])
-    assert "Replica 1 has given up: cannot load" in server.log
+    server.wait_for_log("Replica 1 has given up: cannot load")
     assert {worker.environ()["CUDA_VISIBLE_DEVICES"] for worker in server.workers} == {"4", "6"}
     assert ask(server, max_tokens=5).only.text == "Hello"
 
@@ -83,7 +83,7 @@ def test_a_dead_replicas_jobs_do_not_wait_for_its_return(launch, tmp_path):
     wait_for(lambda: server.replicas == [("ready", 0)] * 2)
     gate.unlink()
     assert are_whole(ask_through(server.workers[0].kill, server, questions(8)))
-    assert "with 4 jobs" in server.log
+    server.wait_for_log("with 4 jobs")
     assert sorted(server.replicas) == [("ready", 0), ("restarting", 0)]
     assert server.http.get("/health").status_code == 200
 

@@ -83,6 +83,7 @@ class Command:
 
     @property
     def log(self):
+        """A thread writes it, so wait for a line that may have been logged only just now."""
         return self._log.read_text(errors="replace")
 
     @property
