@@ -14,7 +14,7 @@ import uvloop
 from bench.batch_client import ROUTE, BatchClient, write_rows
 from bench.errors import BenchError
 from bench.report.report import Table
-from bench.servers import Server, running_simulated
+from bench.servers import ServerProcess, running_simulated
 from bench.simulated import answer_to
 
 # An engine so quick that the front and the disk set the pace.
@@ -46,7 +46,7 @@ def _measure(size: int) -> dict[str, str]:
 
 
 async def _run(
-    server: Server, requests: Path, results: Path
+    server: ServerProcess, requests: Path, results: Path
 ) -> tuple[float, int, dict[str, list[float]]]:
     chats: dict[str, list[float]] = defaultdict(list)
     memory = 0

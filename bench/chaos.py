@@ -14,7 +14,7 @@ import psutil
 import uvloop
 
 from bench.checked_request import CheckedRequest
-from bench.servers import Server, running_simulated
+from bench.servers import ServerProcess, running_simulated
 
 FORGETFUL = "bench.simulated:ForgetfulEngine"
 FAULTS = ("kill", "freeze", "reload", "disconnect")
@@ -35,7 +35,7 @@ class Footprint(NamedTuple):
     processes: int
 
     @classmethod
-    def at_rest(cls, server: Server) -> Self:
+    def at_rest(cls, server: ServerProcess) -> Self:
         time.sleep(KEY_SECONDS + 1)
         server.wait_until_whole(REPLICAS)
         time.sleep(1)  # for the new workers' sockets to connect
@@ -86,7 +86,7 @@ def run_chaos(engine: str, requests: int, faults: int, seed: int) -> Findings:
 
 
 class _Storm:
-    def __init__(self, server: Server, seed: int) -> None:
+    def __init__(self, server: ServerProcess, seed: int) -> None:
         self._server = server
         self._seed = seed
         self._chance = random.Random(seed)

@@ -12,7 +12,7 @@ import uvloop
 from bench.compare.servers import HEADRACE
 from bench.compare.setup import Setup
 from bench.errors import BenchError
-from bench.servers import Server
+from bench.servers import ServerProcess
 
 PROMPT_TOKENS = 100
 EVENTS_BEFORE = 30
@@ -39,7 +39,7 @@ def measure_failover(setup: Setup, streams: int, rounds: int) -> str:
     )
 
 
-async def _round(server: Server, streams: int, number: int) -> _Round:
+async def _round(server: ServerProcess, streams: int, number: int) -> _Round:
     arrivals: list[list[float]] = [[] for _ in range(streams)]
     victim = min(server.front.children(), key=lambda worker: worker.create_time())
     killed_at = 0.0

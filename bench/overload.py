@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import aiohttp
 import uvloop
 
-from bench.servers import Server, running_simulated
+from bench.servers import ServerProcess, running_simulated
 from bench.simulated import answer_to
 
 SLOTS, STEP_SECONDS, ANSWER_TOKENS = 16, 0.01, 32
@@ -18,7 +18,7 @@ QUEUE = 200
 
 
 @dataclass
-class Findings:
+class OverloadFindings:
     whole: int = 0
     refusal_seconds: list[float] = field(default_factory=list)
     mib: list[float] = field(default_factory=list)  # the front's, each second
@@ -36,14 +36,14 @@ class Findings:
         )
 
 
-def measure_overload(seconds: int) -> Findings:
+def measure_overload(seconds: int) -> OverloadFindings:
     flags = ["--max-num-seqs", str(SLOTS), "--step-seconds", str(STEP_SECONDS)]
     with running_simulated([*flags, "--max-num-queued-reqs", str(QUEUE)]) as server:
         return uvloop.run(_offer(server, seconds))
 
 
-async def _offer(server: Server, seconds: int) -> Findings:
-    findings, rate = Findings(), int(10 * CAPACITY)
+async def _offer(server: ServerProcess, seconds: int) -> OverloadFindings:
+    findings, rate = OverloadFindings(), int(10 * CAPACITY)
     connector = aiohttp.TCPConnector(limit=0)
     async with (
         aiohttp.ClientSession(server.url, connector=connector) as session,
@@ -60,7 +60,7 @@ async def _offer(server: Server, seconds: int) -> Findings:
 
 
 async def _request(
-    session: aiohttp.ClientSession, prompt: str, due: float, findings: Findings
+    session: aiohttp.ClientSession, prompt: str, due: float, findings: OverloadFindings
 ) -> None:
     body = {"prompt": prompt, "max_tokens": ANSWER_TOKENS}
     async with session.post("/v1/completions", json=body) as response:

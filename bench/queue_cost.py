@@ -5,21 +5,21 @@ import random
 import time
 
 from bench.report.report import Table
-from gateway.queue.dispatcher import Dispatcher
-from gateway.queue.job import Job, Source
-from gateway.queue.replica import Replica
-from gateway.queue.tenant import Claim, Tenant
-from gateway.settings import QueueSettings
+from gateway.config.schema import QueueConfig
+from gateway.scheduler.dispatcher import Dispatcher
+from gateway.scheduler.job import Job, PromptSource
+from gateway.scheduler.replica import Replica
+from gateway.scheduler.tenant import QueueContext, Tenant
 from shared.capabilities import Capabilities
 from shared.outputs import Finish, Output
 from shared.prompts import TokenPrompt
 from shared.sampling import NEUTRAL
-from shared.wire import Load, Plan, Prepared, Step, Verdict
+from shared.wire import Load, PreparedRequest, PrepareResult, PrepareResults, Step
 
 TENANTS = 100
 REPEATS = 20_000
 DEEDS = ("Join", "Cancel", "Finish one, start the next")
-_PLAN = Plan([1] * 100, NEUTRAL, 1)
+_PLAN = PreparedRequest([1] * 100, NEUTRAL, 1)
 _ENGINE = Capabilities(
     engine="none",
     model="none",
@@ -43,7 +43,7 @@ class _Queue:
     def __init__(self, depth: int) -> None:
         self._random = random.Random(0)
         self._tenants = [Tenant(str(number)) for number in range(TENANTS)]
-        self._dispatcher = Dispatcher(QueueSettings(10**9, 10**12, 600, tenants=2))
+        self._dispatcher = Dispatcher(QueueConfig(10**9, 10**12), tenants=2)
         self._replica = Replica(_ENGINE.max_num_seqs, "", lambda command: None)
         self._dispatcher.on_hello(0, self._replica, _ENGINE)
         for _ in range(depth):
@@ -68,11 +68,13 @@ class _Queue:
 
     def _join(self) -> Job:
         draw = self._random
-        claim = Claim(draw.choice(self._tenants), draw.random() < 0.5, draw.randrange(100))
-        job = Job(Source(claim, TokenPrompt(_PLAN.prompt_ids)), lambda event: None)
-        self._dispatcher.admit(claim, 1)
+        queue_context = QueueContext(
+            draw.choice(self._tenants), draw.random() < 0.5, draw.randrange(100)
+        )
+        job = Job(PromptSource(queue_context, TokenPrompt(_PLAN.prompt_ids)), lambda event: None)
+        self._dispatcher.admit(queue_context, 1)
         self._dispatcher.submit([job])
-        self._dispatcher.on_prepared(Prepared(0, [Verdict(job.id, _PLAN)]))
+        self._dispatcher.on_prepared(PrepareResults(0, [PrepareResult(job.id, _PLAN)]))
         return job
 
     def _finish_one(self) -> None:

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from bench.errors import BenchError
-from gateway.remote.keys import write_keys
+from gateway.workers.keys import write_keys
 
 START_LIMIT_SECONDS = 900
 LOG_END_CHARS = 8000
@@ -37,7 +37,7 @@ ROOT = Path(__file__).parent.parent
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerProcess:
     url: str
     front: psutil.Process
 
@@ -51,13 +51,15 @@ class Server:
 
 
 @contextlib.contextmanager
-def running(command: list[str], bin_dir: Path, environment: dict[str, str]) -> Iterator[Server]:
+def running(
+    command: list[str], bin_dir: Path, environment: dict[str, str]
+) -> Iterator[ServerProcess]:
     port = _free_port()
     address = ["--host", "127.0.0.1", "--port", str(port)]
-    with started([*command, *address], bin_dir, environment) as (process, last_words):
+    with started([*command, *address], bin_dir, environment) as (process, fatal_error):
         if not _becomes_healthy(url := f"http://127.0.0.1:{port}", process):
-            raise BenchError(f"{command[0]} did not start:\n{last_words()}")
-        yield Server(url, psutil.Process(process.pid))
+            raise BenchError(f"{command[0]} did not start:\n{fatal_error()}")
+        yield ServerProcess(url, psutil.Process(process.pid))
 
 
 @contextlib.contextmanager
@@ -90,13 +92,13 @@ def started(
 
 def running_simulated(
     flags: list[str], engine: str = SIMULATED
-) -> contextlib.AbstractContextManager[Server]:
+) -> contextlib.AbstractContextManager[ServerProcess]:
     command = ["headrace", "serve", "simulated", "--engine", engine, "--disable-access-log", *flags]
     return running(command, Path(sys.executable).parent, {})
 
 
 @contextlib.contextmanager
-def running_simulated_remotely(flags: list[str]) -> Iterator[Server]:
+def running_simulated_remotely(flags: list[str]) -> Iterator[ServerProcess]:
     """A front with no replica of its own, and one worker that joins it over loopback."""
     with tempfile.TemporaryDirectory() as folder:
         front_key, worker_key = map(str, write_keys(Path(folder)))

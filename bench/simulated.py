@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from typing import cast
 
 from engine_worker.engines.flags import parse_flags
-from engine_worker.engines.protocol import Memory, Ration, Sampled
-from engine_worker.engines.shares import share_step
-from engine_worker.planning import Planner
-from engine_worker.text.codec import Codec
+from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
+from engine_worker.engines.step_tokens import allot_tokens
+from engine_worker.processing.prepare import Preparer
+from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.capabilities import Capabilities
+from shared.priority import Priority
 from shared.prompts import ChatPrompt, Prompt
-from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.wire import Plan
+from shared.wire import PreparedRequest
 
 BLOCK_TOKENS = 16
 _LETTERS = b"abcdefghijklmnopqrstuvwxyz      "
@@ -37,9 +37,9 @@ def answer_to(prompt: str, length: int) -> str:
     return answer.decode()
 
 
-class ByteCodec:
+class ByteTokenizer:
     grammar_tokenizer = None
-    control_tokens = Codec.control_tokens
+    control_tokens = Tokenizer.control_tokens
     longest_token = 1
     special_ids = frozenset({0})
     special_tokens = {"\0": 0}
@@ -48,9 +48,9 @@ class ByteCodec:
         return list(text.encode())
 
     def decode(self, ids: list[int]) -> str:
-        return self.spell([token for token in ids if token])
+        return self.decode_with_special([token for token in ids if token])
 
-    def spell(self, ids: list[int]) -> str:
+    def decode_with_special(self, ids: list[int]) -> str:
         return bytes(ids).decode(errors="replace")
 
     def fixed_text(self, token: int) -> str:
@@ -61,18 +61,18 @@ class ByteCodec:
 
 
 @dataclass(slots=True)
-class _Row:
+class _Sequence:
     key: int
     state: int
     blocks: list[int]  # the state at the end of each whole block of the prompt
-    unread: int
+    uncomputed_tokens: int
     cached: int = 0
     has_started: bool = False
-    rank: Rank = Rank.INTERACTIVE
+    priority: Priority = Priority.INTERACTIVE
 
 
 class SimulatedEngine:
-    codec = cast(Codec, ByteCodec())
+    tokenizer = cast(Tokenizer, ByteTokenizer())
 
     def __init__(self, settings: EngineSettings) -> None:
         self._flags = parse_flags("simulated", _parser(), settings.flags)
@@ -85,49 +85,55 @@ class SimulatedEngine:
             vocab_size=256,
             eos_token_ids=frozenset({0}),
         )
-        self._planner = Planner(self.capabilities, self.codec, settings.prompts, _render)
-        self._rows: dict[int, _Row] = {}
+        self._preparer = Preparer(self.capabilities, self.tokenizer, settings.prompts, _render)
+        self._sequences: dict[int, _Sequence] = {}
         self._cache: OrderedDict[int, None] = OrderedDict()
         self._step_end = 0.0
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._planner.tokenize(prompt)
+        return self._preparer.tokenize(prompt)
 
-    def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
-        return self._planner.plan(prompt, sampling)
+    def prepare(self, prompt: Prompt, sampling: Sampling) -> PreparedRequest:
+        return self._preparer.prepare(prompt, sampling)
 
-    def parser(self, plan: Plan) -> None:
+    def parser(self, prepared: PreparedRequest) -> None:
         return None
 
-    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> _Row:
-        states = _states(plan.prompt_ids + delivered_ids)
-        salt = hash(plan.sampling.cache_salt)
+    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
+        states = _states(prepared.prompt_ids + delivered_ids)
+        salt = hash(prepared.sampling.cache_salt)
         # As in a real engine, the last token is always read, to get the next.
         blocks = [state ^ salt for state in states[BLOCK_TOKENS:-1:BLOCK_TOKENS]]
-        return _Row(key, states[-1], blocks, unread=len(states) - 1)
+        return _Sequence(key, states[-1], blocks, uncomputed_tokens=len(states) - 1)
 
-    def add(self, staged: _Row, rank: Rank) -> None:
-        staged.rank = rank
-        self._rows[staged.key] = staged
+    def add(self, staged: _Sequence, priority: Priority) -> None:
+        staged.priority = priority
+        self._sequences[staged.key] = staged
 
     def abort(self, keys: list[int]) -> None:
         for key in keys:
-            self._rows.pop(key, None)
+            self._sequences.pop(key, None)
 
-    def step(self, ration: Ration | None) -> list[Sampled]:
-        rows = sorted(self._rows.values(), key=lambda row: row.rank)
-        for row in rows:
-            if not row.has_started:
-                self._look_up(row)
+    def step(self, budget: TokenBudget | None) -> list[Sampled]:
+        sequences = sorted(self._sequences.values(), key=lambda sequence: sequence.priority)
+        for sequence in sequences:
+            if not sequence.has_started:
+                self._look_up(sequence)
         sampled, read = [], 0
-        for row, count in share_step(rows, self._flags.max_num_batched_tokens, ration):
-            row.has_started = True
-            read += count if row.unread > 1 else 0
-            row.unread -= count
-            if not row.unread:
-                self._keep(row.blocks)
-                sampled.append(Sampled(row.key, [token := _token(row.state)], None, row.cached))
-                row.state, row.blocks, row.unread = _next_state(row.state, token), [], 1
+        for sequence, count in allot_tokens(sequences, self._flags.max_num_batched_tokens, budget):
+            sequence.has_started = True
+            read += count if sequence.uncomputed_tokens > 1 else 0
+            sequence.uncomputed_tokens -= count
+            if not sequence.uncomputed_tokens:
+                self._keep(sequence.blocks)
+                sampled.append(
+                    Sampled(sequence.key, [token := _token(sequence.state)], None, sequence.cached)
+                )
+                sequence.state, sequence.blocks, sequence.uncomputed_tokens = (
+                    _next_state(sequence.state, token),
+                    [],
+                    1,
+                )
         seconds = self._flags.step_seconds + read / self._flags.prefill_tokens_per_second
         if self._flags.overlap:
             self._step_end = max(self._step_end + seconds, time.monotonic() - seconds)
@@ -141,11 +147,11 @@ class SimulatedEngine:
     def close(self) -> None:
         """It holds nothing but memory."""
 
-    def _look_up(self, row: _Row) -> None:
-        hits = itertools.takewhile(self._cache.__contains__, row.blocks)
-        length = row.unread + row.cached
-        row.cached = BLOCK_TOKENS * len(list(hits))
-        row.unread = length - row.cached
+    def _look_up(self, sequence: _Sequence) -> None:
+        hits = itertools.takewhile(self._cache.__contains__, sequence.blocks)
+        length = sequence.uncomputed_tokens + sequence.cached
+        sequence.cached = BLOCK_TOKENS * len(list(hits))
+        sequence.uncomputed_tokens = length - sequence.cached
 
     def _keep(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # so that a prefix outlasts what follows it
@@ -158,8 +164,8 @@ class SimulatedEngine:
 class ForgetfulEngine(SimulatedEngine):
     """Resumes one token too early, to show that a check can fail."""
 
-    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> _Row:
-        return super().stage(key, plan, delivered_ids[:-1])
+    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
+        return super().stage(key, prepared, delivered_ids[:-1])
 
 
 def _parser() -> argparse.ArgumentParser:

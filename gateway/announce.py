@@ -2,76 +2,77 @@
 
 import asyncio
 import json
-import logging
 import shlex
 import ssl
 import time
 
-from gateway.api.options import warn_of_dropped_defaults
-from gateway.api.service import Service
+from gateway import log
+from gateway.config.schema import ServerConfig
 from gateway.http.listener import Listener
-from gateway.logs import show
-from gateway.settings import ServeSettings
+from gateway.models.served_model import ServedModel
+from gateway.telemetry.logs import show
 from shared.capabilities import Capabilities
-
-log = logging.getLogger("headrace")
+from shared.sampling import NEUTRAL
 
 PROGRESS_SECONDS = 15
 
 
 async def announce(
-    listener: Listener | None, services: list[Service], settings: ServeSettings
+    listener: Listener | None, served_models: list[ServedModel], config: ServerConfig
 ) -> None:
     started = time.monotonic()
-    loading = {service.pool.first_ready: service for service in services}
-    models = ", ".join(service.pool.settings.engine.model for service in services)
+    loading = {served.pool.first_ready: served for served in served_models}
+    models = ", ".join(served.config.engine.model for served in served_models)
     if listener:
         log.info("Listening on %s while loading %s", listener.uds or listener.url, models)
-        _warn_if_open(listener, settings)
+        _warn_if_open(listener, config)
     else:
         log.info("Loading %s", models)
     while loading:
-        is_first = len(loading) == len(services)
+        is_first = len(loading) == len(served_models)
         done, _ = await asyncio.wait(
             loading, timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED
         )
         seconds = time.monotonic() - started
         if not done:
-            for service in loading.values():
-                if not service.pool.failure:
-                    state = "Still loading" if service.pool.seats else "No worker has joined for"
-                    log.info("%s %s (%.0f s)", state, service.name, seconds)
+            for served in loading.values():
+                if not served.pool.failure:
+                    state = "Still loading" if served.pool.handles else "No worker has joined for"
+                    log.info("%s %s (%.0f s)", state, served.name, seconds)
             continue
-        service = loading.pop(ready := done.pop())
+        served = loading.pop(ready := done.pop())
         engine = ready.result()
-        warn_of_dropped_defaults(engine, service.settings.disabled_options)
+        _warn_of_dropped_defaults(engine, served.disabled_options)
         log.info(
             "Loaded %s in %.0f s on the %s engine: %d tokens of context, %d sequences at a time",
-            *(service.name, seconds, engine.engine, engine.max_model_len, engine.max_num_seqs),
+            *(served.name, seconds, engine.engine, engine.max_model_len, engine.max_num_seqs),
         )
         if is_first and listener:
-            _invite(listener, service.name, engine, settings)
+            _show_example(listener, served.name, engine, config)
 
 
-def _warn_if_open(listener: Listener, settings: ServeSettings) -> None:
-    tls = settings.tls
-    if tls and tls.ca_certs and tls.client_certificates == ssl.CERT_NONE:
+def _warn_if_open(listener: Listener, config: ServerConfig) -> None:
+    tls = config.tls
+    if tls.ssl_ca_certs and tls.ssl_cert_reqs == ssl.CERT_NONE:
         log.warning("No client's certificate is checked, as --ssl-cert-reqs is not set")
-    needs_certificate = tls and tls.client_certificates == ssl.CERT_REQUIRED
-    if not (listener.is_loopback or listener.uds or settings.keys or needs_certificate):
+    needs_certificate = tls.ssl_cert_reqs == ssl.CERT_REQUIRED
+    if not (listener.is_loopback or listener.uds or config.keys or needs_certificate):
         log.warning("Anyone who can reach this port can use the server: set --api-key")
 
 
-def _invite(listener: Listener, name: str, engine: Capabilities, settings: ServeSettings) -> None:
-    url = listener.url + settings.root_path
-    page = f", with a page at {url}/" if settings.has_page and not listener.uds else ""
+def _show_example(
+    listener: Listener, name: str, engine: Capabilities, config: ServerConfig
+) -> None:
+    url = listener.url + config.network.root_path
+    has_page = not (config.general.disable_page or listener.uds)
+    page = f", with a page at {url}/" if has_page else ""
     news = f"Headrace is ready at {url}/v1{page}"
-    if settings.log.is_json:
+    if config.log.is_json:
         log.info("%s", news)
         return
     curl = _curl(url, name, engine)
     curl += f" --unix-socket {shlex.quote(str(listener.uds))}" if listener.uds else ""
-    curl += ' -H "Authorization: Bearer $API_KEY"' if settings.keys else ""
+    curl += ' -H "Authorization: Bearer $API_KEY"' if config.keys else ""
     show(f"\n{news}\n\n  {curl}\n")
 
 
@@ -91,3 +92,9 @@ def _curl(url: str, name: str, engine: Capabilities) -> str:
         body |= {"prompt": "Hello", "max_tokens": 32}
     words = ["curl", url + path, "-H", "Content-Type: application/json"]
     return shlex.join([*words, "-d", json.dumps(body)])
+
+
+def _warn_of_dropped_defaults(engine: Capabilities, disabled: frozenset[str]) -> None:
+    for name, value in engine.sampling_defaults.items():
+        if (name in disabled or name not in engine.options) and value != getattr(NEUTRAL, name):
+            log.warning("The model's default %s=%s is not used: that option is off", name, value)

@@ -1,35 +1,32 @@
 """The whole process tree of a server: HTTP, batches, and each model's queue and pool."""
 
 import asyncio
-import logging
 import signal
+from pathlib import Path
 
+from gateway import log
 from gateway.announce import announce
-from gateway.api.app import create_app, create_desk
-from gateway.api.keyring import Keyring
-from gateway.api.service import Service
-from gateway.garbage import collect_garbage
+from gateway.api.app import create_app
+from gateway.config.schema import ServerConfig
 from gateway.http.connections import Connections
+from gateway.http.garbage import collect_garbage
 from gateway.http.listener import Listener
 from gateway.http.tls import Tls
-from gateway.pool.fleet import run_pools
-from gateway.pool.pool import NO_ENGINE
-from gateway.remote.remotes import Remotes
-from gateway.settings import ServeSettings
+from gateway.models.remotes import Remotes
+from gateway.models.served_model import ServedModel
+from gateway.supervisor.pool import NO_ENGINE, run_pools
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure
 
-log = logging.getLogger("headrace")
-
 # The time that clients get to read their last error before the connections are dropped.
-FAREWELL_SECONDS = 2
+LAST_REPLY_SECONDS = 2
 
 _SHUTTING_DOWN = Failure(ErrorCode.SHUTTING_DOWN, "The server is shutting down.")
 
 
-async def run_server(settings: ServeSettings) -> str | None:
+async def run_server(config: ServerConfig) -> str | None:
     """Serve until a signal comes. If every replica fails first, return the reason."""
-    server = Server(settings)
+    server = Server(config)
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGHUP, server.restart_workers)
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -38,35 +35,36 @@ async def run_server(settings: ServeSettings) -> str | None:
 
 
 class Server:
-    def __init__(self, settings: ServeSettings, is_private: bool = False) -> None:
-        """A private one serves only the process that it is in, so it does not show its URL."""
-        self._settings = settings
-        self._is_private = is_private
-        self._tls = Tls(settings.tls) if settings.tls else None
-        self._listener = Listener(settings.host, settings.port, settings.uds, bool(self._tls))
+    def __init__(self, config: ServerConfig, private_store: Path | None = None) -> None:
+        """With a `private_store` for its batches, it serves only this process, and shows no URL."""
+        self._config, network = config, config.network
+        self._is_private = private_store is not None
+        self._tls = Tls(config.tls) if config.tls.ssl_certfile else None
+        self._listener = Listener(network.host, network.port, network.uds, bool(self._tls))
         self.url = self._listener.url
-        self._services = [Service(model, len(settings.models) > 1) for model in settings.models]
-        keyring = Keyring(settings.keys)
-        self._desk = create_desk(self._services, keyring, settings)
-        app = create_app(self._services, keyring, self._desk, settings, self._listener.is_loopback)
-        self._connections = Connections(app, settings.send_timeout)
-        self._remotes = Remotes(settings, self._services) if settings.link else None
+        self._models = [ServedModel(model, config) for model in config.models]
+        app, self._batches = create_app(
+            config, self._models, self._listener.is_loopback, private_store
+        )
+        self._connections = Connections(app, network.send_timeout)
+        has_remotes = any(map(config.has_remote_workers, config.models))
+        self._remotes = Remotes(config, self._models) if has_remotes else None
         self._stop_requests = asyncio.Semaphore(0)
 
     @property
     def has_loaded_a_model(self) -> bool:
-        return any(service.pool.first_ready.done() for service in self._services)
+        return any(served.pool.first_ready.done() for served in self._models)
 
     async def loaded(self) -> list[Capabilities]:
         """Waits until each model has had a worker."""
-        return [await asyncio.shield(service.pool.first_ready) for service in self._services]
+        return [await asyncio.shield(served.pool.first_ready) for served in self._models]
 
     def stop(self) -> None:
         """The first call drains, and the second does not wait."""
         self._stop_requests.release()
 
     def restart_workers(self) -> None:
-        for pool in [service.pool for service in self._services]:
+        for pool in [served.pool for served in self._models]:
             if pool.can_restart:
                 pool.restart()
             else:
@@ -75,38 +73,39 @@ class Server:
 
     async def run(self) -> str | None:
         """Until it is stopped. If every replica fails first, return the reason."""
-        services, connections = self._services, self._connections
-        await self._desk.resume()
+        models, connections = self._models, self._connections
+        await self._batches.resume()
         listener = None if self._is_private else self._listener
-        chores = [collect_garbage(), announce(listener, services, self._settings)]
-        chores += [self._tls.refresh()] if self._tls else []
-        helpers = list(map(asyncio.create_task, chores))
+        background = [collect_garbage(), announce(listener, models, self._config)]
+        background += [self._tls.refresh()] if self._tls else []
+        helpers = list(map(asyncio.create_task, background))
         remotes = [asyncio.create_task(self._remotes.run())] if self._remotes else []
-        workers = asyncio.create_task(run_pools([service.pool for service in services]))
+        workers = asyncio.create_task(run_pools([served.pool for served in models]))
         http = asyncio.create_task(connections.serve(self._listener.socket, self._tls))
         drain = asyncio.create_task(self._drain())
         vital: list[asyncio.Task[str | None]] = [workers, http, drain, *remotes]
         ended, _ = await asyncio.wait(vital, return_when=asyncio.FIRST_COMPLETED)
 
         failure = NO_ENGINE if workers.done() else _SHUTTING_DOWN
-        for service in services:
-            service.dispatcher.refuse_new(failure)
-            service.dispatcher.end_all(failure)
+        for served in models:
+            served.dispatcher.refuse_new(failure)
+            served.dispatcher.end_all(failure)
         for task in (*vital, *helpers):
             task.cancel()
-        await connections.fall_quiet(FAREWELL_SECONDS)
+        await connections.wait_until_idle(LAST_REPLY_SECONDS)
         await connections.close()
-        await self._desk.close()
+        await self._batches.close()
         await asyncio.wait([workers, *remotes])
         self._listener.close()
         return next(filter(None, [task.result() for task in ended]), None)
 
     async def _drain(self) -> None:
         await self._stop_requests.acquire()
-        for service in self._services:
-            service.dispatcher.refuse_new(_SHUTTING_DOWN)
+        for served in self._models:
+            served.dispatcher.refuse_new(_SHUTTING_DOWN)
         if not self._is_private:
             log.info("Stopping, after %d open requests", self._connections.open_requests)
-        await self._connections.fall_quiet(
-            self._settings.shutdown_timeout, is_urgent=lambda: not self._stop_requests.locked()
+        await self._connections.wait_until_idle(
+            self._config.network.shutdown_timeout,
+            is_urgent=lambda: not self._stop_requests.locked(),
         )

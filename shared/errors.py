@@ -1,9 +1,12 @@
-"""Why a request or a start can fail. `gateway.api.errors` maps each code to HTTP."""
+"""Why a request or a start can fail. The front maps each code to HTTP."""
 
+import logging
 from enum import StrEnum
 from typing import Self
 
 from msgspec import Struct
+
+from shared.logs import about
 
 
 class ErrorCode(StrEnum):
@@ -77,3 +80,19 @@ def unsupported(param: str, message: str) -> RequestError:
 
 class StartError(Exception):
     """The server cannot start. The message is one line, written for the operator."""
+
+
+def failure_of(
+    error: BaseException,
+    log: logging.Logger | None,
+    request_id: str = "",
+    fault: Failure = INTERNAL_FAULT,
+) -> Failure:
+    """What a client is told of an exception. One that is no refusal is logged, and is `fault`."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, RequestError):
+        return error.failure
+    if log:
+        log.error("%s", fault.message, exc_info=error, extra=about(request_id))
+    return fault

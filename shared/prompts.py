@@ -52,6 +52,7 @@ class ChatPrompt(Struct, tag="chat", omit_defaults=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # a template writes its own
+    field: str = "messages"  # where the request has it, for error messages
 
     @property
     def size(self) -> int:

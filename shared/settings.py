@@ -7,7 +7,7 @@ from msgspec import Struct
 # At Python's default the collector keeps walking the objects of requests still in flight.
 GC_THRESHOLD = 20_000
 
-_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+SIZE_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 class PromptPolicy(Struct, frozen=True):
@@ -46,7 +46,7 @@ class WorkerSettings(Struct, frozen=True):
     logs_json: bool = False  # for the front to read
 
     @property
-    def pulse_seconds(self) -> float:
+    def heartbeat_seconds(self) -> float:
         return min(1, self.stall_timeout / 10)
 
     @property
@@ -60,7 +60,7 @@ def report_address(socket_dir: str) -> str:
 
 def read_size(text: str) -> int:
     """A number above 0, as vLLM's flags take it: 1k is 1,000 and 1K is 1,024."""
-    multiple = _MULTIPLES.get(text[-1:])
+    multiple = SIZE_UNITS.get(text[-1:])
     value = float(text[:-1]) * multiple if multiple else int(text)
     if not 1 <= value < 2**63:
         raise ValueError(text)

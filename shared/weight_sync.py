@@ -34,14 +34,14 @@ class ResetCache(Struct, array_like=True, tag=True):
     pass
 
 
-RankOrder = Join | Receive | LoadTensor | Leave
-SyncOrder = RankOrder | ResetCache
+RankCommand = Join | Receive | LoadTensor | Leave
+SyncCommand = RankCommand | ResetCache
 
 
 class Sync(Struct, array_like=True, tag=True):
     """The front sends the next only after the `Synced` for this one."""
 
-    order: SyncOrder
+    command: SyncCommand
 
 
 class Synced(Struct, array_like=True, tag=True):

@@ -8,8 +8,8 @@ from msgspec import Struct
 from shared.capabilities import Capabilities
 from shared.errors import Failure
 from shared.outputs import Output
+from shared.priority import Priority
 from shared.prompts import Audio, Image, Prompt, ToolUse
-from shared.rank import Rank
 from shared.sampling import Sampling
 from shared.weight_sync import Sync, Synced
 
@@ -29,7 +29,7 @@ class Media(Struct, array_like=True, frozen=True):
     audio: Audio | None = None
 
 
-class Plan(Struct, array_like=True, frozen=True, omit_defaults=True):
+class PreparedRequest(Struct, array_like=True, frozen=True, omit_defaults=True):
     """A prepared job: all that any worker needs to run it, or to take it over."""
 
     prompt_ids: list[int]
@@ -58,7 +58,7 @@ class Prepare(Struct, array_like=True, tag=True):
     prompt: Prompt
     sampling: Sampling
     attempt: int | None
-    rank: Rank = Rank.INTERACTIVE
+    priority: Priority = Priority.INTERACTIVE
     request_id: str = ""  # for the log
 
 
@@ -67,9 +67,9 @@ class Run(Struct, array_like=True, tag=True):
 
     job: int
     attempt: int
-    plan: Plan
+    prepared: PreparedRequest
     delivered_ids: list[int] = []
-    rank: Rank = Rank.INTERACTIVE
+    priority: Priority = Priority.INTERACTIVE
     request_id: str = ""
 
 
@@ -95,13 +95,13 @@ class Ask(Struct, array_like=True, tag=True):
     request_id: str = ""
 
 
-class Forget(Struct, array_like=True, tag=True):
-    """Drop every job, as their front has lost touch. Reports on later ones carry the new `term`."""
+class ResetSession(Struct, array_like=True, tag=True):
+    """Drop every job, after a disconnect. Reports on later jobs carry the new session id."""
 
-    term: int
+    session: int
 
 
-Command = Prepare | Run | Abort | Ask | Sync | Forget
+Command = Prepare | Run | Abort | Ask | Sync | ResetSession
 
 
 # From a worker to the front.
@@ -124,25 +124,25 @@ class Answer(Struct, array_like=True):
     text: str = ""
 
 
-class Verdict(Struct, array_like=True):
+class PrepareResult(Struct, array_like=True):
     """The reply to a `Prepare` or an `Ask`."""
 
     job: int
-    plan: Plan | None = None
+    prepared: PreparedRequest | None = None
     refusal: Failure | None = None
     answer: Answer | None = None
 
 
-class Prepared(Struct, array_like=True, tag=True):
+class PrepareResults(Struct, array_like=True, tag=True):
     worker: int
-    verdicts: list[Verdict]
-    term: int = 0
+    results: list[PrepareResult]
+    session: int = 0
 
 
 class Load(Struct, array_like=True, frozen=True):
     running: int  # jobs that have a slot
     kv_usage: float  # from 0 to 1
-    reads_bulk: bool = False  # a bulk prompt had its ration, which yields no token to show for it
+    prefills_bulk: bool = False  # a bulk prefill advanced, which no output shows
 
 
 class Step(Struct, array_like=True, tag=True):
@@ -151,15 +151,15 @@ class Step(Struct, array_like=True, tag=True):
     worker: int
     outputs: list[Output]
     load: Load
-    aborts: int = 0  # how many the loop has obeyed since the last step
-    term: int = 0
+    aborts: int = 0  # how many the loop has handled since the last step
+    session: int = 0
 
 
-class Pulse(Struct, array_like=True, tag=True):
+class Heartbeat(Struct, array_like=True, tag=True):
     """Comes at a steady rate from a worker that is not frozen."""
 
     worker: int
     stuck_seconds: float  # for how long one of its threads has had work and made no progress
 
 
-Report = Hello | StartFailed | Prepared | Step | Pulse | Synced
+Report = Hello | StartFailed | PrepareResults | Step | Heartbeat | Synced

@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,7 @@ settings.load_profile("seeded")
 
 SHARED_SERVERS = ("smollm", "server", "scripted")
 
-collect_ignore = ["dry_vllm"]  # test_dry_vllm.py runs these where vLLM is installed
+collect_ignore = ["engines/dry_vllm"]  # test_dry_vllm.py runs these where vLLM is installed
 
 
 def leave_out(reason):
@@ -27,11 +28,12 @@ def leave_out(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def pytest_configure():
+def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores are shared between tests
-    if not os.environ.get("HF_HUB_OFFLINE"):
+    needs_models = not all(re.search(r"tests/(unit|api)\b", path) for path in config.args)
+    if needs_models and not os.environ.get("HF_HUB_OFFLINE"):
         subprocess.run([sys.executable, "-m", "tests.support.hub"], cwd=ROOT, check=True)
-        os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -13,7 +13,7 @@ from bench.compare.setup import Setup
 from bench.errors import BenchError
 from bench.load.run import run_load
 from bench.load.script import write_script
-from bench.load.summary import NO_GOAL, Run, summarize
+from bench.load.summary import NO_GOAL, LoadRun, summarize
 from bench.load.target import Target
 from bench.load.workloads import Workload
 from bench.servers import started
@@ -22,7 +22,7 @@ from bench.usage import ProcessUsage, UsageWatch
 
 @dataclass(frozen=True)
 class Measurement:
-    run: Run
+    run: LoadRun
     processes: list[ProcessUsage]
 
 
@@ -84,7 +84,7 @@ def _start_bare_engine(setup: Setup) -> Iterator[Measure]:
         link,
         started([*command, *setup.flags], setup.bin_dir, setup.environment, its_end.fileno()) as (
             process,
-            last_words,
+            fatal_error,
         ),
     ):
         its_end.close()
@@ -92,4 +92,4 @@ def _start_bare_engine(setup: Setup) -> Iterator[Measure]:
             link.recv()
             yield measure_bare
         except EOFError:
-            raise BenchError(f"the bare engine stopped:\n{last_words()}") from None
+            raise BenchError(f"the bare engine stopped:\n{fatal_error()}") from None

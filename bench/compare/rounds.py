@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from bench.compare.contenders import Contender, Measure, Measurement
 from bench.load.lengths import Lengths
 from bench.load.script import write_script
-from bench.load.summary import Run
+from bench.load.summary import LoadRun
 from bench.load.workloads import Workload
 from bench.report.report import amount
 
@@ -71,7 +71,7 @@ def _note(results: Results, when: str, label: str, measurement: Measurement) -> 
     print(line, file=sys.stderr)
 
 
-def _flaw(run: Run) -> str | None:
+def _flaw(run: LoadRun) -> str | None:
     """A server must not win by doing less."""
     for group in run.groups:
         for kind, count in group.errors.items():

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field, replace
 
 from bench.compare.setup import Setup
-from bench.servers import Server, running
+from bench.servers import ServerProcess, running
 
 _VLLM = ["vllm", "serve", "{model}", "--disable-uvicorn-access-log", "--disable-log-stats"]
 _FAST_TOKENIZER = {"VLLM_USE_FASTOKENS": "1"}  # the one that Headrace and the Rust front use
@@ -21,7 +21,7 @@ class Launcher:
         kept = self.environment.items() - _FAST_TOKENIZER.items()
         return replace(self, environment=dict(kept))
 
-    def start(self, setup: Setup, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    def start(self, setup: Setup, *flags: str) -> contextlib.AbstractContextManager[ServerProcess]:
         command = [word.format(model=setup.model, engine=setup.engine) for word in self.command]
         environment = setup.environment | self.environment
         return running([*command, *flags, *setup.flags], setup.bin_dir, environment)

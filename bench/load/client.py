@@ -14,7 +14,7 @@ import uvloop
 from msgspec.json import encode
 
 from bench.load.exchange import Record, exchange
-from bench.load.script import Conversation
+from bench.load.script import ScriptedChat
 from bench.load.target import Target
 
 LOOK_SECONDS = 0.05
@@ -25,7 +25,7 @@ class Part:
     """One process's share of one workload."""
 
     group: str
-    script: list[Conversation]
+    script: list[ScriptedChat]
     concurrency: int | None
     think_seconds: float
     is_beside: bool = False  # it lasts only as long as the rest
@@ -104,13 +104,13 @@ class _Driver:
                     break
                 tasks.create_task(self._hold(conversation, planned))
 
-    async def _hold_in_turn(self, script: Iterator[Conversation]) -> None:
+    async def _hold_in_turn(self, script: Iterator[ScriptedChat]) -> None:
         for conversation in script:
             if (planned := await self._wait_for(conversation)) is None:
                 break
             await self._hold(conversation, planned)
 
-    async def _wait_for(self, conversation: Conversation) -> float | None:
+    async def _wait_for(self, conversation: ScriptedChat) -> float | None:
         """Its planned time, or None if it is no longer wanted."""
         if conversation.start is None:
             return time.monotonic()
@@ -121,7 +121,7 @@ class _Driver:
             await asyncio.sleep(min(left, LOOK_SECONDS) if self.part.is_beside else left)
         return None
 
-    async def _hold(self, conversation: Conversation, planned: float) -> None:
+    async def _hold(self, conversation: ScriptedChat, planned: float) -> None:
         url, history = self.target.url_of(conversation.path), list[object]()
         for number, body in enumerate(conversation.turns, 1):
             if history:

@@ -11,7 +11,7 @@ from bench.errors import BenchError
 from bench.load.flags import add_workload_flags, chosen_workloads
 from bench.load.reports import load_report, sweep_report
 from bench.load.run import run_load
-from bench.load.summary import Goal, Run
+from bench.load.summary import Goal, LoadRun
 from bench.load.sweep import highest_rate, sweep
 from bench.load.target import Target
 from bench.load.workloads import Workload
@@ -69,7 +69,7 @@ def _sweep(args: argparse.Namespace) -> int:
     _warm_up(args, workload)
     seeds = iter(range(args.seed, sys.maxsize))  # or a trial would find its prompts cached
 
-    def run_at(rate: float) -> Run:
+    def run_at(rate: float) -> LoadRun:
         requests = max(FEWEST_REQUESTS_IN_TRIAL, math.ceil(rate * args.trial))
         run = _run(args, replace(workload, rate=rate, requests=requests), next(seeds))
         met = f"{run.main.within_goal:,} of {run.main.sent:,}"
@@ -86,7 +86,7 @@ def _warm_up(args: argparse.Namespace, workload: Workload) -> None:
         _run(args, workload.as_warm_up(args.warm_up), args.seed)
 
 
-def _run(args: argparse.Namespace, workload: Workload, seed: int) -> Run:
+def _run(args: argparse.Namespace, workload: Workload, seed: int) -> LoadRun:
     target = Target(args.url, args.model, args.api_key, args.timeout)
     run = run_load(target, workload, seed, args.processes, _goal(args))
     args.model = run.model  # or a server that dies would take the earlier runs' results with it

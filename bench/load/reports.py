@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.load.summary import Group, Run
+from bench.load.summary import Group, LoadRun
 from bench.load.sweep import Trial, highest_rate
 from bench.report.plots import Lines, as_svg
 from bench.report.report import Report, Table, amount, duration
@@ -17,7 +17,7 @@ _UNITS = {"token": "Tokens/s", "prompt_token": "Prompt tokens/s", "vector": "Vec
 _PERCENTILES = {"Median": 50, "p90": 90, "p95": 95, "p99": 99, "Longest": 100}
 
 
-def load_report(runs: list[Run]) -> Report:
+def load_report(runs: list[LoadRun]) -> Report:
     groups = [group for run in runs for group in run.groups]
     throughput = [_throughput(group, bool(runs[0].goal)) for group in groups]
     latency = [
@@ -57,18 +57,18 @@ def sweep_report(trials: list[Trial], share: float) -> Report:
         for trial in trials
     ]
     if any(trial.lost_server for trial in trials):
-        verdict = "The sweep has no result, as the server could not be reached."
+        result = "The sweep has no result, as the server could not be reached."
     elif best is None:
-        verdict = f"At no rate that was tried did {share:.0%} of requests meet the goal."
+        result = f"At no rate that was tried did {share:.0%} of requests meet the goal."
     else:
         bound = ", the highest that was tried" if trials[-1].passed else ""
-        verdict = f"{share:.0%} of requests meet the goal at up to {amount(best)} a second{bound}."
+        result = f"{share:.0%} of requests meet the goal at up to {amount(best)} a second{bound}."
     warnings = [f"At {amount(t.rate)}/s: {t.run.warning}" for t in trials if t.run.warning]
     return Report(
         f"Sweep on {trials[0].run.model}",
         [Table("Trials", rows, 3), _errors([trial.run.main for trial in trials])],
         {"highest_rate": best, "share": share, "trials": trials},
-        [verdict, *warnings],
+        [result, *warnings],
         lambda: [as_svg(_sweep_plots(trials, share))],
     )
 

@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from bench.errors import BenchError
 from bench.load.client import Board, Outcome, Part, join_board, run_client
-from bench.load.script import Conversation, write_script
-from bench.load.summary import NO_GOAL, Goal, Run, summarize
+from bench.load.script import ScriptedChat, write_script
+from bench.load.summary import NO_GOAL, Goal, LoadRun, summarize
 from bench.load.target import Target
 from bench.load.workloads import Workload, chats_beside
 
@@ -26,7 +26,7 @@ def run_load(
     processes: int = 1,
     goal: Goal = NO_GOAL,
     look: Callable[[], object] = bool,
-) -> Run:
+) -> LoadRun:
     """`look` is called at intervals while the run lasts."""
     model = target.model or uvloop.run(target.first_model())
     script = write_script(workload, model, seed)
@@ -38,7 +38,7 @@ def run_load(
     return summarize(workload, model, seed, outcomes, goal)
 
 
-def _share_out(workload: Workload, script: list[Conversation], processes: int) -> list[Part]:
+def _share_out(workload: Workload, script: list[ScriptedChat], processes: int) -> list[Part]:
     """Each process gets work in proportion to its clients, so that all end together."""
     clients = min(workload.concurrency or processes, len(script))
     processes = min(processes, clients)

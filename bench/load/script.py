@@ -19,19 +19,19 @@ summer than the their to town turn wait walk water wheel where wide wind with wo
 
 
 @dataclass(slots=True)
-class Conversation:
+class ScriptedChat:
     path: str
     turns: list[Body]  # a later turn's messages follow the earlier ones and their answers
     start: float | None  # in seconds from the run's start; None in a closed loop
 
 
-def write_script(workload: Workload, model: str, seed: int) -> list[Conversation]:
+def write_script(workload: Workload, model: str, seed: int) -> list[ScriptedChat]:
     # Each has its own dice, so that another rate sends the same prompts.
     texts, times = (random.Random(f"{seed} {workload.name} {use}") for use in ("texts", "times"))
     written = list((_replayed if workload.replay else _invented)(workload, texts))
     starts = _arrivals(workload, len(written), times)
     return [
-        Conversation(path, [_completed(turn, path, workload, model) for turn in turns], start)
+        ScriptedChat(path, [_completed(turn, path, workload, model) for turn in turns], start)
         for (path, turns), start in zip(written, starts, strict=True)
     ]
 

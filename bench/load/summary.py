@@ -70,7 +70,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Run:
+class LoadRun:
     workload: Workload
     model: str
     seed: int
@@ -90,14 +90,14 @@ class Run:
 
 def summarize(
     workload: Workload, model: str, seed: int, outcomes: list[Outcome], goal: Goal
-) -> Run:
+) -> LoadRun:
     started = min(outcome.started for outcome in outcomes)
     by_group: dict[str, list[Record]] = {workload.name: []}
     for record in itertools.chain.from_iterable(outcome.records for outcome in outcomes):
         by_group.setdefault(record.group, []).append(record)
     groups = [group_of(name, records, started, goal) for name, records in by_group.items()]
     shares = [outcome.cpu_share for outcome in outcomes]
-    return Run(workload, model, seed, goal, groups, shares, _warning(outcomes))
+    return LoadRun(workload, model, seed, goal, groups, shares, _warning(outcomes))
 
 
 def group_of(name: str, records: list[Record], started: float, goal: Goal) -> Group:

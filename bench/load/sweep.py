@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bench.load.exchange import NO_CONNECTION
-from bench.load.summary import Run
+from bench.load.summary import LoadRun
 
 MOST_TRIALS = 14
 PRECISION = 1.05
@@ -17,14 +17,14 @@ class Trial:
     rate: float
     attained: float  # the share of requests that met the goal; an error misses it
     passed: bool
-    run: Run
+    run: LoadRun
 
     @property
     def lost_server(self) -> bool:
         return not self.run.main.succeeded and NO_CONNECTION in self.run.main.errors
 
 
-def sweep(run_at: Callable[[float], Run], first_rate: float, share: float) -> list[Trial]:
+def sweep(run_at: Callable[[float], LoadRun], first_rate: float, share: float) -> list[Trial]:
     """Doubles or halves the rate until it has a pass and a failure, and then closes in."""
     trials: list[Trial] = []
     rate, passing, failing = first_rate, 0.0, math.inf

@@ -1,17 +1,15 @@
 """Turns `--engine` into a loaded engine."""
 
 import importlib.util
-import logging
 import pkgutil
 import sys
 from collections.abc import Callable
 
-from engine_worker.devices import has_nvidia_gpu
+from engine_worker import log
+from engine_worker.engines.devices import has_nvidia_gpu
 from engine_worker.engines.protocol import Engine
 from shared.errors import StartError
 from shared.settings import EngineSettings
-
-log = logging.getLogger("headrace.worker")
 
 BUILT_IN = {
     "vllm": "engine_worker.engines.vllm.engine:VllmEngine",
@@ -45,7 +43,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         raise StartError(f"cannot import the engine {name!r}: {error}") from error
     if name in BUILT_IN:
         # Imported here, so that an engine without transformers starts quickly.
-        from engine_worker.adapters.cache import with_adapter_merged
+        from engine_worker.weights.adapter_cache import with_adapter_merged
 
         settings = with_adapter_merged(settings, name)
     return engine_class(settings)

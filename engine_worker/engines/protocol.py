@@ -6,14 +6,14 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from engine_worker.parsing.parser import Parser
-from engine_worker.text.codec import Codec
+from engine_worker.processing.parsing.parser import Parser
+from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.capabilities import Capabilities
+from shared.priority import Priority
 from shared.prompts import Prompt
-from shared.rank import Rank
 from shared.sampling import Sampling
-from shared.weight_sync import RankOrder
-from shared.wire import Plan
+from shared.weight_sync import RankCommand
+from shared.wire import PreparedRequest
 
 
 class Scores(NamedTuple):
@@ -38,10 +38,10 @@ class Sampled(Struct, gc=False):
     slow_grammar_seconds: float = 0  # from the sequence's `GrammarClock`
 
 
-class Ration(NamedTuple):
-    """What bulk sequences may have of a step. They get nothing while another reads its prompt."""
+class TokenBudget(NamedTuple):
+    """What bulk sequences may have of a step. They get nothing while another is in prefill."""
 
-    tokens: int  # read or made, in all
+    tokens: int  # of prefill and decode together
     may_start: bool  # whether those that hold no memory yet may take some
 
 
@@ -58,18 +58,18 @@ class Engine(Protocol):
     """
 
     capabilities: Capabilities
-    codec: Codec
+    tokenizer: Tokenizer
 
     # These run on the intake's threads, during steps. They refuse with `RequestError`.
 
     def tokenize(self, prompt: Prompt) -> list[int]: ...
 
-    def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan: ...
+    def prepare(self, prompt: Prompt, sampling: Sampling) -> PreparedRequest: ...
 
-    def parser(self, plan: Plan) -> Parser | None:
+    def parser(self, prepared: PreparedRequest) -> Parser | None:
         """Finds reasoning, and the calls that a model makes of its own accord."""
 
-    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Any:
+    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
         """Do the slow part of starting a sequence, and return what `add` needs.
 
         It continues after `delivered_ids`. An engine that cannot do so exactly must raise.
@@ -77,13 +77,13 @@ class Engine(Protocol):
 
     # These run on the loop's thread.
 
-    def add(self, staged: Any, rank: Rank) -> None:
+    def add(self, staged: Any, priority: Priority) -> None:
         """Take a sequence. There are never more than `max_num_seqs`."""
 
     def abort(self, keys: list[int]) -> None:
         """Drop sequences. Some of them may have ended already."""
 
-    def step(self, ration: Ration | None) -> list[Sampled]:
+    def step(self, budget: TokenBudget | None) -> list[Sampled]:
         """Run the model once. An exception ends the worker."""
 
     def memory(self) -> Memory: ...
@@ -94,8 +94,8 @@ class Engine(Protocol):
 class TrainableEngine(Engine, Protocol):
     """One that declares `trainable`. These run on the loop's thread."""
 
-    def tell_ranks(self, order: RankOrder) -> list[str | None]:
-        """Have each rank's `Trainee` obey it, and give what they say."""
+    def run_on_ranks(self, command: RankCommand) -> list[str | None]:
+        """Have each rank's `WeightReceiver` handle it, and give what they say."""
 
     def reset_cache(self) -> bool:
         """Forget all that was computed with the weights. It must succeed when no sequence runs."""

@@ -1,19 +1,19 @@
-"""What a batch needs of the server. `gateway.api.batches.owner` supplies it from a key."""
+"""What a batch needs of the server. The API supplies it from a key."""
 
 from collections.abc import Iterable
 from typing import Any, Protocol
 
-from gateway.batches.records import Batch
-from gateway.queue.tenant import Tenant
-from gateway.queue.usage import Usage
+from gateway.requests.generation import TokenUsage
+from gateway.scheduler.tenant import Tenant
+from gateway.storage.schema import Batch
 from shared.errors import Failure
 
 
-class Request(Protocol):
+class RowRequest(Protocol):
     @property
     def sequences(self) -> int: ...
 
-    async def whole(self) -> tuple[bytes, Usage]: ...
+    async def whole(self) -> tuple[bytes, TokenUsage]: ...
 
 
 class Owner(Protocol):
@@ -32,7 +32,7 @@ class Owner(Protocol):
     def slots(self, models: Iterable[str]) -> dict[str, int]:
         """Of the queues that those models have."""
 
-    async def decode(self, url: str, body: bytes, batch: Batch, request_id: str) -> Request: ...
+    async def decode(self, url: str, body: bytes, batch: Batch, request_id: str) -> RowRequest: ...
 
     def refusal(self, failure: Failure) -> tuple[int, bytes]:
         """The status and the body that a live request would get."""

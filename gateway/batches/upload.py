@@ -1,20 +1,19 @@
 """A file on its way in. Until it is kept, nothing refers to it."""
 
 import asyncio
-from types import TracebackType
 from typing import Self
 
-from gateway.batches.records import File, new_id, now
-from gateway.batches.rows import count_rows
-from gateway.batches.storage import Storage, on_disk
-from gateway.batches.store import Store
+from gateway.batches.input import count_rows
+from gateway.storage.files import on_disk
+from gateway.storage.schema import File, new_id, now
+from gateway.storage.store import Store
 from shared.errors import ErrorCode, RequestError
 
 
 class Upload:
-    def __init__(self, storage: Storage, owner: str, max_bytes: int) -> None:
+    def __init__(self, store: Store, owner: str, max_bytes: int) -> None:
         self._owner = owner
-        self._storage = storage
+        self._store = store
         self._max_bytes = max_bytes
         self._id = new_id("file-")
         self._size = 0
@@ -23,16 +22,14 @@ class Upload:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
         # Only a shutdown cancels, perhaps as the file goes on record. The next start tidies up.
         if not self._is_kept and kind is not asyncio.CancelledError:
-            await on_disk(self._storage.shelf.remove, self._id)
+            await on_disk(self._store.contents.remove, self._id)
 
     async def require_room(self, size: int) -> None:
         self._check_size(size)
-        await on_disk(self._storage.shelf.require_room, self._owner, max(0, size))
+        await on_disk(self._store.contents.require_room, self._owner, max(0, size))
 
     def _check_size(self, size: int) -> None:
         if size > self._max_bytes:
@@ -41,14 +38,14 @@ class Upload:
 
     async def write(self, data: bytes) -> None:
         self._check_size(self._size + len(data))
-        await on_disk(self._storage.shelf.write, self._id, self._size, data, owner=self._owner)
+        await on_disk(self._store.contents.write, self._id, self._size, data, owner=self._owner)
         self._size += len(data)
 
     async def keep(self, name: str, seconds: int) -> File:
-        shelf = self._storage.shelf
-        await on_disk(shelf.sync, self._id, is_new=True)
-        rows = await on_disk(count_rows, shelf.path(self._id))
+        contents = self._store.contents
+        await on_disk(contents.sync, self._id, is_new=True)
+        rows = await on_disk(count_rows, contents.path(self._id))
         file = File(self._id, self._owner, name, "batch", now(), now() + seconds, self._size, rows)
-        await self._storage.call(Store.add_file, file)
+        await self._store.add_file(file)
         self._is_kept = True
         return file

@@ -1,21 +1,29 @@
 """The entry point."""
 
-import logging
 import sys
 from typing import NoReturn
 
 import uvloop
 
-from gateway.cli.arguments import parse_arguments
-from gateway.cli.flags import DEFAULT_MODEL
+from gateway import VERSION, log
 from gateway.cli.init import become_init_if_first
-from gateway.cli.link_keys import make_link_keys
-from gateway.cli.worker import parse_worker_arguments, run_worker
-from gateway.logs import exit_after_log, start_logging, tell_last_words
+from gateway.cli.worker import run_worker
+from gateway.config.flags import CommandParser
+from gateway.config.load import load_config, load_worker_config
+from gateway.config.schema import DEFAULT_MODEL
+from gateway.config.values import from_home
 from gateway.server import run_server
+from gateway.telemetry.logs import exit_after_log, report_fatal_error, start_logging
+from gateway.workers.keys import write_keys
 from shared.errors import StartError
 
-log = logging.getLogger("headrace")
+_COMMANDS = {
+    "serve": "serve a model over OpenAI's HTTP API",
+    "batch": "run a file of requests",
+    "doctor": "check a model's answers and their recovery on this machine",
+    "worker": "run a model for a front on another machine",
+    "link-keys": "make the keys for the link between a front and its workers",
+}
 
 
 def main() -> NoReturn:
@@ -35,29 +43,53 @@ def _run() -> int:
 
                 return run_doctor(arguments)
             case ["link-keys", *arguments]:
-                make_link_keys(arguments)
+                _make_link_keys(arguments)
                 return 0
             case ["worker", *arguments]:
                 trouble = _work(arguments)
-            case arguments:
+            case ["serve", *arguments]:
                 trouble = _serve(arguments)
+            case arguments:
+                _show_commands(arguments)
     except StartError as error:
         trouble = str(error)
     if trouble:
-        tell_last_words(trouble)
+        report_fatal_error(trouble)
     return 1 if trouble else 0
 
 
 def _serve(arguments: list[str]) -> str | None:
-    settings = parse_arguments(arguments)
-    start_logging(settings.log)
-    models = [model.pool.engine.model for model in settings.models]
+    config = load_config(arguments)
+    start_logging(config.log, has_prompts=config.logs_prompts)
+    models = [model.engine.model for model in config.models]
     if models == [DEFAULT_MODEL] and DEFAULT_MODEL not in arguments:
         log.info("Serving a small model. For another: headrace serve HUB_NAME_OR_FOLDER")
-    return uvloop.run(run_server(settings))
+    return uvloop.run(run_server(config))
 
 
 def _work(arguments: list[str]) -> str | None:
-    settings = parse_worker_arguments(arguments)
-    start_logging(settings.log)
-    return uvloop.run(run_worker(settings))
+    config = load_worker_config(arguments)
+    start_logging(config.log)
+    return uvloop.run(run_worker(config))
+
+
+def _show_commands(arguments: list[str]) -> NoReturn:
+    parser = CommandParser("headrace", description="A queue-backed LLM serving gateway.")
+    parser.add_argument("--version", action="version", version=f"headrace {VERSION}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_known_args(arguments)
+    parser.error("the command comes first, before any flags")
+
+
+def _make_link_keys(arguments: list[str]) -> None:
+    parser = CommandParser(
+        "headrace link-keys",
+        description="Make the keys for the link between a front and its workers.",
+    )
+    parser.add_argument(
+        "folder", type=from_home, metavar="DIR", help="for front.key and worker.key"
+    )
+    front, worker = write_keys(parser.parse_args(arguments).folder)
+    print(f"For `headrace serve`:  --link-key {front}\nFor `headrace worker`: --link-key {worker}")

@@ -4,12 +4,12 @@ import asyncio
 import secrets
 import signal
 from collections.abc import Coroutine
-from dataclasses import replace
-from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
+
+from gateway.config.schema import AccessConfig, KeyConfig, ServerConfig, TlsConfig
 from gateway.server import Server
-from gateway.settings import KeySettings, ServeSettings
 from shared.errors import StartError
 
 T = TypeVar("T")
@@ -19,19 +19,15 @@ class ServerError(StartError):
     """The server ended before the work did."""
 
 
-def private_settings(settings: ServeSettings, batch_store: Path) -> ServeSettings:
+def private_config(config: ServerConfig) -> ServerConfig:
     """It is on loopback, with a key that only this process knows."""
     return replace(
-        settings,
-        host="127.0.0.1",
-        port=0,
-        uds=None,
-        tls=None,
-        has_access_log=False,
-        keys=[KeySettings("batch", secrets.token_hex())],
-        admin_networks=[],
-        shutdown_timeout=0,
-        batches=replace(settings.batches, folder=batch_store, is_folder_chosen=True),
+        config,
+        network=replace(config.network, host="127.0.0.1", port=0, uds=None, shutdown_timeout=0),
+        tls=TlsConfig(),
+        access=AccessConfig(),
+        telemetry=replace(config.telemetry, disable_access_log=True),
+        keys=[KeyConfig("batch", secrets.token_hex())],
     )
 
 

@@ -1,1 +1,5 @@
-"""Connections: the listening socket, and Hypercorn with what it lacks."""
+"""The listening socket, TLS, and every patch to Hypercorn, h11 and uvloop.
+
+Each module gives the reason for its patch. They use private parts of those libraries, so
+`pyproject.toml` caps their versions. The app itself needs nothing but ASGI.
+"""

@@ -27,7 +27,7 @@ async def start_accepting(listener: socket.socket, tls: Tls | None, serve: Serve
         assert tls
         layer: _TlsLayer = _TlsLayer(
             loop,
-            _streams(lambda reader, writer: serve(reader, writer, layer.wire)),
+            _streams(lambda reader, writer: serve(reader, writer, layer.raw_transport)),
             tls.context,
             waiter=None,
             server_side=True,
@@ -48,10 +48,10 @@ def _streams(on_connection: Any) -> asyncio.StreamReaderProtocol:
 
 
 class _TlsLayer(SSLProtocol):  # type: ignore[misc]
-    """With `ssl=`, the loop would hide the transport in which a slow client's bytes wait."""
+    """With `ssl=`, uvloop would hide the transport in which a slow client's bytes wait."""
 
-    wire: asyncio.Transport
+    raw_transport: asyncio.Transport
 
     def connection_made(self, transport: asyncio.Transport) -> None:
-        self.wire = transport
+        self.raw_transport = transport
         super().connection_made(transport)

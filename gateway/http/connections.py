@@ -5,7 +5,6 @@ place is not Hypercorn's public interface, which is why its minor version is pin
 """
 
 import asyncio
-import logging
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -17,16 +16,14 @@ from hypercorn.events import Closed, Event, RawData, Updated
 from hypercorn.protocol import h2, h11
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway import log
 from gateway.http.accepting import start_accepting
 from gateway.http.config import HttpConfig
-from gateway.http.departure import WatchedStream
-from gateway.http.http1 import Http1
+from gateway.http.disconnect import WatchedStream
+from gateway.http.http1 import FastResponseWriter, Http1, WriteBuffer
 from gateway.http.http2 import Http2
-from gateway.http.outlet import Outlet
-from gateway.http.shortcut import Shortcut
 from gateway.http.tls import Tls
-
-log = logging.getLogger("headrace")
+from gateway.http.unread_body import DiscardUnreadBody
 
 # A client on a Unix socket has no address, and is on this machine.
 _LOCAL = ("127.0.0.1", 0)
@@ -35,7 +32,7 @@ _LOCAL = ("127.0.0.1", 0)
 class Connections:
     def __init__(self, app: ASGIApp, send_timeout: float) -> None:
         self.open_requests = 0
-        self._app = app
+        self._app = DiscardUnreadBody(app)
         self._config = HttpConfig(send_timeout)
         self._context = WorkerContext(max_requests=None)
         self._open: set[_Connection] = set()
@@ -52,12 +49,12 @@ class Connections:
                 await asyncio.sleep(tick)
                 for connection in list(self._open):
                     connection.check_reader(tick, self._config.send_timeout)
-                    connection.check_departure()
+                    connection.check_disconnect()
                     connection.idle_task.tick(tick, self._config.keep_alive_timeout)
         finally:
             server.close()
 
-    async def fall_quiet(self, seconds: float, is_urgent: Callable[[], bool] = bool) -> None:
+    async def wait_until_idle(self, seconds: float, is_urgent: Callable[[], bool] = bool) -> None:
         """Wait until every reply has left, but for no more than `seconds`."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not is_urgent():
@@ -67,21 +64,27 @@ class Connections:
 
     async def close(self) -> None:
         for connection in self._open:
-            connection.wire.abort()
-        await self.fall_quiet(1)
+            connection.raw_transport.abort()
+        await self.wait_until_idle(1)
 
     async def _serve_one(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, wire: asyncio.Transport
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        raw_transport: asyncio.Transport,
     ) -> None:
         def app(scope: Scope, receive: Receive, send: Send, *_: object) -> Awaitable[None]:
             if scope["client"] is None:
                 scope["client"] = scope["server"] = _LOCAL
-            return self._run_app(scope, receive, connection.quickest(scope, send))
+            return self._run_app(scope, receive, connection.fastest_send(scope, send))
 
         loop = asyncio.get_running_loop()
         connection = _Connection(app, loop, self._config, self._context, {}, reader, writer)  # type: ignore[arg-type]
-        connection.outlet, connection.idle_task = Outlet(writer.transport), _IdleTime(writer)
-        connection.wire = wire
+        connection.write_buffer, connection.idle_task = (
+            WriteBuffer(writer.transport),
+            _IdleTime(writer),
+        )
+        connection.raw_transport = raw_transport
         self._open.add(connection)
         try:
             await connection.run()
@@ -119,20 +122,20 @@ class _IdleTime:
 
 
 class _Connection(TCPServer):
-    outlet: Outlet
-    wire: asyncio.Transport
+    write_buffer: WriteBuffer
+    raw_transport: asyncio.Transport
     idle_task: _IdleTime  # type: ignore[assignment]
     _unsent_before = 0
     _blocked_seconds = 0.0
 
     @property
     def unsent_bytes(self) -> int:
-        return self.wire.get_write_buffer_size()
+        return self.raw_transport.get_write_buffer_size()
 
-    def quickest(self, scope: Scope, send: Send) -> Send:
+    def fastest_send(self, scope: Scope, send: Send) -> Send:
         protocol = self.protocol.protocol
         if isinstance(protocol, Http1) and scope.get("method") == "POST":
-            return Shortcut(self.outlet, protocol, send).send
+            return FastResponseWriter(self.write_buffer, protocol, send).send
         return send
 
     def check_reader(self, tick: float, limit: float) -> None:
@@ -143,20 +146,20 @@ class _Connection(TCPServer):
         self._unsent_before = unsent
         if self._blocked_seconds >= limit:
             log.info("Cutting off a client that has read nothing for %g s", limit)
-            self.wire.abort()
+            self.raw_transport.abort()
 
-    def check_departure(self) -> None:
+    def check_disconnect(self) -> None:
         """After a pipelined request Hypercorn reads no further, and so would miss the end."""
-        has_ended = self.wire.is_closing() or self.reader._eof  # type: ignore[attr-defined]
+        has_ended = self.raw_transport.is_closing() or self.reader._eof  # type: ignore[attr-defined]
         if has_ended and hasattr(self, "protocol"):
             stream = getattr(self.protocol.protocol, "stream", None)
             if isinstance(stream, WatchedStream):
-                stream.note_departure()
+                stream.note_disconnect()
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):
-            self.outlet.write(event.data)
-            if not self.outlet.is_clear:
+            self.write_buffer.write(event.data)
+            if not self.write_buffer.is_clear:
                 try:
                     await self.writer.drain()
                 except ConnectionError:
@@ -164,5 +167,5 @@ class _Connection(TCPServer):
         elif isinstance(event, Updated):
             self.idle_task.seconds = 0 if event.idle else None
         else:
-            self.outlet.write()
+            self.write_buffer.write()
             await super().protocol_send(event)

@@ -1,8 +1,7 @@
-"""Hypercorn's HTTP/2, mended so that no stream can harm its connection or fill the memory."""
+"""Hypercorn's HTTP/2, patched so that no stream can harm its connection or fill the memory."""
 
 import asyncio
 import contextlib
-import logging
 
 import h2.events
 from h2.errors import ErrorCodes
@@ -12,9 +11,8 @@ from hypercorn.events import Closed, Event, Updated
 from hypercorn.protocol.events import Event as StreamEvent
 from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, BufferCompleteError, H2Protocol, StreamBuffer
 
+from gateway import log
 from gateway.http.config import HttpConfig
-
-log = logging.getLogger("headrace")
 
 
 class Http2(H2Protocol):

@@ -8,22 +8,22 @@ import os
 import signal
 import sys
 
-from gateway.batches.shelf import Shelf
-from gateway.batches.store import Store
 from gateway.cli.main import main
+from gateway.storage.files import FileStore
+from gateway.storage.store import Store, _on_thread
 
 _moments = itertools.count(1)
 _fatal = int(sys.argv.pop(1))
 
 
-def _pass(moment, last_deed=bool):
+def _pass(moment, last_action=bool):
     if next(_moments) == _fatal:
-        last_deed()
+        last_action()
         print(f"Killed {moment}", file=sys.stderr, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _write(self, file_id, offset, data, write=Shelf.write, **options):
+def _write(self, file_id, offset, data, write=FileStore.write, **options):
     _pass("in a write", lambda: write(self, file_id, offset, data[: len(data) // 2], **options))
     write(self, file_id, offset, data, **options)
 
@@ -38,8 +38,8 @@ def _guarded(method):
     return call
 
 
-Shelf.write = _write
-# The last of these is inside each transaction.
-for name in ("add_file", "add_batch", "advance", "add_results", "_put_batch"):
-    setattr(Store, name, _guarded(getattr(Store, name)))
+FileStore.write = _write
+for name in ("add_file", "add_batch", "advance", "add_results"):
+    setattr(Store, name, _on_thread(_guarded(getattr(Store, name).__wrapped__)))
+Store._put_batch = _guarded(Store._put_batch)  # it is inside each transaction
 sys.exit(main())

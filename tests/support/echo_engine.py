@@ -12,12 +12,12 @@ import sys
 import time
 from pathlib import Path
 
-from bench.simulated import ByteCodec
+from bench.simulated import ByteTokenizer
 from engine_worker.engines.flags import parse_flags
 from engine_worker.engines.protocol import Memory, Sampled
-from engine_worker.parsing.hermes import HermesCalls
-from engine_worker.parsing.think import ThinkParser
-from engine_worker.planning import Planner
+from engine_worker.processing.parsing.hermes import HermesCalls
+from engine_worker.processing.parsing.think import ThinkParser
+from engine_worker.processing.prepare import Preparer
 from shared.capabilities import Capabilities
 from shared.sampling import OPTIONS
 
@@ -63,7 +63,7 @@ _IN_STEP = {
 
 
 class EchoEngine:
-    codec = ByteCodec()
+    tokenizer = ByteTokenizer()
 
     def __init__(self, settings):
         parser = argparse.ArgumentParser()
@@ -97,41 +97,43 @@ class EchoEngine:
             eos_token_ids=frozenset({0}),
             sampling_defaults={"min_p": 0.1, "top_k": 20},
         )
-        self._planner = Planner(self.capabilities, self.codec, settings.prompts, _last_message)
+        self._preparer = Preparer(
+            self.capabilities, self.tokenizer, settings.prompts, _last_message
+        )
         self.answers = {}
         self._late = []
 
     def tokenize(self, prompt):
-        return self._planner.tokenize(prompt)
+        return self._preparer.tokenize(prompt)
 
-    def parser(self, plan):
-        return ThinkParser(False, HermesCalls()) if plan.optional_tools else None
+    def parser(self, prepared):
+        return ThinkParser(False, HermesCalls()) if prepared.optional_tools else None
 
     def prepare(self, prompt, sampling):
-        plan = self._planner.plan(prompt, sampling)
-        text = bytes(plan.prompt_ids)
+        prepared = self._preparer.prepare(prompt, sampling)
+        text = bytes(prepared.prompt_ids)
         if text == b"fault in prepare":
             raise RuntimeError("on purpose")
         if text == b"crash in prepare":
             os.abort()
         if text.startswith(b"slow to prepare"):
             time.sleep(600)
-        return plan
+        return prepared
 
-    def stage(self, key, plan, delivered_ids):
-        prompt = bytes(plan.prompt_ids)
+    def stage(self, key, prepared, delivered_ids):
+        prompt = bytes(prepared.prompt_ids)
         if prompt == b"fault in stage":
             raise RuntimeError("on purpose")
         if prompt.startswith(b"stage in "):
             _pause_in(Path(prompt.splitlines()[0].removeprefix(b"stage in ").decode()))
         tokens = itertools.islice(itertools.cycle(prompt), len(delivered_ids), None)
         # With `cache_salt: "die at 3"`, the worker is killed when it has sent three tokens.
-        seam = int((plan.sampling.cache_salt or "").partition("die at ")[2] or 0)
+        seam = int((prepared.sampling.cache_salt or "").partition("die at ")[2] or 0)
         if len(delivered_ids) < seam:
             tokens = itertools.chain(itertools.islice(tokens, seam), iter(_die, None))
         return key, prompt, tokens
 
-    def add(self, staged, rank):
+    def add(self, staged, priority):
         key, prompt, tokens = staged
         if prompt == b"fault in add":
             raise RuntimeError("on purpose")
@@ -141,7 +143,7 @@ class EchoEngine:
         # Real engines can report a token after an abort. This one always does.
         self._late += [Sampled(key, [33]) for key in keys if self.answers.pop(key, None)]
 
-    def step(self, ration):
+    def step(self, budget):
         if self._flags.cannot_step:
             raise RuntimeError("on purpose")
         is_warm_up = not any(any(prompt) for prompt, _ in self.answers.values())

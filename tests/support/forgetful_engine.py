@@ -10,8 +10,10 @@ def portable_engine(settings):
     engine = load(settings)
     stage = engine.stage
 
-    def stage_without_state(key, plan, delivered_ids):
-        return stage(key, replace(plan, prompt_ids=plan.prompt_ids + delivered_ids[:-1]), [])
+    def stage_without_state(key, prepared, delivered_ids):
+        return stage(
+            key, replace(prepared, prompt_ids=prepared.prompt_ids + delivered_ids[:-1]), []
+        )
 
     engine.stage = stage_without_state
     return engine

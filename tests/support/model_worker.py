@@ -5,15 +5,24 @@ from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from engine_worker.seating import Seating, Start
-from gateway.queue.dispatcher import Dispatcher
-from gateway.queue.replica import Replica
-from gateway.queue.tenant import Claim, Tenant
-from gateway.settings import QueueSettings
+from engine_worker.runtime.slots import SlotAllocator, Start
+from gateway.config.schema import QueueConfig
+from gateway.scheduler.dispatcher import Dispatcher
+from gateway.scheduler.replica import Replica
+from gateway.scheduler.tenant import QueueContext, Tenant
 from shared.capabilities import Capabilities
 from shared.outputs import Finish, Output
 from shared.sampling import OPTIONS
-from shared.wire import Abort, Load, Plan, Prepare, Prepared, Run, Step, Verdict
+from shared.wire import (
+    Abort,
+    Load,
+    Prepare,
+    PreparedRequest,
+    PrepareResult,
+    PrepareResults,
+    Run,
+    Step,
+)
 
 # The first token of a poison prompt.
 CRASHES_IN_PREPARE = 90
@@ -32,11 +41,11 @@ ENGINE = Capabilities(
 )
 
 
-CLAIM = Claim(Tenant("anyone"))
+QUEUE_CONTEXT = QueueContext(Tenant("anyone"))
 
 
-def new_dispatcher(max_jobs=1000, max_tokens=10**9, resume_timeout=600, **settings):
-    return Dispatcher(QueueSettings(max_jobs, max_tokens, resume_timeout, **settings))
+def new_dispatcher(max_jobs=1000, max_tokens=10**9, resume_timeout=600, tenants=1, **config):
+    return Dispatcher(QueueConfig(max_jobs, max_tokens, resume_timeout, **config), tenants)
 
 
 def answer(ids, length, epoch=0):
@@ -51,9 +60,9 @@ class ModelWorker:
 
     def __init__(self, dispatcher, worker, slots, epoch=0):
         self.id = worker
-        self.seating, self.sequences = Seating(slots), {}  # the second: those that have a slot
+        self.slots, self.sequences = SlotAllocator(slots), {}  # the second: those that have a slot
         self._dispatcher, self._epoch = dispatcher, epoch
-        self._commands, self._verdicts, self._steps, self._aborts = deque(), [], [], 0
+        self._commands, self._results, self._steps, self._aborts = deque(), [], [], 0
         self.replica = Replica(slots, str(epoch), self._receive)
         dispatcher.on_hello(worker, self.replica, ENGINE)
 
@@ -68,29 +77,31 @@ class ModelWorker:
             if isinstance(command, Prepare):
                 if command.prompt.ids[0] == CRASHES_IN_PREPARE:
                     raise ChildProcessError
-                plan = Plan(command.prompt.ids, command.sampling, command.sampling.max_tokens)
-                self._verdicts.append(Verdict(command.job, plan))
+                prepared = PreparedRequest(
+                    command.prompt.ids, command.sampling, command.sampling.max_tokens
+                )
+                self._results.append(PrepareResult(command.job, prepared))
                 job, attempt = command.job, command.attempt
-                command = attempt and Run(job, attempt, plan, [], command.rank)
+                command = attempt and Run(job, attempt, prepared, [], command.priority)
             if command:
                 self._forget(command.job)
             if isinstance(command, Abort):
                 self._aborts += 1
             elif command:
-                sequence = SimpleNamespace(job=command.job, rank=command.rank)
-                self.seating.join(Start(0, sequence, (command, len(command.delivered_ids))))
+                sequence = SimpleNamespace(job=command.job, priority=command.priority)
+                self.slots.join(Start(0, sequence, (command, len(command.delivered_ids))))
 
     def _forget(self, job):
-        self.seating.leave(job)
+        self.slots.leave(job)
         self.sequences.pop(job, None)
 
     def step(self):
-        preempted, seated = self.seating.rearrange(keeps_spare=False)
+        preempted, started = self.slots.rearrange(keeps_spare=False)
         runs = [self.sequences.pop(start.sequence.job)[0] for start in preempted]
         outputs = [Output(run.job, run.attempt, [], "", is_preempted=True) for run in runs]
-        self.sequences.update({start.sequence.job: start.staged for start in seated})
+        self.sequences.update({start.sequence.job: start.staged for start in started})
         for run, resumed_at in list(self.sequences.values()):
-            prompt, made = run.plan.prompt_ids, run.delivered_ids
+            prompt, made = run.prepared.prompt_ids, run.delivered_ids
             crashes_at = {
                 CRASHES_IN_STEP: 0,
                 CRASHES_AT_TOKEN_40: 40,
@@ -99,21 +110,21 @@ class ModelWorker:
             if len(made) == crashes_at.get(prompt[0]):
                 raise ChildProcessError
             made += answer(prompt + made, 1, self._epoch)
-            finish = Finish("length") if len(made) == run.plan.max_tokens else None
+            finish = Finish("length") if len(made) == run.prepared.max_tokens else None
             outputs.append(Output(run.job, run.attempt, made[-1:], "", finish))
             if finish:
                 self._forget(run.job)
         self._steps.append(Step(self.id, outputs, Load(0, 0.0), self._aborts))
         self._aborts = 0
 
-    def verdicts(self):
-        verdicts, self._verdicts = self._verdicts, []
-        self._dispatcher.on_prepared(Prepared(self.id, verdicts))
+    def results(self):
+        results, self._results = self._results, []
+        self._dispatcher.on_prepared(PrepareResults(self.id, results))
 
     def steps(self):
         while self._steps:
             self._dispatcher.on_step(self._steps.pop(0))
 
     def turn(self):
-        for deed in (self.take, self.verdicts, self.step, self.steps):
-            deed()
+        for action in (self.take, self.results, self.step, self.steps):
+            action()

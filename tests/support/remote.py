@@ -1,6 +1,6 @@
 """Fronts and remote workers."""
 
-from gateway.remote.keys import write_keys
+from gateway.workers.keys import write_keys
 from tests.support.server import Command, Server, wait_for
 
 

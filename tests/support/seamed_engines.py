@@ -7,7 +7,7 @@ import itertools
 import pkgutil
 
 from engine_worker.engines.choose import BUILT_IN
-from shared.rank import Rank
+from shared.priority import Priority
 
 SEAMED = {"cache_salt": "seamed"}
 SEAMED_VLLM = f"{__name__}:vllm_engine"
@@ -30,24 +30,24 @@ class _Seamed:
     def __getattr__(self, name):
         return getattr(self._engine, name)
 
-    def stage(self, key, plan, delivered_ids):
-        return key, plan, delivered_ids
+    def stage(self, key, prepared, delivered_ids):
+        return key, prepared, delivered_ids
 
-    def add(self, job, rank):
+    def add(self, job, priority):
         self._jobs[own_key := next(self._keys)] = job
-        self._engine.add(self._engine.stage(own_key, *job[1:]), rank)
+        self._engine.add(self._engine.stage(own_key, *job[1:]), priority)
 
     def abort(self, keys):
         own_keys = [own_key for own_key, job in self._jobs.items() if job[0] in keys]
         self._engine.abort(own_keys)
         self._jobs = {key: job for key, job in self._jobs.items() if key not in own_keys}
 
-    def step(self, ration):
-        outputs = [sampled for sampled in self._engine.step(ration) if sampled.key in self._jobs]
+    def step(self, budget):
+        outputs = [sampled for sampled in self._engine.step(budget) if sampled.key in self._jobs]
         for sampled in outputs:
-            key, plan, delivered_ids = self._jobs[sampled.key]
+            key, prepared, delivered_ids = self._jobs[sampled.key]
             sampled.key = key
-            if plan.sampling.cache_salt == SEAMED["cache_salt"] and not sampled.ended:
+            if prepared.sampling.cache_salt == SEAMED["cache_salt"] and not sampled.ended:
                 self.abort([key])
-                self.add((key, plan, delivered_ids + sampled.token_ids), Rank.INTERACTIVE)
+                self.add((key, prepared, delivered_ids + sampled.token_ids), Priority.INTERACTIVE)
         return outputs

@@ -95,7 +95,7 @@ class Command:
         [worker] = self.workers
         return worker
 
-    def last_words(self):
+    def fatal_error(self):
         """The last line of a server that ends by itself, which must be a failure."""
         assert self.process.wait(300) != 0
         return self.log.splitlines()[-1]
@@ -108,36 +108,8 @@ class Command:
         return wait_for(found, 500)
 
 
-class Server(Command):
-    def __init__(self, *arguments, engine=ECHO, port=0, state_dir="state", **options):
-        self._state = tempfile.TemporaryDirectory()
-        # Tests leave endless requests behind, which must not hold up the end.
-        defaults = ["--port", port, "--shutdown-timeout", "0"]
-        if engine:
-            defaults += ["--engine", engine]
-        if state_dir:
-            defaults += ["--state-dir", Path(self._state.name, state_dir)]
-        super().__init__("serve", *defaults, *arguments, engine=engine, **options)
-        self.http = httpx.Client(timeout=300, trust_env=False, limits=httpx.Limits())
-
-    def __exit__(self, *_):
-        self.http.close()
-        with self._state:
-            super().__exit__()
-
-    @property
-    def replicas(self):
-        """The state and the count of restarts of each."""
-        return [tuple(entry.values()) for entry in self.http.get("/health").json()["replicas"]]
-
-    def wait_until_listening(self):
-        self.url = self.wait_for_log(r"Listening on (\S+)")[1]
-        self.http.base_url = self.url
-        return self
-
-    def wait_until_ready(self):
-        self.wait_for_log("is ready at")
-        return self.wait_until_listening()
+class HttpClient:
+    """Ways to talk to a server through its `http`."""
 
     def connect(self):
         return socket.create_connection((self.http.base_url.host, self.http.base_url.port), 60)
@@ -168,6 +140,38 @@ class Server(Command):
             assert response.status_code == 200, response.read()
             lines = (line for line in response.iter_lines() if line.startswith(("event", "data")))
             yield (_named(name, _payload(data)) for name, data in zip(lines, lines, strict=True))
+
+
+class Server(Command, HttpClient):
+    def __init__(self, *arguments, engine=ECHO, port=0, state_dir="state", **options):
+        self._state = tempfile.TemporaryDirectory()
+        # Tests leave endless requests behind, which must not hold up the end.
+        defaults = ["--port", port, "--shutdown-timeout", "0"]
+        if engine:
+            defaults += ["--engine", engine]
+        if state_dir:
+            defaults += ["--state-dir", Path(self._state.name, state_dir)]
+        super().__init__("serve", *defaults, *arguments, engine=engine, **options)
+        self.http = httpx.Client(timeout=300, trust_env=False, limits=httpx.Limits())
+
+    def __exit__(self, *_):
+        self.http.close()
+        with self._state:
+            super().__exit__()
+
+    @property
+    def replicas(self):
+        """The state and the count of restarts of each."""
+        return [tuple(entry.values()) for entry in self.http.get("/health").json()["replicas"]]
+
+    def wait_until_listening(self):
+        self.url = self.wait_for_log(r"Listening on (\S+)")[1]
+        self.http.base_url = self.url
+        return self
+
+    def wait_until_ready(self):
+        self.wait_for_log("is ready at")
+        return self.wait_until_listening()
 
 
 def _payload(line):

@@ -4,8 +4,8 @@ import functools
 import re
 from typing import Any, NoReturn
 
-from engine_worker.conversation import plain_message, template_variables
-from shared.errors import invalid, unsupported
+from engine_worker.processing.conversation import plain_message, template_variables
+from shared.errors import ErrorCode, RequestError, invalid
 from shared.prompts import ChatPrompt, Image
 
 
@@ -27,7 +27,8 @@ class ChatRenderer:
                     message["content"] = _text(message)
             return self._apply(template, messages, **variables)
         except Exception as error:  # a template is a program, and the messages are its input
-            raise invalid("messages", f"The chat template refused `messages`: {error}") from error
+            text = f"The chat template refused `{chat.field}`: {error}"
+            raise invalid(chat.field, text) from error
 
     def _probe_for_strings(self, template: str) -> bool:
         """A template that loops over a content's parts finds none in a string."""
@@ -60,4 +61,4 @@ def _text(message: dict[str, Any]) -> str:
 
 
 def _refuse_image(image: Image) -> NoReturn:
-    raise unsupported("messages", "The portable engine takes no `image_url` parts in `messages`.")
+    raise RequestError(ErrorCode.UNSUPPORTED_OPTION, "The portable engine takes no images.")

@@ -4,18 +4,18 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
-from engine_worker.grammar_clock import TOO_SLOW, GrammarClock
-from engine_worker.parsing import think
-from engine_worker.text.codec import Codec
+from engine_worker.processing.grammars.clock import TOO_SLOW, GrammarClock
+from engine_worker.processing.parsing import think
+from engine_worker.processing.text.tokenizer import Tokenizer
 
 
 class Constraint:
     """If the prompt opens a <think> block, the grammar applies only after it."""
 
-    def __init__(self, matcher: LLMatcher, codec: Codec, prompt_ids: list[int]) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: Tokenizer, prompt_ids: list[int]) -> None:
         self._matcher = matcher
-        self._codec = codec
-        self._thinking = think.opens_think_block(prompt_ids, codec)
+        self._tokenizer = tokenizer
+        self._thinking = think.opens_think_block(prompt_ids, tokenizer)
         self._thought = b""
         self.clock = GrammarClock()
 
@@ -35,7 +35,7 @@ class Constraint:
 
     def advance(self, token: int) -> None:
         if self._thinking:
-            self._thought = self._thought[-len(think.CLOSE) :] + self._codec.piece(token)
+            self._thought = self._thought[-len(think.CLOSE) :] + self._tokenizer.piece(token)
             self._thinking = think.CLOSE.encode() not in self._thought
         else:
             self._matcher.consume_token(token)

@@ -1,10 +1,10 @@
 """Finds out what kind of model it is, and loads the portable engine for that kind."""
 
-import logging
 import os
 
 import torch
 
+from engine_worker import log
 from engine_worker.engines.portable.engine import PortableEngine
 from engine_worker.engines.portable.options import parse_options
 from engine_worker.engines.portable.poolers import pooling_model
@@ -12,8 +12,6 @@ from engine_worker.engines.portable.pooling import PoolingEngine
 from engine_worker.engines.protocol import Engine
 from shared.errors import StartError
 from shared.settings import EngineSettings
-
-log = logging.getLogger("headrace.worker")
 
 
 def load(settings: EngineSettings) -> Engine:

@@ -9,14 +9,14 @@ from transformers import AutoModelForCausalLM
 
 from engine_worker.engines.portable.attention import IMPLEMENTATION, Chunk, KvCache
 from engine_worker.engines.portable.options import dtype_of, source_of
-from engine_worker.weight_sync.tensors import tensors_of
+from engine_worker.weights.tensors import tensors_of
 from shared.capabilities import Tensors
 from shared.errors import StartError
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 
-class Model:
+class PackedModel:
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         self._network: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype_of(options), **source_of(options)

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from engine_worker.devices import best_device
+from engine_worker.engines.devices import best_device
 from engine_worker.engines.flags import parse_flags
 from shared.errors import StartError
 from shared.settings import EngineSettings, read_size

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
+from engine_worker.engines.model_files import saved_json
 from engine_worker.engines.portable.options import dtype_of, source_of
-from engine_worker.hub import saved_json
-from engine_worker.pooling.settings import saved_activation
+from engine_worker.processing.pooling.settings import saved_activation
 from shared.capabilities import Pooler
 from shared.errors import StartError
 
@@ -83,7 +83,7 @@ def pooling_model(name: str, options: Namespace) -> Embedder | Classifier | None
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
         return Classifier(name, options)
-    has_no_head = architecture.endswith("Model") and not architecture.endswith("HeadModel")
+    has_no_head = architecture.endswith("PackedModel") and not architecture.endswith("HeadModel")
     if has_no_head or saved_json(name, "1_Pooling/config.json", options.revision):
         return Embedder(name, options)
     return None

@@ -1,40 +1,40 @@
-"""The `Engine` protocol on a pooling model. A step reads whole prompts, of any requests."""
+"""The `Engine` protocol on a pooling model. A step prefills whole prompts, of any requests."""
 
 from argparse import Namespace
 from dataclasses import dataclass
 
 import torch
 
+from engine_worker.engines.model_files import hub_commit
 from engine_worker.engines.portable.chat import ChatRenderer
 from engine_worker.engines.portable.options import check_length
 from engine_worker.engines.portable.poolers import Batch, Classifier, Embedder
-from engine_worker.engines.protocol import Memory, Ration, Sampled
-from engine_worker.hub import hub_commit
-from engine_worker.pooling.planner import PoolingPlanner
-from engine_worker.pooling.settings import saved_settings
-from engine_worker.text.rust_codec import codec_for
+from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
+from engine_worker.processing.pooling.prepare import PoolingPreparer
+from engine_worker.processing.pooling.settings import saved_settings
+from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
 from shared.capabilities import Capabilities
+from shared.priority import Priority
 from shared.prompts import Prompt
-from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.wire import Plan
+from shared.wire import PreparedRequest
 
 # Padding costs as much as text, so a pass takes only prompts of at least this part of its longest.
 LEAST_FILL = 0.5
 
 
 @dataclass(slots=True)
-class _Row:
+class _Sequence:
     key: int
-    plan: Plan
-    rank: Rank = Rank.INTERACTIVE
+    prepared: PreparedRequest
+    priority: Priority = Priority.INTERACTIVE
 
     def __len__(self) -> int:
-        return len(self.plan.prompt_ids)
+        return len(self.prepared.prompt_ids)
 
-    def can_join(self, longest: "_Row") -> bool:
-        is_alike = self.plan.unpooled_tokens == longest.plan.unpooled_tokens
+    def can_join(self, longest: "_Sequence") -> bool:
+        is_alike = self.prepared.unpooled_tokens == longest.prepared.unpooled_tokens
         return is_alike and len(self) >= LEAST_FILL * len(longest)
 
 
@@ -46,9 +46,11 @@ class PoolingEngine:
         self._model = model
         self._device = options.device
         self._tokens_per_step: int = options.max_num_batched_tokens
-        self._rows: dict[int, _Row] = {}
+        self._sequences: dict[int, _Sequence] = {}
         vocab_size = model.config.get_text_config().vocab_size
-        self.codec = codec_for(model.tokenizer, vocab_size, frozenset(), False, options.revision)
+        self.tokenizer = wrap_tokenizer(
+            model.tokenizer, vocab_size, frozenset(), False, options.revision
+        )
         self.capabilities = Capabilities(
             engine="portable",
             model=settings.model,
@@ -60,13 +62,13 @@ class PoolingEngine:
             max_num_seqs=options.max_num_seqs,
             vocab_size=vocab_size,
             eos_token_ids=frozenset(),
-            tokenizer_info=self.codec.info(),
+            tokenizer_info=self.tokenizer.info(),
             pooler=model.pooler,
         )
         renderer = ChatRenderer(model.tokenizer, settings.prompts.content_format)
-        self._planner = PoolingPlanner(
+        self._preparer = PoolingPreparer(
             self.capabilities,
-            self.codec,
+            self.tokenizer,
             settings.prompts,
             renderer.render,
             saved=saved_settings(settings.model, options.revision),
@@ -74,38 +76,38 @@ class PoolingEngine:
         )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._planner.tokenize(prompt)
+        return self._preparer.tokenize(prompt)
 
-    def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
-        return self._planner.plan(prompt, sampling)
+    def prepare(self, prompt: Prompt, sampling: Sampling) -> PreparedRequest:
+        return self._preparer.prepare(prompt, sampling)
 
-    def parser(self, plan: Plan) -> None:
+    def parser(self, prepared: PreparedRequest) -> None:
         return None
 
-    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> _Row:
-        return _Row(key, plan)
+    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
+        return _Sequence(key, prepared)
 
-    def add(self, staged: _Row, rank: Rank) -> None:
-        staged.rank = rank
-        self._rows[staged.key] = staged
+    def add(self, staged: _Sequence, priority: Priority) -> None:
+        staged.priority = priority
+        self._sequences[staged.key] = staged
 
     def abort(self, keys: list[int]) -> None:
         for key in keys:
-            self._rows.pop(key, None)
+            self._sequences.pop(key, None)
 
     @torch.inference_mode()
-    def step(self, ration: Ration | None) -> list[Sampled]:
+    def step(self, budget: TokenBudget | None) -> list[Sampled]:
         results = []
-        rows = sorted(self._take(ration), key=len, reverse=True)
-        while rows:
-            alike = [row for row in rows if row.can_join(rows[0])]
-            rows = [row for row in rows if not row.can_join(alike[0])]
+        sequences = sorted(self._take(budget), key=len, reverse=True)
+        while sequences:
+            alike = [sequence for sequence in sequences if sequence.can_join(sequences[0])]
+            sequences = [sequence for sequence in sequences if not sequence.can_join(alike[0])]
             vectors = self._model(self._batch(alike)).to("cpu", torch.float32)
-            for row, vector in zip(alike, vectors, strict=True):
-                pooling = row.plan.sampling.pooling
+            for sequence, vector in zip(alike, vectors, strict=True):
+                pooling = sequence.prepared.sampling.pooling
                 if pooling and pooling.use_activation is not False:
                     vector = self._model.activate(vector)
-                results.append(Sampled(row.key, [], vector=vector.numpy()))
+                results.append(Sampled(sequence.key, [], vector=vector.numpy()))
         return results
 
     def memory(self) -> Memory:
@@ -114,35 +116,40 @@ class PoolingEngine:
     def close(self) -> None:
         """Everything that this engine holds goes with its process."""
 
-    def _take(self, ration: Ration | None) -> list[_Row]:
+    def _take(self, budget: TokenBudget | None) -> list[_Sequence]:
         """A prompt cannot be read in parts, so the last one may pass the step's tokens."""
-        rows = sorted(self._rows.values(), key=lambda row: row.rank)
+        sequences = sorted(self._sequences.values(), key=lambda sequence: sequence.priority)
         tokens = self._tokens_per_step
-        if ration and rows and rows[0].rank.is_bulk:
-            tokens = min(tokens, ration.tokens)
-        elif ration:
-            rows = [row for row in rows if not row.rank.is_bulk]
+        if budget and sequences and sequences[0].priority.is_bulk:
+            tokens = min(tokens, budget.tokens)
+        elif budget:
+            sequences = [sequence for sequence in sequences if not sequence.priority.is_bulk]
         taken = []
-        for row in rows:
+        for sequence in sequences:
             if tokens > 0:
-                taken.append(self._rows.pop(row.key))
-                tokens -= len(row)
+                taken.append(self._sequences.pop(sequence.key))
+                tokens -= len(sequence)
         return taken
 
-    def _batch(self, rows: list[_Row]) -> Batch:
+    def _batch(self, sequences: list[_Sequence]) -> Batch:
         """The first row is the longest."""
         padding = getattr(self._model.config, "pad_token_id", None) or 0
-        places = torch.arange(width := len(rows[0]))
-        mask = places < torch.tensor([[len(row)] for row in rows])
+        places = torch.arange(width := len(sequences[0]))
+        mask = places < torch.tensor([[len(sequence)] for sequence in sequences])
         batch = {
             "input_ids": torch.tensor(
-                [row.plan.prompt_ids + [padding] * (width - len(row)) for row in rows]
+                [
+                    sequence.prepared.prompt_ids + [padding] * (width - len(sequence))
+                    for sequence in sequences
+                ]
             ),
             "attention_mask": mask.long(),
         }
-        if any(row.plan.pair_start for row in rows):
-            starts = torch.tensor([[row.plan.pair_start or width] for row in rows])
+        if any(sequence.prepared.pair_start for sequence in sequences):
+            starts = torch.tensor(
+                [[sequence.prepared.pair_start or width] for sequence in sequences]
+            )
             batch["token_type_ids"] = ((places >= starts) & mask).long()
-        if skipped := rows[0].plan.unpooled_tokens:
+        if skipped := sequences[0].prepared.unpooled_tokens:
             batch["prompt_length"] = torch.tensor([skipped])
         return {name: tensor.to(self._device) for name, tensor in batch.items()}

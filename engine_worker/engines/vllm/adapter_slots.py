@@ -7,7 +7,7 @@ the step in hand, so it would take in one too many while bulk work is paused. Th
 
 from typing import Generic, TypeVar
 
-from shared.rank import Rank
+from shared.priority import Priority
 
 T = TypeVar("T")
 
@@ -16,10 +16,10 @@ class AdapterSlots(Generic[T]):
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._admitted: dict[int, int] = {}  # the adapter, by key
-        self._waiting: dict[int, tuple[int, Rank, T]] = {}
+        self._waiting: dict[int, tuple[int, Priority, T]] = {}
 
-    def add(self, key: int, adapter: int, rank: Rank, request: T) -> None:
-        self._waiting[key] = adapter, rank, request
+    def add(self, key: int, adapter: int, priority: Priority, request: T) -> None:
+        self._waiting[key] = adapter, priority, request
 
     def remove(self, keys: list[int]) -> None:
         for key in keys:
@@ -31,14 +31,16 @@ class AdapterSlots(Generic[T]):
         if not self._waiting:
             return []
         loaded, admitted, is_draining = set(self._admitted.values()), [], False
-        for key, (adapter, rank, request) in sorted(self._waiting.items(), key=lambda w: w[1][1]):
-            if rank.is_bulk and is_draining:
+        for key, (adapter, priority, request) in sorted(
+            self._waiting.items(), key=lambda w: w[1][1]
+        ):
+            if priority.is_bulk and is_draining:
                 break
             if adapter in loaded or len(loaded) < self._slots:
                 loaded.add(adapter)
                 self._admitted[key] = adapter
                 del self._waiting[key]
                 admitted.append(request)
-            elif not rank.is_bulk:
+            elif not priority.is_bulk:
                 is_draining = True
         return admitted

@@ -8,32 +8,31 @@ from msgspec.structs import replace
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
-from engine_worker.adapters.cache import adapter_folder
-from engine_worker.engines.protocol import Memory, Ration, Sampled
+from engine_worker.engines.model_files import eos_token_ids, hub_commit
+from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
 from engine_worker.engines.vllm.compat.core import Core
 from engine_worker.engines.vllm.compat.grammars import Grammars
 from engine_worker.engines.vllm.compat.media import MediaError
-from engine_worker.engines.vllm.compat.mistral import MistralCodec, is_mistral
+from engine_worker.engines.vllm.compat.mistral import MistralCommonTokenizer, is_mistral
 from engine_worker.engines.vllm.compat.parsers import Parsers
 from engine_worker.engines.vllm.compat.pooling import describe_pooler, pooling_params, usable_length
 from engine_worker.engines.vllm.compat.renderer import Renderer
 from engine_worker.engines.vllm.params import sampling_params
-from engine_worker.generation_config import eos_token_ids
-from engine_worker.hub import hub_commit
-from engine_worker.parsing.parser import Parser
-from engine_worker.planning import Planner, field_of
-from engine_worker.pooling.planner import PoolingPlanner
-from engine_worker.pooling.settings import saved_settings
-from engine_worker.text.rust_codec import codec_for
-from engine_worker.weight_sync.tensors import tensors_of_saved
+from engine_worker.processing.parsing.parser import Parser
+from engine_worker.processing.pooling.prepare import PoolingPreparer
+from engine_worker.processing.pooling.settings import saved_settings
+from engine_worker.processing.prepare import Preparer, field_of
+from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
+from engine_worker.weights.adapter_cache import adapter_folder
+from engine_worker.weights.tensors import tensors_of_saved
 from shared.capabilities import Capabilities, Trainable
 from shared.errors import RequestError, StartError, invalid
+from shared.priority import Priority
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
-from shared.rank import Rank
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.weight_sync import RankOrder
-from shared.wire import Media, Plan
+from shared.weight_sync import RankCommand
+from shared.wire import Media, PreparedRequest
 
 _REFUSALS = VLLMClientError, ValueError, TemplateError, MediaError
 # xgrammar begins an error with the time, and a place in its own source.
@@ -43,23 +42,25 @@ _XGRAMMAR_STAMP = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")
 class VllmEngine:
     def __init__(self, settings: EngineSettings) -> None:
         self._core = core = Core(settings)
-        model, tokenizer = core.config.model_config, core.renderer.get_tokenizer()
+        model, hf_tokenizer = core.config.model_config, core.renderer.get_tokenizer()
         vocab_size = model.get_vocab_size()
         eos_ids = eos_token_ids(model.try_get_generation_config(), core.renderer.get_eos_token_id())
         generates = "generate" in core.tasks
-        self.codec = (
-            MistralCodec(tokenizer)
-            if is_mistral(tokenizer)
-            else codec_for(tokenizer, vocab_size, eos_ids, generates, model.tokenizer_revision)
+        self.tokenizer = (
+            MistralCommonTokenizer(hf_tokenizer)
+            if is_mistral(hf_tokenizer)
+            else wrap_tokenizer(
+                hf_tokenizer, vocab_size, eos_ids, generates, model.tokenizer_revision
+            )
         )
         tasks, pooler, context = {"completion"}, None, model.max_model_len
         if not generates:
             tasks, pooler = describe_pooler(model, core.tasks)
-            context = usable_length(model, tokenizer)
+            context = usable_length(model, hf_tokenizer)
         self._renderer = Renderer(core.renderer, settings.prompts.content_format)
-        self._grammars = Grammars(core, self.codec, eos_ids)
+        self._grammars = Grammars(core, self.tokenizer, eos_ids)
         self._parsers = Parsers(
-            settings.parsers, tokenizer, self.codec, core.config, self._grammars.can_nest
+            settings.parsers, hf_tokenizer, self.tokenizer, core.config, self._grammars.can_nest
         )
         self._adapters = _load_adapters(core, settings.adapters)
         self.capabilities = Capabilities(
@@ -75,65 +76,65 @@ class VllmEngine:
             vocab_size=vocab_size,
             eos_token_ids=eos_ids,
             sampling_defaults=model.get_diff_sampling_param(),
-            tokenizer_info=self.codec.info(),
+            tokenizer_info=self.tokenizer.info(),
             pooler=pooler,
             trainable=_trainable(core) if settings.weight_sync_timeout and not pooler else None,
         )
-        # The last plan to be prepared, with the request that was made to check it. Its start
-        # usually comes next. Holding the plan keeps its id its own.
-        self._checked: dict[int, tuple[Plan, Any]] = {}
-        planner = self.capabilities, self.codec, settings.prompts, self._renderer.render
-        self._planner = (
-            Planner(*planner)
+        # The last prepared request, with vLLM's request that was made to check it. Its start
+        # usually comes next. Holding it keeps its id its own.
+        self._checked: dict[int, tuple[PreparedRequest, Any]] = {}
+        preparer = self.capabilities, self.tokenizer, settings.prompts, self._renderer.render
+        self._preparer = (
+            Preparer(*preparer)
             if generates
-            else PoolingPlanner(*planner, saved=saved_settings(settings.model, model.revision))
+            else PoolingPreparer(*preparer, saved=saved_settings(settings.model, model.revision))
         )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         try:
             if media := self._media(prompt):
                 return self._expanded_ids(media)
-            return self._planner.tokenize(prompt)
+            return self._preparer.tokenize(prompt)
         except _REFUSALS as error:
-            raise _blamed_on("messages", error) from error
+            raise _refusal(field_of(prompt), error) from error
 
-    def prepare(self, prompt: Prompt, sampling: Sampling) -> Plan:
+    def prepare(self, prompt: Prompt, sampling: Sampling) -> PreparedRequest:
         field: str | None = _media_field(prompt) or field_of(prompt, sampling)
         try:
             if media := self._media(prompt):
                 ids = self._expanded_ids(media)
-                plan = replace(self._planner.plan(prompt, sampling, ids), media=media)
-                if len(plan.prompt_ids) < len(ids):
+                prepared = replace(self._preparer.prepare(prompt, sampling, ids), media=media)
+                if len(prepared.prompt_ids) < len(ids):
                     raise invalid(field, f"A prompt cannot be truncated when `{field}` has media.")
             else:
-                plan = self._planner.plan(prompt, sampling)
+                prepared = self._preparer.prepare(prompt, sampling)
             field = "tools"
-            plan = self._parsers.adjust(plan)
-            field = plan.sampling.grammar.field if plan.sampling.grammar else None
-            self._checked = {id(plan): (plan, self._check(plan, [], []))}
+            prepared = self._parsers.adjust(prepared)
+            field = prepared.sampling.grammar.field if prepared.sampling.grammar else None
+            self._checked = {id(prepared): (prepared, self._check(prepared, [], []))}
         except _REFUSALS as error:
-            raise _blamed_on(field, error) from error
-        return plan
+            raise _refusal(field, error) from error
+        return prepared
 
-    def parser(self, plan: Plan) -> Parser | None:
-        return self._parsers.parser(plan)
+    def parser(self, prepared: PreparedRequest) -> Parser | None:
+        return self._parsers.parser(prepared)
 
-    def stage(self, key: int, plan: Plan, delivered_ids: list[int]) -> Any:
-        if not delivered_ids and (checked := self._checked.pop(id(plan), None)):
+    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
+        if not delivered_ids and (checked := self._checked.pop(id(prepared), None)):
             return self._core.stage(key, checked[1], [])
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
-        answered = delivered_ids if _has_state(plan.sampling) else []
+        answered = delivered_ids if _has_state(prepared.sampling) else []
         in_prompt = [] if answered else delivered_ids
-        return self._core.stage(key, self._check(plan, in_prompt, answered), answered)
+        return self._core.stage(key, self._check(prepared, in_prompt, answered), answered)
 
-    def add(self, staged: Any, rank: Rank) -> None:
-        self._core.add(staged, rank)
+    def add(self, staged: Any, priority: Priority) -> None:
+        self._core.add(staged, priority)
 
     def abort(self, keys: list[int]) -> None:
         self._core.abort(keys)
 
-    def step(self, ration: Ration | None) -> list[Sampled]:
-        samples = self._core.step(ration)
+    def step(self, budget: TokenBudget | None) -> list[Sampled]:
+        samples = self._core.step(budget)
         self._grammars.charge(samples)
         return samples
 
@@ -143,27 +144,27 @@ class VllmEngine:
     def close(self) -> None:
         self._core.close()
 
-    def tell_ranks(self, order: RankOrder) -> list[str | None]:
-        return self._core.call_ranks("obey_trainer", order)
+    def run_on_ranks(self, command: RankCommand) -> list[str | None]:
+        return self._core.call_ranks("sync_weights", command)
 
     def reset_cache(self) -> bool:
         return self._core.reset_cache()
 
-    def _check(self, plan: Plan, in_prompt: list[int], answered: list[int]) -> Any:
+    def _check(self, prepared: PreparedRequest, in_prompt: list[int], answered: list[int]) -> Any:
         """Runs all of vLLM's own checks, and changes nothing in the engine."""
-        sampling = plan.sampling
+        sampling = prepared.sampling
         checked = self._core.input_processor.process_inputs(
             "unnamed",
-            self._renderer.engine_input(plan, in_prompt),
-            pooling_params(plan)
+            self._renderer.engine_input(prepared, in_prompt),
+            pooling_params(prepared)
             if sampling.pooling
-            else sampling_params(plan, len(in_prompt), answered),
+            else sampling_params(prepared, len(in_prompt), answered),
             supported_tasks=self._core.tasks,
             lora_request=self._adapters[sampling.adapter] if sampling.adapter else None,
         )
         if sampling.grammar:
             self._grammars.attach(sampling.grammar, checked)
-            self._parsers.say_where_grammar_starts(plan, checked)
+            self._parsers.say_where_grammar_starts(prepared, checked)
         return checked
 
     def _expanded_ids(self, media: Media) -> list[int]:
@@ -174,13 +175,17 @@ class VllmEngine:
         return ids
 
     def _spelled_count(self, ids: list[int]) -> int:
-        control = self.codec.control_tokens
+        control = self.tokenizer.control_tokens
         real = set(control.ids.values())
-        return len(control.pattern.findall(self.codec.spell([t for t in ids if t not in real])))
+        return len(
+            control.pattern.findall(
+                self.tokenizer.decode_with_special([t for t in ids if t not in real])
+            )
+        )
 
     def _media(self, prompt: Prompt) -> Media | None:
         images, audio = getattr(prompt, "images", []), getattr(prompt, "audio", None)
-        return Media(images, self._planner.tokenize(prompt), audio) if images or audio else None
+        return Media(images, self._preparer.tokenize(prompt), audio) if images or audio else None
 
 
 def _trainable(core: Core) -> Trainable:
@@ -208,7 +213,7 @@ def _has_state(sampling: Sampling) -> bool:
     return bool(sampling.grammar or counts or sampling.vllm_xargs or sampling.seed is not None)
 
 
-def _blamed_on(field: str | None, error: Exception) -> RequestError:
+def _refusal(field: str | None, error: Exception) -> RequestError:
     """Turns vLLM's ways of refusing a request into ours."""
     if isinstance(error, MediaError):
         return invalid(field, f"`{field}` has {error}.")

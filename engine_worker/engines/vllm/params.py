@@ -1,4 +1,4 @@
-"""A plan as vLLM's sampling parameters."""
+"""A prepared request as vLLM's sampling parameters."""
 
 import json
 
@@ -6,19 +6,21 @@ from vllm import SamplingParams
 
 from engine_worker.engines.vllm.compat.v1_runner import ANSWERED
 from shared.errors import invalid
-from shared.wire import Plan
+from shared.wire import PreparedRequest
 
 _RESERVED = {ANSWERED, "kv_transfer_params", "ec_transfer_params"}
 
 
-def sampling_params(plan: Plan, in_prompt: int, answered: list[int]) -> SamplingParams:
+def sampling_params(
+    prepared: PreparedRequest, in_prompt: int, answered: list[int]
+) -> SamplingParams:
     """Delivered tokens are either `in_prompt`, or `answered` and so counted by vLLM."""
-    sampling = plan.sampling
+    sampling = prepared.sampling
     extra = json.loads(sampling.vllm_xargs) if sampling.vllm_xargs else {}
     for name in extra.keys() & _RESERVED:
         raise invalid("vllm_xargs", f"`vllm_xargs` may not set {name!r}.")
     return SamplingParams(
-        max_tokens=max(1, plan.max_tokens - in_prompt),
+        max_tokens=max(1, prepared.max_tokens - in_prompt),
         min_tokens=max(0, sampling.min_tokens - in_prompt),
         temperature=sampling.temperature,
         top_p=sampling.top_p,

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
@@ -11,10 +10,9 @@ from typing import Any, BinaryIO, TypeVar
 import httpx
 import msgspec
 
-from gateway.batches.records import Problem
+from gateway import log
+from gateway.storage.schema import Problem
 from shared.errors import StartError
-
-log = logging.getLogger("headrace")
 
 T = TypeVar("T")
 
@@ -71,7 +69,7 @@ class _OutageError(StartError):
     pass
 
 
-class Client:
+class ApiClient:
     def __init__(self, url: str, api_key: str | None, uses_proxies: bool) -> None:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise StartError("an API key has only ASCII characters")

@@ -12,26 +12,24 @@ from pathlib import Path
 import uvloop
 from tqdm import tqdm
 
-from gateway.api.generating import GENERATING_ROUTES
-from gateway.batches.rows import Row, model_of
-from gateway.batches.validation import validate
-from gateway.cli.arguments import parse_arguments
-from gateway.cli.batch.client import Client, RemoteBatch
-from gateway.cli.batch.errand import delete_files, fetch_results
+from gateway.api.core.route import ROUTES, InferenceRoute
+from gateway.batches.input import Row, model_of, validate
+from gateway.cli.batch.client import ApiClient, RemoteBatch
+from gateway.cli.batch.fetch import delete_files, fetch_results
 from gateway.cli.batch.merge import merge
 from gateway.cli.batch.options import Options, parse_options
 from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
-from gateway.cli.flags import DEFAULT_MODEL
-from gateway.cli.private import ServerError, interruptible, private_settings, serve_during
-from gateway.logs import flush_log, start_logging
+from gateway.cli.private import ServerError, interruptible, private_config, serve_during
+from gateway.config.load import load_config
+from gateway.config.schema import DEFAULT_MODEL, LogConfig, ServerConfig
 from gateway.server import Server
-from gateway.settings import LogSettings, ServeSettings
+from gateway.telemetry.logs import flush_log, start_logging
 from shared.errors import StartError
 
 SOME_FAILED, NO_OUTPUT, INTERRUPTED = 1, 2, 130
 
-_Errand = Callable[[Client], Coroutine[None, None, RemoteBatch]]
+_Work = Callable[[ApiClient], Coroutine[None, None, RemoteBatch]]
 
 
 def run_batch(arguments: list[str]) -> int:
@@ -40,7 +38,7 @@ def run_batch(arguments: list[str]) -> int:
         try:
             return _run(parse_options(arguments))
         finally:
-            flush_log()  # the last words come after it
+            flush_log()  # the summary comes after it
     except (KeyboardInterrupt, asyncio.CancelledError):
         print("Interrupted. The same command carries on.", file=sys.stderr)
         return INTERRUPTED
@@ -56,17 +54,18 @@ def _run(options: Options) -> int:
         raise StartError(f"the output must be a plain file, and {options.output} is not")
     first, workspace = _check_input(options.input), Workspace(options)
     # Each row goes to its own route, so this matters only to rows that name none.
-    endpoint = first.url if first.url in GENERATING_ROUTES else next(iter(GENERATING_ROUTES))
-    errand = partial(fetch_results, requests=options.input, endpoint=endpoint, workspace=workspace)
+    paths = [route.path for route in ROUTES if isinstance(route, InferenceRoute)]
+    endpoint = first.url if first.url in paths else "/v1/chat/completions"
+    work = partial(fetch_results, requests=options.input, endpoint=endpoint, workspace=workspace)
     fetch: Callable[[], Coroutine[None, None, RemoteBatch]]
     if options.url:
-        start_logging(LogSettings(), _above_the_bar)
-        connect = partial(Client, options.url, options.api_key, uses_proxies=True)
-        target, fetch = options.url, lambda: interruptible(errand(connect()))
+        start_logging(LogConfig(), _above_the_bar)
+        connect = partial(ApiClient, options.url, options.api_key, uses_proxies=True)
+        target, fetch = options.url, lambda: interruptible(work(connect()))
     else:
-        settings = _own_settings(options, first, workspace)
-        start_logging(settings.log, _above_the_bar)
-        target, fetch = _models_in(settings), lambda: _on_own_server(settings, errand, workspace)
+        config = _own_config(options, first)
+        start_logging(config.log, _above_the_bar, config.logs_prompts)
+        target, fetch = _models_in(config), lambda: _on_own_server(config, work, workspace)
     with workspace.held(target):
         batch = uvloop.run(fetch())
         workspace.require_same_input()
@@ -94,27 +93,25 @@ def _check_input(path: Path) -> Row:
     return rows[0]
 
 
-def _own_settings(options: Options, first: Row, workspace: Workspace) -> ServeSettings:
+def _own_config(options: Options, first: Row) -> ServerConfig:
     named = model_of(first)
     default_model = named if named and isinstance(named, str) else DEFAULT_MODEL
-    settings = parse_arguments(["serve", *options.serve_flags], default_model)
-    if options.input.stat().st_size > settings.batches.max_file_bytes:
+    config = load_config(options.serve_flags, default_model)
+    if options.input.stat().st_size > config.batches.max_file_bytes:
         raise StartError(f"{options.input} is larger than --max-file-bytes, which can be raised")
-    return private_settings(settings, workspace.store)
+    return private_config(config)
 
 
-def _models_in(settings: ServeSettings) -> str:
-    names = [(m.pool.engine.model, *m.api.names, *m.api.adapters) for m in settings.models]
+def _models_in(config: ServerConfig) -> str:
+    names = [(m.engine.model, *m.names, *m.adapters) for m in config.models]
     return ", ".join(" as ".join(dict.fromkeys(own)) for own in names)
 
 
-async def _on_own_server(
-    settings: ServeSettings, errand: _Errand, workspace: Workspace
-) -> RemoteBatch:
-    server = Server(settings, is_private=True)
-    client = Client(server.url, settings.keys[0].key, uses_proxies=False)
+async def _on_own_server(config: ServerConfig, work: _Work, workspace: Workspace) -> RemoteBatch:
+    server = Server(config, private_store=workspace.store)
+    client = ApiClient(server.url, config.keys[0].key, uses_proxies=False)
     try:
-        return await serve_during(server, errand(client))
+        return await serve_during(server, work(client))
     except ServerError:
         if workspace.is_new and not server.has_loaded_a_model:
             workspace.abandon()  # or a mistyped model would stand in the way of the right one

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.batches.records import Place, Problem
-from gateway.batches.rows import parse_row, read_lines
-from gateway.batches.validation import scratch_database
+from gateway.batches.input import parse_row, read_lines, scratch_database
+from gateway.storage.schema import Place, Problem
 from shared.errors import StartError
 
 

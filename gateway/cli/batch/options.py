@@ -1,13 +1,11 @@
 """The command line of `headrace batch`."""
 
-import argparse
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from gateway.cli.arguments import with_dashes
-from gateway.cli.flags import SUMMARIES, Parser
-from gateway.paths import from_home
+from gateway.config.flags import CommandParser, with_dashes
+from gateway.config.values import from_home
 from shared.errors import StartError
 
 _EPILOG = """\
@@ -30,13 +28,11 @@ class Options:
 
 
 def parse_options(arguments: list[str]) -> Options:
-    parser = Parser(
+    parser = CommandParser(
         prog="headrace batch",
         usage="headrace batch IN.jsonl -o OUT.jsonl [--url URL | --model MODEL [serve flags]]",
-        description=f"{SUMMARIES['batch'].capitalize()}, in the format of OpenAI's Batch API.",
+        description="Run a file of requests, in the format of OpenAI's Batch API.",
         epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
     )
     add = parser.add_argument
     add("-i", "--input-file", metavar="FILE", help="the same as IN.jsonl")

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import io
-import logging
 import sys
 import time
 from collections.abc import Iterator
@@ -13,18 +12,17 @@ from typing import Never
 
 from tqdm import tqdm
 
-from gateway.batches.records import NEXT, Problem
-from gateway.cli.batch.client import Client, RemoteBatch
+from gateway import log
+from gateway.cli.batch.client import ApiClient, RemoteBatch
+from gateway.storage.schema import NEXT, Problem
 from shared.errors import StartError
-
-log = logging.getLogger("headrace")
 
 POLL_SECONDS = 0.5
 SECONDS_BETWEEN_LOG_LINES = 30
 PROBLEMS_SHOWN = 10
 
 
-async def follow(client: Client, batch: RemoteBatch) -> RemoteBatch:
+async def follow(client: ApiClient, batch: RemoteBatch) -> RemoteBatch:
     """Until it ends."""
     counts, trouble, has_begun = batch.request_counts, None, False
     with _bar(counts.total, counts.completed + counts.failed) as bar:

@@ -16,7 +16,7 @@ from shared.errors import StartError
 FORMAT = 1
 
 
-class State(msgspec.Struct):
+class SavedState(msgspec.Struct):
     format: int
     input_sha256: str
     target: str  # the server's URL, or the models of the command's own
@@ -40,7 +40,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def held(self, target: str) -> Iterator[None]:
-        fresh = State(FORMAT, _digest(self._options.input), target)
+        fresh = SavedState(FORMAT, _digest(self._options.input), target)
         if not self._output.parent.is_dir():
             raise StartError(f"there is no folder {self._output.parent} for the output")
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -80,14 +80,14 @@ class Workspace:
     def abandon(self) -> None:
         self._state_file.unlink(missing_ok=True)
 
-    def _earlier_state(self, fresh: State) -> State | None:
+    def _earlier_state(self, fresh: SavedState) -> SavedState | None:
         if not self._state_file.exists():
             return None
         try:
             raw = self._state_file.read_bytes()
             if msgspec.json.decode(raw, type=_Versioned).format > FORMAT:
                 raise StartError(f"{self.folder} is from a newer Headrace: upgrade, or remove it")
-            state = msgspec.json.decode(raw, type=State)
+            state = msgspec.json.decode(raw, type=SavedState)
         except msgspec.DecodeError as error:
             raise StartError(f"cannot read {self._state_file}: {error}") from None
         if (state.input_sha256, state.target) == (fresh.input_sha256, fresh.target):

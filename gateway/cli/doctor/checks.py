@@ -4,10 +4,10 @@ import asyncio
 import json
 import statistics
 
-from gateway.api.openai.jobs import MAX_SEQUENCES
-from gateway.cli.doctor.client import Answer, Client, RefusedError, until
+from gateway.api.dialects.openai.request import MAX_SEQUENCES
+from gateway.cli.doctor.client import CheckAnswer, DoctorClient, RefusedError, until
 from gateway.cli.doctor.pooling import check_pooling, check_pooling_resume
-from gateway.cli.doctor.report import CheckError, NotApplicableError, Report
+from gateway.cli.doctor.report import CheckError, DoctorReport, NotApplicableError
 from gateway.cli.doctor.resume import check_resume
 
 # Rounding to 16 bits moves a logprob by hundredths. A wrong kernel or cache moves it by units.
@@ -24,7 +24,7 @@ _TOOL = {"name": "get_weather", "description": "The weather in a city", "paramet
 _QUESTION = "What is the weather in Paris now?"
 
 
-async def run_checks(client: Client, report: Report) -> None:
+async def run_checks(client: DoctorClient, report: DoctorReport) -> None:
     if client.engine.pooler:
         await report.run("pooling", check_pooling(client))
         await report.run("resume", check_pooling_resume(client))
@@ -38,14 +38,14 @@ async def run_checks(client: Client, report: Report) -> None:
     await report.run("chat beside bulk work", _beside_bulk_work(client))
 
 
-async def _chat(client: Client) -> str:
+async def _chat(client: DoctorClient) -> str:
     answer = await client.ask(client.chat("What is the capital of France?") | {"max_tokens": 16})
     if not (answer.finish_reason and answer.token_ids):
         raise CheckError("The stream ended with no answer.")
     return f"It answered {answer.text or answer.reasoning!r}."
 
 
-async def _logprobs(client: Client) -> str:
+async def _logprobs(client: DoctorClient) -> str:
     prompt = await client.tokenize("Once upon a time")
     options = {"max_tokens": 24, "ignore_eos": True, "temperature": 1, "seed": 0, "logprobs": 0}
     answer = await client.ask({"prompt": prompt, **options})
@@ -57,14 +57,14 @@ async def _logprobs(client: Client) -> str:
     return f"{finding}."
 
 
-async def _structured_output(client: Client) -> str:
+async def _structured_output(client: DoctorClient) -> str:
     body = client.chat_or_prompt("Name a city, in JSON.")
     answer = await client.ask(body | {"structured_outputs": {"json": _PLACE}})
     answer.require_past_reasoning()
     return f"It answered {_place_in(answer.text)}."
 
 
-async def _required_call(client: Client) -> str:
+async def _required_call(client: DoctorClient) -> str:
     tools = [{"type": "function", "function": _TOOL | {"strict": True}}]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
     answer = await client.ask(client.chat(_QUESTION) | options)
@@ -74,9 +74,9 @@ async def _required_call(client: Client) -> str:
     return f"It called {_TOOL['name']} with {_place_in(answer.calls[0]['arguments'])}."
 
 
-async def _automatic_call(client: Client) -> str:
+async def _automatic_call(client: DoctorClient) -> str:
     body = client.chat(_QUESTION) | {"tools": [{"type": "function", "function": _TOOL}]}
-    watched = Answer()
+    watched = CheckAnswer()
     asking = asyncio.create_task(client.ask(body, watched))
     await until(lambda: asking.done() or (len(watched.text) > 200 and not watched.calls))
     asking.cancel()
@@ -107,7 +107,7 @@ def _place_in(text: str) -> str:
     raise CheckError(f"{text[:80]!r} does not match the schema.")
 
 
-async def _beside_bulk_work(client: Client) -> str:
+async def _beside_bulk_work(client: DoctorClient) -> str:
     """It is judged by order. What time is good enough depends on the hardware."""
     chat = client.chat_or_prompt("Hello") | {"max_tokens": 4}
     alone, _ = await client.seconds_for(chat)

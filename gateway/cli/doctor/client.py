@@ -28,7 +28,7 @@ Body = dict[str, Any]
 
 
 @dataclass
-class Answer:
+class CheckAnswer:
     """It grows as its stream is read."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -63,7 +63,7 @@ class RefusedError(CheckError):
         self.field = error["param"]
 
 
-class Client:
+class DoctorClient:
     def __init__(self, url: str, key: str, engine: Capabilities) -> None:
         self.engine = engine
         headers = {"authorization": f"Bearer {key}"}
@@ -108,9 +108,9 @@ class Client:
         body = {"prompt": text, "add_special_tokens": add_special_tokens}
         return list((await self.post("/tokenize", body))["tokens"])
 
-    async def ask(self, body: Body, answer: Answer | None = None) -> Answer:
+    async def ask(self, body: Body, answer: CheckAnswer | None = None) -> CheckAnswer:
         """Streams, into `answer` if the caller wants to watch."""
-        answer = answer or Answer()
+        answer = answer or CheckAnswer()
         path = "/v1/completions" if "prompt" in body else "/v1/chat/completions"
         body = _PLAIN_SAMPLING | body | {"stream": True, "return_token_ids": True}
         with _as_check_error():
@@ -127,7 +127,7 @@ class Client:
 
     async def seconds_for(self, body: Body) -> tuple[float, float]:
         """Until an answer's first token, and from then to its end."""
-        answer, began = Answer(), time.monotonic()
+        answer, began = CheckAnswer(), time.monotonic()
         asking = asyncio.create_task(self.ask(body, answer))
         await until(lambda: answer.token_ids or asking.done())
         first = time.monotonic()

@@ -4,7 +4,7 @@ import asyncio
 import math
 import signal
 
-from gateway.cli.doctor.client import Client, signal_worker
+from gateway.cli.doctor.client import DoctorClient, signal_worker
 from gateway.cli.doctor.report import CheckError
 
 # Of the distance between two results, to the length of one or to 1. It allows for 16 bits.
@@ -13,13 +13,13 @@ TOLERANCE = 0.05
 _TEXTS = ["Bees make honey.", "The river runs past the old mill, and on to the sea.", "Snow"]
 
 
-async def check_pooling(client: Client) -> str:
+async def check_pooling(client: DoctorClient) -> str:
     alone = [(await _results(client, [text]))[0] for text in _TEXTS]
     _compare(alone, await _results(client, _TEXTS), "in a batch")
     return "Each text gives the same result alone and in a batch."
 
 
-async def check_pooling_resume(client: Client) -> str:
+async def check_pooling_resume(client: DoctorClient) -> str:
     expected = await _results(client, _TEXTS)
     signal_worker(signal.SIGSTOP)  # or the request would end before it could be interrupted
     asking = asyncio.create_task(_results(client, _TEXTS))
@@ -29,7 +29,7 @@ async def check_pooling_resume(client: Client) -> str:
     return "A request whose worker was killed got the same results."
 
 
-async def _results(client: Client, texts: list[str]) -> list[list[float]]:
+async def _results(client: DoctorClient, texts: list[str]) -> list[list[float]]:
     if "score" in client.engine.tasks:
         reply = await client.post("/score", {"queries": "What do bees make?", "documents": texts})
         return [[item["score"]] for item in reply["data"]]

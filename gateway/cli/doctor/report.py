@@ -24,7 +24,7 @@ class NotApplicableError(Exception):
     """The message says why the check can show nothing here."""
 
 
-class Report:
+class DoctorReport:
     def __init__(self, model: str, log: Path | None, is_json: bool) -> None:
         self._model, self._log, self._is_json = model, log, is_json
         self._checks: list[dict[str, str]] = []
@@ -77,7 +77,7 @@ def _versions() -> dict[str, str]:
 
 def _devices() -> list[str]:
     """Another process asks torch, so that this one holds no memory of a GPU."""
-    command = [sys.executable, "-P", "-m", "engine_worker.devices"]
+    command = [sys.executable, "-P", "-m", "engine_worker.engines.devices"]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         return [f"unknown ({done.stderr.strip().rpartition(chr(10))[2]})"]

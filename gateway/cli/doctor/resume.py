@@ -3,9 +3,9 @@
 import asyncio
 import signal
 
-from gateway.cli.doctor.client import NO_TEMPLATE, Answer, Client, signal_worker, until
-from gateway.cli.doctor.report import CheckError, NotApplicableError, Report
-from gateway.cli.doctor.states import State, states
+from gateway.cli.doctor.client import NO_TEMPLATE, CheckAnswer, DoctorClient, signal_worker, until
+from gateway.cli.doctor.report import CheckError, DoctorReport, NotApplicableError
+from gateway.cli.doctor.states import ResumeCase, states
 
 MIN_TOKENS, MAX_TOKENS = 64, 256  # a stop string can be no longer
 # Each answer is long enough to take about this long, so that none ends before the kill.
@@ -14,7 +14,7 @@ ANSWER_SECONDS = 2
 SETTLE_SECONDS = 0.5
 
 
-async def check_resume(client: Client, report: Report) -> None:
+async def check_resume(client: DoctorClient, report: DoctorReport) -> None:
     try:
         kinds = await states(client, length := await _answer_length(client))
     except (CheckError, NotApplicableError) as error:
@@ -27,7 +27,7 @@ async def check_resume(client: Client, report: Report) -> None:
         report.add("resume: tool call", "skipped", NO_TEMPLATE)
 
 
-async def _answer_length(client: Client) -> int:
+async def _answer_length(client: DoctorClient) -> int:
     if (room := client.engine.max_model_len // 4) < MIN_TOKENS:
         raise NotApplicableError(f"It needs a context of {4 * MIN_TOKENS} tokens.")
     _, seconds = await client.seconds_for({"prompt": "A", "max_tokens": 33, "ignore_eos": True})
@@ -35,12 +35,14 @@ async def _answer_length(client: Client) -> int:
     return int(min(max(wanted, MIN_TOKENS), MAX_TOKENS, room))
 
 
-async def _interrupt(client: Client, report: Report, kinds: list[State], after: int) -> None:
+async def _interrupt(
+    client: DoctorClient, report: DoctorReport, kinds: list[ResumeCase], after: int
+) -> None:
     """The undisturbed run also fills the grammar caches, so the second starts all at once."""
     report.say("\nThe worker will now be killed in mid-answer, and will load the model again.")
     undisturbed = [asyncio.create_task(client.ask(kind.body)) for kind in kinds]
     await asyncio.wait(undisturbed)
-    answers = [Answer() for _ in kinds]
+    answers = [CheckAnswer() for _ in kinds]
     tasks = [
         asyncio.create_task(client.ask(k.body, a)) for k, a in zip(kinds, answers, strict=True)
     ]
@@ -61,7 +63,10 @@ async def _interrupt(client: Client, report: Report, kinds: list[State], after: 
 
 
 async def _judge(
-    kind: State, undisturbed: asyncio.Task[Answer], resumed: asyncio.Task[Answer], seam: int
+    kind: ResumeCase,
+    undisturbed: asyncio.Task[CheckAnswer],
+    resumed: asyncio.Task[CheckAnswer],
+    seam: int,
 ) -> str:
     failure = resumed.exception()  # taken first, or asyncio would log it as never seen
     expected = undisturbed.result()

@@ -10,7 +10,7 @@ import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from gateway.cli.doctor.client import Answer, Body, Client
+from gateway.cli.doctor.client import Body, CheckAnswer, DoctorClient
 from gateway.cli.doctor.report import CheckError
 
 TOKENS_RESCORED = 8
@@ -19,14 +19,14 @@ MIN_SEEDED_AGREEMENT = 0.6  # chance gives a quarter
 
 
 @dataclass(frozen=True)
-class State:
+class ResumeCase:
     name: str
     body: Body
     # From the undisturbed answer, the resumed one and the seam, what was found.
-    check: Callable[[Answer, Answer, int], Awaitable[str]]
+    check: Callable[[CheckAnswer, CheckAnswer, int], Awaitable[str]]
 
 
-async def states(client: Client, length: int) -> list[State]:
+async def states(client: DoctorClient, length: int) -> list[ResumeCase]:
     """Each answer has about `length` tokens."""
     prompt = await client.tokenize("Once upon a time")
     digits = [(await client.tokenize(digit, add_special_tokens=False))[-1] for digit in "1234"]
@@ -45,12 +45,12 @@ async def states(client: Client, length: int) -> list[State]:
     return kinds
 
 
-def _context(client: Client, story: Body) -> State:
-    async def errors(answer: Answer, start: int, end: int) -> list[float]:
+def _context(client: DoctorClient, story: Body) -> ResumeCase:
+    async def errors(answer: CheckAnswer, start: int, end: int) -> list[float]:
         rescored = await client.rescore(story["prompt"], answer.token_ids[:end])
         return [abs(a - b) for a, b in zip(answer.logprobs[start:], rescored[start:], strict=False)]
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
+    async def check(undisturbed: CheckAnswer, resumed: CheckAnswer, seam: int) -> str:
         _require_length(resumed, story["max_tokens"])
         rounding = max(await errors(undisturbed, 0, 64))
         error = max(await errors(resumed, seam, seam + TOKENS_RESCORED))
@@ -62,11 +62,11 @@ def _context(client: Client, story: Body) -> State:
         return finding
 
     # A seed would take the path of the other states.
-    return State("context", story | {"temperature": 1, "logprobs": 0}, check)
+    return ResumeCase("context", story | {"temperature": 1, "logprobs": 0}, check)
 
 
-def _seed(story: Body, digits: list[int]) -> State:
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
+def _seed(story: Body, digits: list[int]) -> ResumeCase:
+    async def check(undisturbed: CheckAnswer, resumed: CheckAnswer, seam: int) -> str:
         _require_length(resumed, story["max_tokens"])
         pairs = list(zip(undisturbed.token_ids[seam:], resumed.token_ids[seam:], strict=True))
         same = sum(a == b for a, b in pairs)
@@ -76,15 +76,17 @@ def _seed(story: Body, digits: list[int]) -> State:
         return finding
 
     # Among few tokens at a high temperature, the draw decides, and the model has little say.
-    return State("seed", story | {"temperature": 2, "seed": 1, "allowed_token_ids": digits}, check)
+    return ResumeCase(
+        "seed", story | {"temperature": 2, "seed": 1, "allowed_token_ids": digits}, check
+    )
 
 
-def _penalties(story: Body, digits: list[int]) -> State:
+def _penalties(story: Body, digits: list[int]) -> ResumeCase:
     """The penalty wears a bias down over half the answer. Lost counts would bring the bias back."""
     length, favoured = story["max_tokens"], digits[0]
     bias = min(100, length)
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
+    async def check(undisturbed: CheckAnswer, resumed: CheckAnswer, seam: int) -> str:
         expected, count = (answer.token_ids.count(favoured) for answer in (undisturbed, resumed))
         finding = f"A penalized token came {count} times, and with no kill {expected}."
         if abs(count - expected) > length / 16:
@@ -92,36 +94,36 @@ def _penalties(story: Body, digits: list[int]) -> State:
         return finding
 
     options = {"logit_bias": {favoured: bias}, "frequency_penalty": 2 * bias / length}
-    return State("penalties", story | options | {"allowed_token_ids": digits[:2]}, check)
+    return ResumeCase("penalties", story | options | {"allowed_token_ids": digits[:2]}, check)
 
 
-def _stop_string(story: Body, digit: int) -> State:
+def _stop_string(story: Body, digit: int) -> ResumeCase:
     length = story["max_tokens"]
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
+    async def check(undisturbed: CheckAnswer, resumed: CheckAnswer, seam: int) -> str:
         _require_length(resumed, length)
         if resumed.text.strip() or resumed.finish_reason != "stop":
             raise CheckError(f"The stop string was missed, and it sent {resumed.text[:40]!r}.")
         return "The stop string ended the answer."
 
     options = {"allowed_token_ids": [digit], "stop": "1" * length, "max_tokens": 2 * length}
-    return State("stop string", story | options, check)
+    return ResumeCase("stop string", story | options, check)
 
 
-def _grammar(prompt: list[int], length: int) -> State:
+def _grammar(prompt: list[int], length: int) -> ResumeCase:
     pattern = f"=(1[a-z]){{{length // 2}}}"
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
+    async def check(undisturbed: CheckAnswer, resumed: CheckAnswer, seam: int) -> str:
         if not re.fullmatch(pattern, resumed.text):
             raise CheckError(f"{resumed.text[: seam + 20]!r}... does not match {pattern}.")
         return "The answer matches its regex."
 
     body = {"prompt": prompt, "max_tokens": 2 * length, "structured_outputs": {"regex": pattern}}
-    return State("grammar", body, check)
+    return ResumeCase("grammar", body, check)
 
 
-def _min_tokens(prompt: list[int], length: int, digit: int, end: int) -> State:
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
+def _min_tokens(prompt: list[int], length: int, digit: int, end: int) -> ResumeCase:
+    async def check(undisturbed: CheckAnswer, resumed: CheckAnswer, seam: int) -> str:
         _require_length(resumed, length)
         return f"The answer has its {length} tokens."
 
@@ -130,13 +132,13 @@ def _min_tokens(prompt: list[int], length: int, digit: int, end: int) -> State:
         "logit_bias": {end: 100},
         "allowed_token_ids": [digit, end],
     }
-    return State("min_tokens", {"prompt": prompt, "max_tokens": 2 * length, **options}, check)
+    return ResumeCase("min_tokens", {"prompt": prompt, "max_tokens": 2 * length, **options}, check)
 
 
-def _tool_call(chat: Body, length: int) -> State:
+def _tool_call(chat: Body, length: int) -> ResumeCase:
     pattern = f"^(1[a-z]){{{length // 2 - 8}}}$"
 
-    async def check(undisturbed: Answer, resumed: Answer, seam: int) -> str:
+    async def check(undisturbed: CheckAnswer, resumed: CheckAnswer, seam: int) -> str:
         resumed.require_past_reasoning()
         with contextlib.suppress(ValueError, KeyError):
             [call] = resumed.calls
@@ -152,10 +154,10 @@ def _tool_call(chat: Body, length: int) -> State:
     }
     tool = {"type": "function", "function": {"name": "note", "parameters": parameters}}
     choice = {"type": "function", "function": {"name": "note"}}
-    return State("tool call", chat | {"tools": [tool], "tool_choice": choice}, check)
+    return ResumeCase("tool call", chat | {"tools": [tool], "tool_choice": choice}, check)
 
 
-def _require_length(answer: Answer, length: int) -> None:
+def _require_length(answer: CheckAnswer, length: int) -> None:
     if len(answer.token_ids) != length:
         raise CheckError(
             f"The answer has {len(answer.token_ids)} tokens, and should have {length}."

@@ -8,7 +8,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from engine_worker.engines.flags import parse_flags
-from engine_worker.pooling.settings import saved_activation
+from engine_worker.processing.pooling.settings import saved_activation
 from shared.errors import StartError
 from shared.settings import EngineSettings
 

@@ -5,7 +5,6 @@ make Headrace slower than `vllm serve`. So requests go straight to the core unde
 """
 
 import functools
-import logging
 import os
 import threading
 import time
@@ -13,18 +12,17 @@ from typing import Any, NoReturn
 
 from vllm.v1.engine.llm_engine import LLMEngine
 
-from engine_worker.engines.protocol import Memory, Ration, Sampled
+from engine_worker import log
+from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
 from engine_worker.engines.vllm.adapter_slots import AdapterSlots
 from engine_worker.engines.vllm.compat.arguments import USAGE, engine_args
 from engine_worker.engines.vllm.compat.checks import require
 from engine_worker.engines.vllm.compat.outputs import read_outputs
 from engine_worker.engines.vllm.compat.resume import restore_answer
-from engine_worker.engines.vllm.compat.token_budget import TokenBudget
+from engine_worker.engines.vllm.compat.token_budget import BudgetedScheduler
 from engine_worker.engines.vllm.compat.v1_runner import patch_v1_runner, uses_v1_runner
-from shared.rank import Rank
+from shared.priority import Priority
 from shared.settings import EngineSettings
-
-log = logging.getLogger("headrace.worker")
 
 
 class Core:
@@ -48,7 +46,7 @@ class Core:
         require(self._core, "scheduler", "batch_queue", "structured_output_manager")
         self.grammar_manager = self._core.structured_output_manager
         self._scheduler = self._core.scheduler
-        self._budget = TokenBudget(self._scheduler)
+        self._budget = BudgetedScheduler(self._scheduler)
         self._adapter_slots = AdapterSlots[Any](getattr(config.lora_config, "max_loras", 0))
         self._staging = threading.Lock()  # vLLM does this part on one thread
         self._core.model_executor.register_failure_callback(_exit_for_lost_rank)
@@ -72,10 +70,10 @@ class Core:
             restore_answer(request, answered, self.grammar_manager)
         return request
 
-    def add(self, request: Any, rank: Rank) -> None:
-        request.priority = int(rank)
+    def add(self, request: Any, priority: Priority) -> None:
+        request.priority = int(priority)
         if adapter := request.lora_request:
-            self._adapter_slots.add(int(request.request_id), adapter.lora_int_id, rank, request)
+            self._adapter_slots.add(int(request.request_id), adapter.lora_int_id, priority, request)
         else:
             self._core.add_request(request)
 
@@ -83,10 +81,10 @@ class Core:
         self._adapter_slots.remove(keys)
         self._client.abort_requests([str(key) for key in keys])
 
-    def step(self, ration: Ration | None) -> list[Sampled]:
+    def step(self, budget: TokenBudget | None) -> list[Sampled]:
         for request in self._adapter_slots.admit():
             self._core.add_request(request)
-        self._budget.set(ration)
+        self._budget.set(budget)
         outputs = self._client.get_output()
         if not outputs.outputs and not self._scheduler.get_request_counts()[0]:
             time.sleep(0.001)  # all are waiting for their grammars, whose threads need the GIL

@@ -21,9 +21,9 @@ from vllm.v1.structured_output.backend_types import (
 from engine_worker.engines.protocol import Sampled
 from engine_worker.engines.vllm.compat.checks import VERSION, require
 from engine_worker.engines.vllm.compat.matchers import GuidanceGrammar, TimedGrammar
-from engine_worker.grammar_clock import TOO_SLOW, GrammarClock
-from engine_worker.grammars import GrammarCompiler, source_for_guidance
-from engine_worker.text.codec import Codec
+from engine_worker.processing.grammars.clock import TOO_SLOW, GrammarClock
+from engine_worker.processing.grammars.compiler import GrammarCompiler, source_for_guidance
+from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.sampling import Grammar
 
 _NAME = "headrace"
@@ -32,16 +32,18 @@ _NAME = "headrace"
 class Grammars:
     """An operator who names a back end gets vLLM's own, for every request."""
 
-    def __init__(self, core: Any, codec: Codec, eos_token_ids: frozenset[int]) -> None:
+    def __init__(self, core: Any, tokenizer: Tokenizer, eos_token_ids: frozenset[int]) -> None:
         self._config = core.config
-        self._tokenizer = core.renderer.get_tokenizer()
+        self._hf_tokenizer = core.renderer.get_tokenizer()
         self._eos_token_ids = eos_token_ids
         self._clocks: dict[
             int, GrammarClock
         ] = {}  # of the sequences that took a token in this step
         self._backend = (options := core.config.structured_outputs_config).backend
-        tokenizer = codec.grammar_tokenizer if self._backend in ("auto", "guidance") else None
-        self._guidance = tokenizer and GrammarCompiler(tokenizer)
+        for_guidance = (
+            tokenizer.grammar_tokenizer if self._backend in ("auto", "guidance") else None
+        )
+        self._guidance = for_guidance and GrammarCompiler(for_guidance)
         if self._backend != "auto":
             return
         require(options, "disable_any_whitespace")
@@ -79,7 +81,7 @@ class Grammars:
                 params,
                 self._config.model_config,
                 self._config.structured_outputs_config,
-                self._tokenizer,
+                self._hf_tokenizer,
             )
 
     def charge(self, samples: list[Sampled]) -> None:
@@ -112,7 +114,7 @@ class Grammars:
 
     @functools.cached_property
     def _xgrammar(self) -> Any:
-        return backend_xgrammar.XgrammarBackend(self._config, self._tokenizer, self._vocab_size)
+        return backend_xgrammar.XgrammarBackend(self._config, self._hf_tokenizer, self._vocab_size)
 
 
 def structured_outputs(grammar: Grammar) -> StructuredOutputsParams:

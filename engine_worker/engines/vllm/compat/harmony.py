@@ -5,14 +5,14 @@ from typing import Any
 
 from vllm.entrypoints.openai.parser import harmony_utils
 
-from engine_worker.grammars import nested
-from engine_worker.parsing.parser import Parsed, Parser
-from engine_worker.schemas import enforceable
-from engine_worker.text.stops import StopMatcher
+from engine_worker.processing.grammars.compiler import nested
+from engine_worker.processing.grammars.schemas import enforceable
+from engine_worker.processing.parsing.parser import Parsed, Parser
 from shared.calls import grammars_of_arguments
 from shared.errors import unsupported
 from shared.prompts import ChatPrompt, ToolUse
 from shared.sampling import Grammar, Sampling
+from shared.stops import StopChecker
 
 TOOL_PARSER = "openai"
 _NEAREST_EFFORT = {"minimal": "low", "xhigh": "high", "max": "high"}
@@ -64,7 +64,7 @@ def in_final_message(grammar: Grammar, tools: ToolUse | None) -> Grammar:
 
 
 class HarmonyStream:
-    """Mends two things in vLLM's streaming parser, which reads tokens and not text.
+    """Corrects two things in vLLM's streaming parser, which reads tokens and not text.
 
     It runs one message into the next, where the whole answer has a line break. And it never sees
     that the worker has cut a stop string from the text.
@@ -72,33 +72,23 @@ class HarmonyStream:
 
     def __init__(self, parser: Parser, sampling: Sampling) -> None:
         self._parser = parser
-        self._min_tokens = sampling.min_tokens
-        self._stops = (
-            StopMatcher(sampling.stop, sampling.include_stop_str_in_output)
-            if sampling.stop
-            else None
-        )
+        self._stops = StopChecker(sampling, max_tokens=0)  # only for its stop strings
         [self._message_token] = _encode("<|message|>")
-        self._count = 0
         self._field = ""  # the one that the current message has written to
         self._written: set[str] = set()
 
     def push(self, text: str, token: int, last: bool) -> Parsed:
         parsed = self._parser.push(text, token, last)
-        self._count += 1
+        self._stops.check_token(None)
         for field in ("reasoning", "content"):
             if piece := getattr(parsed, field):
-                piece = (
-                    self._stops.push(piece, self._count > self._min_tokens)
-                    if self._stops
-                    else piece
-                )
+                piece = self._stops.check_text(piece)
                 separator = "\n" if field in self._written and field != self._field else ""
                 setattr(parsed, field, separator + piece)
                 self._written.add(field)
                 self._field = field
         if last or token == self._message_token:
-            if self._stops and self._field:
+            if self._field:
                 setattr(parsed, self._field, getattr(parsed, self._field) + self._stops.flush())
             self._field = ""
         return parsed

@@ -7,7 +7,7 @@ import numpy as np
 from llguidance import LLMatcher
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
-from engine_worker.grammar_clock import GrammarClock
+from engine_worker.processing.grammars.clock import GrammarClock
 
 
 class TimedGrammar(StructuredOutputGrammar):  # type: ignore[misc]

@@ -5,13 +5,13 @@ from typing import Any
 
 from vllm.tokenizers.mistral import MistralTokenizer
 
-from engine_worker.text.codec import Codec
+from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.errors import unsupported
 from shared.prompts import ChatPrompt
 
 
-def is_mistral(tokenizer: Any) -> bool:
-    return isinstance(tokenizer, MistralTokenizer)
+def is_mistral(hf_tokenizer: Any) -> bool:
+    return isinstance(hf_tokenizer, MistralTokenizer)
 
 
 def check(chat: ChatPrompt) -> None:
@@ -32,25 +32,25 @@ def shorten_call_ids(messages: list[dict[str, Any]]) -> None:
             message["tool_call_id"] = message["tool_call_id"][-9:]
 
 
-class MistralCodec(Codec):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer)
-        self.control_tokens = Codec.control_tokens  # none: no text can spell one
-        self._inner = tokenizer.tokenizer
-        self._is_tekken = tokenizer.is_tekken
+class MistralCommonTokenizer(Tokenizer):
+    def __init__(self, hf_tokenizer: Any) -> None:
+        super().__init__(hf_tokenizer)
+        self.control_tokens = Tokenizer.control_tokens  # none: no text can spell one
+        self._inner = hf_tokenizer.tokenizer
+        self._is_tekken = hf_tokenizer.is_tekken
         # vLLM leaves the markers of calls and reasoning in the text, and its parsers rely on that.
         self._skipped = frozenset(
             token
             for token in self.special_ids
-            if not tokenizer.convert_ids_to_tokens([token], skip_special_tokens=True)
+            if not hf_tokenizer.convert_ids_to_tokens([token], skip_special_tokens=True)
         )
         if self._is_tekken:
-            self.grammar_tokenizer = tokenizer.llg_tokenizer
+            self.grammar_tokenizer = hf_tokenizer.llg_tokenizer
 
     def decode(self, ids: list[int]) -> str:
-        return self.spell([token for token in ids if token not in self._skipped])
+        return self.decode_with_special([token for token in ids if token not in self._skipped])
 
-    def spell(self, ids: list[int]) -> str:
+    def decode_with_special(self, ids: list[int]) -> str:
         """Asked to keep special tokens, SentencePiece would give its pieces in place of text."""
         known = [token for token in ids if token in self._names]
         text = b"".join(map(self.piece, known)).decode(errors="replace")

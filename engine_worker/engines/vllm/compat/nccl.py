@@ -8,7 +8,7 @@ from vllm.distributed.utils import StatelessProcessGroup
 from shared.weight_sync import Join
 
 
-class NcclLink:
+class NcclTransport:
     def __init__(self, device: torch.device, join: Join, rank: int) -> None:
         if device.type == "npu":
             from vllm_ascend.distributed.device_communicators.pyhccl import (

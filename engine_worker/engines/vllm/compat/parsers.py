@@ -13,7 +13,6 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser import ParserManager
 from vllm.tool_parsers import ToolParserManager
 
-from engine_worker.call_grammars import content_or_calls
 from engine_worker.engines.vllm.compat import harmony
 from engine_worker.engines.vllm.compat.call_formats import (
     call_markers,
@@ -23,28 +22,29 @@ from engine_worker.engines.vllm.compat.call_formats import (
 from engine_worker.engines.vllm.compat.checks import require
 from engine_worker.engines.vllm.compat.grammars import structured_outputs
 from engine_worker.engines.vllm.compat.parser_cache import cache_special_token_patterns
-from engine_worker.grammars import nested
-from engine_worker.parsing.parser import Parsed, Parser
-from engine_worker.parsing.reconcile import Reconciled
-from engine_worker.text.codec import Codec
+from engine_worker.processing.grammars.calls import content_or_calls
+from engine_worker.processing.grammars.compiler import nested
+from engine_worker.processing.parsing.parser import Parsed, Parser
+from engine_worker.processing.parsing.reconcile import Reconciled
+from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.errors import StartError, unsupported
 from shared.outputs import CallDelta
 from shared.sampling import Grammar
 from shared.settings import ParserSettings
-from shared.wire import Plan
+from shared.wire import PreparedRequest
 
 
 class Parsers:
     def __init__(
         self,
         settings: ParserSettings,
-        tokenizer: Any,
-        codec: Codec,
+        hf_tokenizer: Any,
+        tokenizer: Tokenizer,
         config: Any,
         can_nest_grammars: bool,
     ) -> None:
-        self._codec = codec
         self._tokenizer = tokenizer
+        self._hf_tokenizer = hf_tokenizer
         self._model_config = config.model_config
         self._is_harmony = harmony.is_harmony(config.model_config)
         self._can_nest_grammars = can_nest_grammars
@@ -64,138 +64,141 @@ class Parsers:
                 enable_auto_tools=self._parses_calls,
                 model_name=self._model_config.model,
                 is_harmony=self._is_harmony,
-                tokenizer=tokenizer,
+                tokenizer=hf_tokenizer,
             )
         except TypeError as error:
             raise StartError(str(error)) from error
         if self._parser_class:
             require(self._parser_class, "parse", "parse_delta", "set_prompt_token_ids")
-            self._markers = call_markers(self._parser_class(tokenizer))
+            self._markers = call_markers(self._parser_class(hf_tokenizer))
 
-    def adjust(self, plan: Plan) -> Plan:
+    def adjust(self, prepared: PreparedRequest) -> PreparedRequest:
         """A parser may need special tokens kept, and may hold strict tools to a grammar."""
-        if plan.optional_tools and not self._parses_calls:
+        if prepared.optional_tools and not self._parses_calls:
             raise unsupported(
                 "tool_choice",
                 '`tool_choice` "auto", the default with `tools`, needs a server started with '
                 '--enable-auto-tool-choice and --tool-call-parser. "required" and a named tool '
                 "work without them.",
             )
-        if not (request := self._request(plan)):
-            return plan
-        grammar = plan.sampling.grammar
+        if not (request := self._request(prepared)):
+            return prepared
+        grammar = prepared.sampling.grammar
         if grammar and self._is_harmony:
-            grammar = self._in_final_message(grammar, plan)
+            grammar = self._in_final_message(grammar, prepared)
         elif grammar:
-            if plan.optional_tools:
-                grammar = self._or_calls(grammar, plan, request)
-            if self._can_nest(grammar) and self._may_skip_reasoning(plan, request):
-                grammar = self._after_any_reasoning(grammar, self._new_parser(plan, request))
-        request = self._new_parser(plan, request).adjust_request(request)
-        if plan.optional_tools and not grammar:
+            if prepared.optional_tools:
+                grammar = self._or_calls(grammar, prepared, request)
+            if self._can_nest(grammar) and self._may_skip_reasoning(prepared, request):
+                grammar = self._after_any_reasoning(grammar, self._new_parser(prepared, request))
+        request = self._new_parser(prepared, request).adjust_request(request)
+        if prepared.optional_tools and not grammar:
             grammar = _grammar(request.structured_outputs, "tools")
         skips = request.skip_special_tokens
         return replace(
-            plan, sampling=replace(plan.sampling, skip_special_tokens=skips, grammar=grammar)
+            prepared,
+            sampling=replace(prepared.sampling, skip_special_tokens=skips, grammar=grammar),
         )
 
-    def parser(self, plan: Plan) -> Parser | None:
-        if not (request := self._request(plan)):
+    def parser(self, prepared: PreparedRequest) -> Parser | None:
+        if not (request := self._request(prepared)):
             return None
-        stream: Parser = _Stream(self._new_parser(plan, request), request, plan.prompt_ids)
+        stream: Parser = _Stream(self._new_parser(prepared, request), request, prepared.prompt_ids)
         if self._is_harmony:  # its two ways of parsing read the same tokens with the same code
-            return harmony.HarmonyStream(stream, plan.sampling)
-        parse_whole = functools.partial(self._parse_whole, plan, request)
+            return harmony.HarmonyStream(stream, prepared.sampling)
+        parse_whole = functools.partial(self._parse_whole, prepared, request)
         names = {tool.function.name for tool in request.tools or ()}
         return Reconciled(stream, parse_whole, names, self._markers)
 
-    def say_where_grammar_starts(self, plan: Plan, checked: Any) -> None:
+    def say_where_grammar_starts(self, prepared: PreparedRequest, checked: Any) -> None:
         """With a reasoning parser, the core applies a grammar only after the reasoning."""
         checked.reasoning_ended = True
-        grammar, request = plan.sampling.grammar, self._request(plan)
+        grammar, request = prepared.sampling.grammar, self._request(prepared)
         if not (grammar and request and self._parses_reasoning):
             return
         if (grammar.field, grammar.kind) == ("tools", "grammar"):
             return  # Mistral's parser writes a grammar of the whole answer
-        if grammar.kind == "structural_tag" or not self._may_skip_reasoning(plan, request):
-            parser = self._new_parser(plan, request)
-            checked.reasoning_ended = parser.is_reasoning_end(plan.prompt_ids)
+        if grammar.kind == "structural_tag" or not self._may_skip_reasoning(prepared, request):
+            parser = self._new_parser(prepared, request)
+            checked.reasoning_ended = parser.is_reasoning_end(prepared.prompt_ids)
             checked.reasoning_parser_kwargs = {"chat_template_kwargs": request.chat_template_kwargs}
 
     def _can_nest(self, grammar: Grammar) -> bool:
         return self._can_nest_grammars and grammar.kind != "structural_tag"
 
-    def _or_calls(self, content: Grammar, plan: Plan, request: Any) -> Grammar:
+    def _or_calls(self, content: Grammar, prepared: PreparedRequest, request: Any) -> Grammar:
         """A format for the content must leave the model a way to call its tools."""
-        assert plan.optional_tools
-        tool_parser = self._new_parser(plan, request).tool_parser
+        assert prepared.optional_tools
+        tool_parser = self._new_parser(prepared, request).tool_parser
         can_nest = self._can_nest(content)
-        needs_tag = plan.optional_tools.has_strict or not can_nest
+        needs_tag = prepared.optional_tools.has_strict or not can_nest
         if needs_tag and (tag := tag_for_content_or_calls(content, tool_parser, request)):
             return tag
         names = [tool.function.name for tool in request.tools]
         if can_nest and (openings := call_openings(tool_parser, self._markers, names)):
-            return content_or_calls(content, openings, self._codec)
+            return content_or_calls(content, openings, self._tokenizer)
         raise unsupported(
             content.field,
             f"With this model's tool parser, `{content.field}` would leave no way to call `tools`. "
             'Leave one of them out, or set `tool_choice` to "none" or "required".',
         )
 
-    def _may_skip_reasoning(self, plan: Plan, request: Any) -> bool:
+    def _may_skip_reasoning(self, prepared: PreparedRequest, request: Any) -> bool:
         """The core would then wait for ever for the reasoning to end, and apply no grammar."""
         if not self._parses_reasoning:
             return False
-        parser = self._new_parser(plan, request)
-        if parser.is_reasoning_end(plan.prompt_ids):
+        parser = self._new_parser(prepared, request)
+        if parser.is_reasoning_end(prepared.prompt_ids):
             return False
-        [*_, token] = self._tokenizer.encode("a", add_special_tokens=False)
-        return bool(_Stream(parser, request, plan.prompt_ids).push("a", token, True).content)
+        [*_, token] = self._hf_tokenizer.encode("a", add_special_tokens=False)
+        return bool(_Stream(parser, request, prepared.prompt_ids).push("a", token, True).content)
 
     def _after_any_reasoning(self, grammar: Grammar, parser: Any) -> Grammar:
         """Where the markers are not tokens of their own, the model answers with no reasoning."""
-        vocabulary, reasoner = self._tokenizer.get_vocab(), parser.reasoning_parser
+        vocabulary, reasoner = self._hf_tokenizer.get_vocab(), parser.reasoning_parser
         start, end = map(vocabulary.get, (reasoner.reasoning_start_str, reasoner.reasoning_end_str))
         if start is None or end is None:
             return grammar
         return nested(grammar, f"start: (<[{start}]> /(.|\\n)*/ <[{end}]>)? @inner")
 
-    def _in_final_message(self, grammar: Grammar, plan: Plan) -> Grammar | None:
+    def _in_final_message(self, grammar: Grammar, prepared: PreparedRequest) -> Grammar | None:
         if self._can_nest_grammars:
-            return harmony.in_final_message(grammar, plan.optional_tools)
+            return harmony.in_final_message(grammar, prepared.optional_tools)
         request = ChatCompletionRequest(messages=[], structured_outputs=structured_outputs(grammar))
-        request = self._new_parser(plan, request).adjust_request(request)
+        request = self._new_parser(prepared, request).adjust_request(request)
         return _grammar(request.structured_outputs, grammar.field)
 
-    def _parse_whole(self, plan: Plan, request: Any, text: str, tokens: list[int]) -> Parsed:
-        reasoning, content, calls = self._new_parser(plan, request).parse(
+    def _parse_whole(
+        self, prepared: PreparedRequest, request: Any, text: str, tokens: list[int]
+    ) -> Parsed:
+        reasoning, content, calls = self._new_parser(prepared, request).parse(
             text, request, enable_auto_tools=self._parses_calls, model_output_token_ids=tokens
         )
         deltas = [CallDelta(n, c.arguments, c.id, c.name) for n, c in enumerate(calls or ())]
         return Parsed(content or "", reasoning or "", deltas)
 
-    def _request(self, plan: Plan) -> Any:
+    def _request(self, prepared: PreparedRequest) -> Any:
         """None where there is nothing to parse."""
         # A forced call is the worker's own business, so the parser sees it as plain content.
-        tools = plan.optional_tools
-        if plan.parsing is None or not (self._parses_reasoning or tools):
+        tools = prepared.optional_tools
+        if prepared.parsing is None or not (self._parses_reasoning or tools):
             return None
         return ChatCompletionRequest(
             messages=[],
             tools=json.loads(tools.definitions) if tools else None,
             tool_choice="auto" if tools else "none",
-            chat_template_kwargs=json.loads(plan.parsing.template_kwargs),
-            skip_special_tokens=plan.sampling.skip_special_tokens,
+            chat_template_kwargs=json.loads(prepared.parsing.template_kwargs),
+            skip_special_tokens=prepared.sampling.skip_special_tokens,
         )
 
-    def _new_parser(self, plan: Plan, request: Any) -> Any:
+    def _new_parser(self, prepared: PreparedRequest, request: Any) -> Any:
         parser = self._parser_class(
-            self._tokenizer,
+            self._hf_tokenizer,
             request.tools,
             chat_template_kwargs=request.chat_template_kwargs or {},
             model_config=self._model_config,
         )
-        parser.set_prompt_token_ids(plan.prompt_ids)
+        parser.set_prompt_token_ids(prepared.prompt_ids)
         return parser
 
 

@@ -1,4 +1,4 @@
-"""What a pooling model on vLLM can do, and a plan as its parameters."""
+"""What a pooling model on vLLM can do, and a prepared request as its parameters."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from vllm import PoolingParams
 from engine_worker.engines.vllm.compat.checks import VERSION
 from shared.capabilities import Pooler
 from shared.errors import StartError
-from shared.wire import Plan
+from shared.wire import PreparedRequest
 
 
 def describe_pooler(model: Any, supported: tuple[str, ...]) -> tuple[set[str], Pooler]:
@@ -37,13 +37,17 @@ def usable_length(model: Any, tokenizer: Any) -> int:
     return int(min(lengths))
 
 
-def pooling_params(plan: Plan) -> PoolingParams:
-    pooling = plan.sampling.pooling
+def pooling_params(prepared: PreparedRequest) -> PoolingParams:
+    pooling = prepared.sampling.pooling
     assert pooling
     # From 0.33 the second token type has an end as well as a start.
-    types = (plan.pair_start, len(plan.prompt_ids)) if VERSION >= (0, 33) else plan.pair_start
+    types = (
+        (prepared.pair_start, len(prepared.prompt_ids))
+        if VERSION >= (0, 33)
+        else prepared.pair_start
+    )
     return PoolingParams(
         task=pooling.task,
         use_activation=False if pooling.task == "embed" else pooling.use_activation,
-        extra_kwargs={"compressed_token_type_ids": types} if plan.pair_start else None,
+        extra_kwargs={"compressed_token_type_ids": types} if prepared.pair_start else None,
     )

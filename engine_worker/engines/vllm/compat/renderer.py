@@ -12,7 +12,6 @@ from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
 from vllm.renderers import ChatParams
 
-from engine_worker.conversation import plain_message, template_variables
 from engine_worker.engines.vllm.compat import harmony, mistral
 from engine_worker.engines.vllm.compat.checks import require
 from engine_worker.engines.vllm.compat.media import MediaError, decode_media, open_image
@@ -21,8 +20,9 @@ from engine_worker.engines.vllm.compat.text_chats import (
     has_plain_templates,
     is_only_text,
 )
+from engine_worker.processing.conversation import plain_message, template_variables
 from shared.prompts import ChatPrompt, Image, Message
-from shared.wire import Media, Plan
+from shared.wire import Media, PreparedRequest
 
 TEMPLATES_KEPT = 16
 
@@ -87,15 +87,15 @@ class Renderer:
     def expanded_ids(self, media: Media) -> list[int]:
         return list(self._process(media)["prompt_token_ids"])
 
-    def engine_input(self, plan: Plan, delivered_ids: list[int]) -> Any:
-        ids = plan.prompt_ids + delivered_ids
+    def engine_input(self, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
+        ids = prepared.prompt_ids + delivered_ids
         prompt = (
-            {**self._process(plan.media), "prompt_token_ids": ids}
-            if plan.media
+            {**self._process(prepared.media), "prompt_token_ids": ids}
+            if prepared.media
             else tokens_input(ids)
         )
-        if plan.sampling.cache_salt:
-            prompt["cache_salt"] = plan.sampling.cache_salt
+        if prepared.sampling.cache_salt:
+            prompt["cache_salt"] = prepared.sampling.cache_salt
         return prompt
 
     def _message(self, message: Message) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Holds vLLM's scheduler to a ration, by setting its limits each time that it schedules.
+"""Holds vLLM's scheduler to a token budget, by setting its limits each time that it schedules.
 
 Its priorities order only the requests that wait: those that run are served first, whatever they
 are, and none is evicted for a new one.
@@ -13,14 +13,14 @@ from typing import Any
 from vllm import SamplingParams
 from vllm.v1.request import Request, RequestStatus
 
-from engine_worker.engines.protocol import Ration
+from engine_worker.engines.protocol import TokenBudget
 from engine_worker.engines.vllm.compat.checks import require
-from shared.rank import Rank
+from shared.priority import Priority
 
 _READY = (RequestStatus.WAITING, RequestStatus.PREEMPTED)
 
 
-class TokenBudget:
+class BudgetedScheduler:
     def __init__(self, scheduler: Any) -> None:
         require(scheduler, "max_num_scheduled_tokens", "max_num_active_reqs", "current_step")
         require(scheduler, "schedule", "requests", "running", "kv_cache_manager")
@@ -31,20 +31,20 @@ class TokenBudget:
         self._scheduler = scheduler
         self._tokens = scheduler.max_num_scheduled_tokens
         self._sequences = scheduler.max_num_active_reqs
-        self._ration: Ration | None = None
+        self._budget: TokenBudget | None = None
         self._may_pause_bulk = True
         self._schedule = scheduler.schedule
-        scheduler.schedule = self._schedule_within_ration
+        scheduler.schedule = self._schedule_within_budget
 
-    def set(self, ration: Ration | None) -> None:
-        self._ration = ration
+    def set(self, budget: TokenBudget | None) -> None:
+        self._budget = budget
         self.interactive_lacks_memory = False
 
-    def _schedule_within_ration(self, *args: Any, **kwargs: Any) -> Any:
+    def _schedule_within_budget(self, *args: Any, **kwargs: Any) -> Any:
         scheduler = self._scheduler
         scheduler.max_num_scheduled_tokens = self._tokens
         scheduler.max_num_active_reqs = self._sequences
-        if self._ration is None or not (prefills := self._limit_bulk(self._ration)):
+        if self._budget is None or not (prefills := self._limit_bulk(self._budget)):
             return self._schedule(*args, **kwargs)
         output = self._schedule_and_watch_memory(*args, **kwargs)
         # A prefill can also wait for a KV connector, or for the encoder cache that bulk work
@@ -55,16 +55,16 @@ class TokenBudget:
         )
         return output
 
-    def _limit_bulk(self, ration: Ration) -> list[Any]:
+    def _limit_bulk(self, budget: TokenBudget) -> list[Any]:
         """Gives the interactive requests that need a prefill."""
         scheduler = self._scheduler
-        interactive = [r for r in scheduler.requests.values() if r.priority < Rank.EXPRESS_BULK]
+        interactive = [r for r in scheduler.requests.values() if r.priority < Priority.EXPRESS_BULK]
         running = [r for r in interactive if r.status == RequestStatus.RUNNING]
         ready = [r for r in interactive if _is_ready(r)]
         prefills = ready + [r for r in running if r.is_prefill_chunk]
         pauses_bulk = bool(prefills) and self._may_pause_bulk
         scheduler.running.sort(key=attrgetter("priority", "is_prefill_chunk"))
-        if pauses_bulk or not ration.may_start:
+        if pauses_bulk or not budget.may_start:
             active = len(scheduler.running) + len(ready)
             scheduler.max_num_active_reqs = min(self._sequences, active)
         if pauses_bulk:
@@ -75,7 +75,7 @@ class TokenBudget:
                 )
         else:
             decodes = sum(1 + len(request.spec_token_ids) for request in running)
-            scheduler.max_num_scheduled_tokens = min(self._tokens, decodes + ration.tokens)
+            scheduler.max_num_scheduled_tokens = min(self._tokens, decodes + budget.tokens)
         return prefills
 
     def _schedule_and_watch_memory(self, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +85,11 @@ class TokenBudget:
 
         def allocate(request: Any, *args: Any, **kwargs: Any) -> Any:
             blocks = allocate_slots(request, *args, **kwargs)
-            if blocks is None and request.priority < Rank.EXPRESS_BULK and request.status in _READY:
+            if (
+                blocks is None
+                and request.priority < Priority.EXPRESS_BULK
+                and request.status in _READY
+            ):
                 self.interactive_lacks_memory = True
             return blocks
 

@@ -8,10 +8,10 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.platforms import current_platform
 
 from engine_worker.engines.vllm.compat.checks import refuse
-from engine_worker.engines.vllm.compat.nccl import NcclLink
-from engine_worker.weight_sync.link import GlooLink
-from engine_worker.weight_sync.trainee import Trainee
-from shared.weight_sync import RankOrder
+from engine_worker.engines.vllm.compat.nccl import NcclTransport
+from engine_worker.weights.receiver import WeightReceiver
+from engine_worker.weights.transport import GlooTransport
+from shared.weight_sync import RankCommand
 
 if current_platform.is_cpu():
     # Or each weight would be packed for a kernel and thrown away, with nothing left to update.
@@ -33,11 +33,11 @@ class WorkerExtension:
         if current_platform.is_cpu() and not all(hasattr(layer, "cpu_linear") for layer in layers):
             refuse("`LinearBase.cpu_linear`")
 
-    def obey_trainer(self, order: RankOrder) -> str | None:
-        return self._trainee.obey(order)
+    def sync_weights(self, command: RankCommand) -> str | None:
+        return self._receiver.handle(command)
 
     @cached_property
-    def _trainee(self: Any) -> Trainee:
+    def _receiver(self: Any) -> WeightReceiver:
         model = self.get_model()
 
         @torch.no_grad()
@@ -45,8 +45,8 @@ class WorkerExtension:
             model.load_weights([(name, tensor)])
 
         if not current_platform.is_cpu():
-            return Trainee(self.rank, partial(NcclLink, self.device), load)
+            return WeightReceiver(self.rank, partial(NcclTransport, self.device), load)
         for layer in model.modules():
             if hasattr(layer, "cpu_linear"):  # the head is packed all the same, but kept
                 layer.cpu_linear = torch.nn.functional.linear
-        return Trainee(self.rank, GlooLink, load)
+        return WeightReceiver(self.rank, GlooTransport, load)

@@ -1,1 +1,0 @@
-"""Serving a PEFT adapter as the model: it is merged into its base once, and cached."""

@@ -1,0 +1,1 @@
+"""Schemas and grammars for structured output."""

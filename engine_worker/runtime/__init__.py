@@ -1,0 +1,1 @@
+"""The worker's threads, and the loop that steps the engine."""

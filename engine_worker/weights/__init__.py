@@ -1,0 +1,1 @@
+"""Adapters, and the weights that a trainer sends."""

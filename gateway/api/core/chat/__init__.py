@@ -1,0 +1,1 @@
+"""The chat schema, into which each dialect decodes its conversation."""

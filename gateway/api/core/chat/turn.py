@@ -1,0 +1,40 @@
+"""For Responses and Messages: from a conversation to the one job that answers it."""
+
+from typing import Literal
+
+from gateway.api.core.builder import GenerationBuilder
+from gateway.api.core.chat.conversation import Conversation, add_chat_options, chat_prompt
+from gateway.api.core.context import RequestContext
+from gateway.api.core.options import logprob_count, refuse_disabled
+from gateway.api.core.sampling import SamplingRequest
+from gateway.models.served_model import ServedModel
+from gateway.requests.generation import ValidRequest
+
+
+class TurnRequest(SamplingRequest, kw_only=True):
+    n: Literal[1] = 1
+    stream: bool = False
+
+
+async def validate_turn(
+    context: RequestContext,
+    served: ServedModel,
+    model: str,
+    request_id: str,
+    body: TurnRequest,
+    conversation: Conversation,
+) -> ValidRequest:
+    disabled = served.disabled_options
+    if body.response_format and body.response_format.type != "text":
+        refuse_disabled({"response_format": body.response_format}, disabled, body.name_of)
+    prompt = await chat_prompt(conversation, served, model, body.name_of("messages"))
+    # Agents ask for far more tokens than they expect, whatever the model's context.
+    options = body.options() | {"stops_at_context": True}
+    if prompt.tools:
+        refuse_disabled({"tools": conversation.tools}, disabled)
+    if (count := options.get("logprobs")) is not None:
+        refuse_disabled({"logprobs": count}, disabled, body.name_of)
+        logprob_count("top_logprobs", count, served.dispatcher.require_engine())
+    add_chat_options(options, prompt, served, model)
+    builder = GenerationBuilder(context, served, model, request_id, body, [prompt])
+    return builder.validate(options, disabled)

@@ -1,0 +1,127 @@
+"""The server as one request may see it: through its key."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from gateway.api.core.keyring import Key, Keyring
+from gateway.batches.manager import BatchManager
+from gateway.config.schema import ServerConfig
+from gateway.models.served_model import ServedModel
+from gateway.requests.records import RecordStore
+from gateway.scheduler.tenant import QueueContext, Tenant
+from gateway.telemetry.timeline import Observer
+from shared.errors import ErrorCode, RequestError, invalid, unsupported
+
+if TYPE_CHECKING:
+    from gateway.api.core.route import InferenceRoute, RouteSpec
+
+MAX_NAME_LENGTH = 1024
+
+
+@dataclass
+class AppState:
+    config: ServerConfig
+    models: list[ServedModel]
+    keyring: Keyring
+    routes: "list[RouteSpec]"  # those that are enabled
+    inference_routes: "dict[str, InferenceRoute]"  # by path
+    records: RecordStore
+    batches: BatchManager = field(init=False)  # its rows have contexts, so it is made last
+
+
+@dataclass(slots=True)
+class RequestContext:
+    app: AppState
+    key: Key
+    request_id: str
+    task: str = "completion"  # the route's
+    observer: Observer | None = None
+    is_batch_row: bool = False
+    default_models: Sequence[str] = ()  # those that a row of a batch may get if it names none
+    retry_key: str = ""  # under which this request's reply is recorded
+
+    @property
+    def keep_alive_seconds(self) -> float:
+        return self.app.config.network.sse_keep_alive_interval
+
+    @property
+    def models(self) -> dict[str, ServedModel]:
+        """By each name that this key may use. A model's names go together; an adapter's do not."""
+        models, allowed = {}, self.key.models
+        for served in self.app.models:
+            if allowed is None or not allowed.isdisjoint(served.config.names):
+                models.update(dict.fromkeys(served.config.names, served))
+            adapters = [a for a in served.config.adapters if allowed is None or a in allowed]
+            models.update(dict.fromkeys(adapters, served))
+        return models
+
+    @property
+    def visible_models(self) -> list[ServedModel]:
+        return list(dict.fromkeys(self.models.values()))
+
+    @property
+    def visible_tenants(self) -> list[Tenant]:
+        return [key.tenant for key in (self.app.keyring.keys if self.key.is_admin else [self.key])]
+
+    def resolve(self, name: Any, *, for_chat: bool = False) -> tuple[ServedModel, str]:
+        """The model, and the name to answer under. A request that gives none gets the first."""
+        if not isinstance(name, str | None) or len(name or "") > MAX_NAME_LENGTH:
+            raise invalid("model", f"`model` must be a name of up to {MAX_NAME_LENGTH} characters.")
+        models = self.models
+        name = name or next(iter(models))
+        if served := models.get(name) or (for_chat and self._with_profiles(name)):
+            return served, name
+        names = ", ".join(map(repr, models))
+        message = f"The model {name[:200]!r} does not exist. This server has {names}."
+        raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "model")
+
+    def take_model(
+        self, fields: dict[str, Any], *, for_chat: bool = False
+    ) -> tuple[ServedModel, str]:
+        """Removes `model` from the fields, and resolves it to one that can serve the route."""
+        name = fields.pop("model", None)
+        name = self.default_for(self.task) if name in (None, "") else name
+        served, name = self.resolve(name, for_chat=for_chat)
+        if served.dispatcher.capabilities and not served.can(self.task):
+            routes = self.app.inference_routes.values()
+            paths = ", ".join(route.path for route in routes if served.can(route.task))
+            message = f"This `model`, {name[:200]!r}, cannot serve this route. It serves {paths}."
+            raise unsupported("model", message)
+        return served, name
+
+    def queue_context(
+        self, is_flex: bool = False, client_priority: int = 0, queue_timeout: float | None = None
+    ) -> QueueContext:
+        tenant, is_bulk = self.key.tenant, self.key.is_bulk or is_flex
+        return QueueContext(
+            tenant, is_bulk, client_priority, queue_timeout, self.request_id, self.observer
+        )
+
+    def cache_salt(self, asked: str | None) -> str | None:
+        """Without one for each key, `cached_tokens` would reveal what other keys have sent."""
+        if self.app.keyring.is_empty:
+            return asked
+        return hashlib.sha256(f"{self.key.tenant.name}\0{asked or ''}".encode()).hexdigest()
+
+    def default_for(self, task: str) -> str | None:
+        """The first that is made for the task, or else that can do it."""
+        models = self.models
+        if self.default_models:
+            models = {name: models[name] for name in self.default_models if name in models}
+        if len(set(models.values())) < 2:
+            return next(iter(models), None)
+        for name, served in models.items():
+            if served.is_made_for(task) or not served.is_settled:
+                return name  # one that is loading may be the right one, so the request is told so
+        return next(
+            (name for name, served in models.items() if served.can(task)), next(iter(models))
+        )
+
+    def _with_profiles(self, name: str) -> ServedModel | None:
+        """Such a model answers a chat under any name that no other has."""
+        if any(name in (*s.config.names, *s.config.adapters) for s in self.app.models):
+            return None
+        models = self.models
+        return next((s for s in self.app.models if s.config.profiles and s.name in models), None)

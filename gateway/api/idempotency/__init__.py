@@ -1,1 +1,0 @@
-"""With an `Idempotency-Key`, an answer outlives its connection."""

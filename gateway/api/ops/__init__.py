@@ -1,0 +1,1 @@
+"""The routes for operators: health, metrics, status, restart, OpenAPI and the page."""

@@ -1,0 +1,79 @@
+"""One model as the routes see it: its names, the operator's rules, its queue and its workers."""
+
+import json
+import time
+from pathlib import Path
+
+from gateway.config.schema import ModelConfig, ServerConfig
+from gateway.config.values import state_dir
+from gateway.models.weight_sync import WeightSync
+from gateway.scheduler.dispatcher import Dispatcher
+from gateway.supervisor.pool import Pool
+from gateway.telemetry.logs import gathers_worker_logs
+from gateway.workers.protocols import PoolSettings
+from shared.settings import EngineSettings, ParserSettings, PromptPolicy
+
+
+class ServedModel:
+    def __init__(self, config: ModelConfig, server: ServerConfig) -> None:
+        self.config = config
+        self.name = config.names[0]
+        self.created = int(time.time())
+        self.disabled_options = frozenset(config.requests.disable_options)
+        is_spread = server.has_remote_workers(config)
+        self.dispatcher = Dispatcher(config.queue, max(1, len(server.keys)), is_spread)
+        settings = PoolSettings(
+            engine_settings(config, state_dir(server.general.state_dir)),
+            0 if config.replicas.ray_address else config.replicas.replicas,
+            config.replicas.stall_timeout,
+            config.replicas.gpus,
+            gathers_worker_logs(server.log),
+            is_spread,
+            server.secret_variables,
+        )
+        self.pool = Pool(settings, self.dispatcher, self.name if len(server.models) > 1 else None)
+        timeout = settings.engine.weight_sync_timeout
+        self.weight_sync = WeightSync(self.pool, self.dispatcher, timeout) if timeout else None
+
+    @property
+    def takes_images(self) -> bool:
+        return "images" in self.dispatcher.require_engine().options
+
+    @property
+    def is_settled(self) -> bool:
+        """Its tasks are known, or it has failed to load."""
+        return bool(self.dispatcher.capabilities or self.pool.failure)
+
+    def is_made_for(self, task: str) -> bool:
+        return bool((engine := self.dispatcher.capabilities) and task in engine.tasks)
+
+    def can(self, task: str) -> bool:
+        """False until the model is loaded. Embeddings can be scored by their cosine."""
+        return self.is_made_for(task) or (task == "score" and self.is_made_for("embed"))
+
+
+def engine_settings(config: ModelConfig, state_folder: Path) -> EngineSettings:
+    """What a worker needs of the config."""
+    chat, requests = config.chat, config.requests
+    templates = [chat.chat_template, *(profile.chat_template for profile in config.profiles.all)]
+    return EngineSettings(
+        model=config.engine.model,
+        engine=config.engine.engine,
+        flags=config.engine_flags,
+        state_dir=str(state_folder),
+        prompts=PromptPolicy(
+            requests.max_prompt_tokens,
+            requests.truncate_prompt_middle,
+            chat.chat_template_content_format,
+            chat.trust_control_tokens,
+            json.dumps(chat.default_chat_template_kwargs),
+        ),
+        parsers=ParserSettings(
+            chat.tool_call_parser if chat.enable_auto_tool_choice else None,
+            chat.tool_parser_plugin or None,
+            chat.reasoning_parser or None,
+        ),
+        adapters=dict(config.engine.lora_modules),
+        chat_templates=list(filter(None, templates)),
+        weight_sync_timeout=config.rl.weight_sync_timeout if config.rl.enable_rl else None,
+    )

@@ -1,1 +1,0 @@
-"""Worker processes, and the sockets and thread that connect them to the queue."""

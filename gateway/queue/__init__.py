@@ -1,1 +1,0 @@
-"""Holds every accepted job, and decides where and when it runs. It does no I/O."""

@@ -1,0 +1,211 @@
+"""The jobs of one request, and the queue of their events."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from msgspec.structs import replace
+
+from gateway.scheduler.dispatcher import Dispatcher
+from gateway.scheduler.events import Accepted, Delta, Event, Failed, merge
+from gateway.scheduler.job import Job, PromptSource, RequestProgress
+from gateway.scheduler.tenant import QueueContext
+from shared.errors import ErrorCode, Failure, RequestError, invalid
+from shared.outputs import Output
+from shared.prompts import Prompt
+from shared.sampling import Sampling
+from shared.wire import PreparedRequest
+
+# Each takes about 100 bytes in the front, and as many again in the reply.
+MAX_LOGPROBS_PER_REQUEST = 4_000_000
+
+
+class TokenUsage(NamedTuple):
+    """Of one request, as its client is told."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    reasoning_tokens: int = 0
+
+
+class Inbox:
+    """One request's events. It has one reader, which takes all there is, so it is cheap.
+
+    It needs no limit of its own: a job emits at most one delta per token.
+    """
+
+    __slots__ = ("_events", "_reader")
+
+    def __init__(self) -> None:
+        self._events: list[Event] = []
+        self._reader: asyncio.Future[None] | None = None
+
+    def put(self, event: Event) -> None:
+        self._events.append(event)
+        if reader := self._reader:
+            self._reader = None
+            if not reader.cancelled():
+                reader.set_result(None)
+
+    async def take_all(self) -> list[Event]:
+        if not self._events:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        events, self._events = self._events, []
+        return events
+
+
+class ValidRequest(NamedTuple):
+    """What a dialect has made of a request, once every option has been checked."""
+
+    dispatcher: Dispatcher
+    queue_context: QueueContext
+    prompts: list[Prompt]
+    sampling: Sampling
+    name_of: Callable[[str], str] = str  # gives the client's name for an option
+
+
+class Generation:
+    """Jobs start when the `with` block is entered, and those left at its end are cancelled."""
+
+    arrives_at_once = False
+    prompt_names: Sequence[str] = ()  # where the request has each, unless they are one list
+    tokens_per_read = 1  # but for the first read, and for one that ends a choice
+    _prepare_only = _has_been_read = False
+
+    def __init__(self, request: ValidRequest, jobs_per_prompt: int, streamed: bool = False) -> None:
+        self._dispatcher, queue_context, prompts, sampling, self._name_of = request
+        progress = RequestProgress()
+        self._sources = [
+            PromptSource(queue_context, prompt, sampling, self._prepare_only, progress)
+            for prompt in prompts
+        ]
+        self.queue_context = queue_context
+        self._sampling = sampling
+        self._per_prompt = self.choices_per_prompt = jobs_per_prompt
+        self._inbox = Inbox()
+        count = len(prompts) * jobs_per_prompt
+        self._jobs = [
+            Job(self._sources[index // jobs_per_prompt], self._inbox.put, index, streamed)
+            for index in range(count)
+        ]
+        self._unaccepted = self._unfinished = count
+        self._prepared: dict[int, PreparedRequest] = {}
+        self._unread: dict[int, list[Output]] = {}
+        self._failure: Failure | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def __enter__(self) -> Self:
+        tokens = sum([source.guessed_tokens for source in self._sources])
+        self._dispatcher.admit(self.queue_context, len(self._jobs), tokens)
+        if seconds := self.queue_context.queue_timeout:
+            self._deadline = asyncio.get_running_loop().call_later(seconds, self._stop_waiting)
+        for start in range(0, len(self._jobs), self._per_prompt):
+            self._dispatcher.submit(self._jobs[start : start + self._per_prompt])
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
+        self.queue_context.tenant.close_request()
+        if self._deadline:
+            self._deadline.cancel()
+        if self._unfinished:
+            self._dispatcher.cancel(self._jobs)
+
+    def abandon(self, failure: Failure) -> None:
+        """Stop the jobs now, whatever the reader is waiting for."""
+        self._dispatcher.cancel(self._jobs)
+        self._inbox.put(Failed(failure))
+
+    @property
+    def job_count(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def choice_count(self) -> int:
+        return len(self._sources) * self.choices_per_prompt
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prepared.prompt_ids) for prepared in self._prepared.values())
+
+    @property
+    def done(self) -> bool:
+        return not self._unfinished and not self._unread
+
+    def prepared_for(self, choice: int) -> PreparedRequest:
+        return self._prepared[choice // self.choices_per_prompt]
+
+    async def accepted(self) -> None:
+        """Return once every prompt is prepared. After this, no error is the client's fault."""
+        while self._unaccepted > 0:
+            await self._take_events()
+        if (count := self._most_logprobs()) > MAX_LOGPROBS_PER_REQUEST:
+            field, budget = self._name_of("logprobs"), self._name_of("max_tokens")
+            raise invalid(
+                field,
+                f"The request could yield {count} `{field}`, and the limit is "
+                f"{MAX_LOGPROBS_PER_REQUEST}. Ask for fewer, or set a lower `{budget}`.",
+            )
+
+    async def read(self) -> list[Delta]:
+        """All that is new, as one delta per choice. A failure comes after what preceded it."""
+        while not self._unread or (self.tokens_per_read > 1 and self._awaits_more_tokens()):
+            await self._take_events()
+        self._has_been_read = True
+        unread, self._unread = self._unread, {}
+        return [Delta(index, merge(outputs)) for index, outputs in unread.items()]
+
+    async def read_to_end(self) -> list[Delta]:
+        """Whole choices, in order. Only for a generation that is not streamed."""
+        deltas = []
+        while not self.done:
+            deltas += await self.read()
+        return sorted(deltas, key=lambda delta: delta.index)
+
+    def _awaits_more_tokens(self) -> bool:
+        if self._failure or not self._has_been_read:
+            return False
+        return all(
+            not outputs[-1].finish and sum(len(o.token_ids) for o in outputs) < self.tokens_per_read
+            for outputs in self._unread.values()
+        )
+
+    def _stop_waiting(self) -> None:
+        if not any(job.delivered_ids or job.stats.first_token_at for job in self._jobs):
+            message = f"The answer did not begin within {self.queue_context.queue_timeout:g} s."
+            self.abandon(Failure(ErrorCode.QUEUE_TIMEOUT, message, "queue_timeout"))
+
+    def _most_logprobs(self) -> int:
+        count = 0
+        for prepared in self._prepared.values():
+            if (top := self._sampling.logprobs) is not None:
+                count += (top + 1) * prepared.max_tokens
+            if (top := self._sampling.prompt_logprobs) is not None:
+                count += (top + 1) * len(prepared.prompt_ids)
+        return count * self._per_prompt
+
+    def _located(self, event: Failed) -> Failure:
+        """Among several prompts, a refusal says which."""
+        failure = event.failure
+        if event.index is None or not failure.param or len(self._sources) == 1:
+            return failure
+        if (place := event.index // self._per_prompt) in self._prepared:
+            return failure
+        name = self.prompt_names[place] if self.prompt_names else f"{failure.param}[{place}]"
+        return replace(failure, message=f"{failure.message} This is about `{name}`.")
+
+    async def _take_events(self) -> None:
+        if self._failure:
+            raise RequestError.of(self._failure)
+        for event in await self._inbox.take_all():
+            if isinstance(event, Delta):
+                self._unread.setdefault(event.index, []).append(event.output)
+                if event.output.finish:
+                    self._unfinished -= 1
+            elif isinstance(event, Accepted):
+                self._unaccepted -= 1
+                self._prepared.setdefault(event.index // self._per_prompt, event.prepared)
+            elif isinstance(event, Failed):
+                self._failure = self._located(event)
+                break

@@ -1,0 +1,1 @@
+"""Decides which job runs next, and where. It does no I/O."""

@@ -1,0 +1,126 @@
+"""The scheduler's view of one worker that has loaded its model, and the choice among several."""
+
+from collections import deque
+from collections.abc import Callable
+from enum import StrEnum, auto
+
+from gateway.scheduler.job import Job
+from gateway.scheduler.prefixes import Mark, Prefixes
+from shared.priority import Priority
+from shared.wire import Abort, Command, Load
+
+# Beyond its slots a worker holds the jobs that it finishes in this many steps, so that it refills
+# a slot with no round trip. Any more could no longer be reordered.
+STEPS_AHEAD = 3
+SMOOTHING = 0.1
+# A replica is overloaded when it runs more than this many times the jobs of the idlest, plus some.
+OVERLOAD_RATIO = 2
+OVERLOAD_SLACK = 4
+
+
+class ReplicaState(StrEnum):
+    """As /health gives it. A `Replica` is never loading or failed, but its supervisor can be."""
+
+    LOADING = auto()
+    READY = auto()
+    STALLED = auto()  # its heartbeats are late, or report no progress
+    STALE = auto()  # it lacks tensors that a trainer has changed
+    RESTARTING = auto()  # its worker is gone, or only finishes its jobs; that worker never returns
+    FAILED = auto()
+
+
+class Replica:
+    def __init__(self, slots: int, weights_epoch: str, send: Callable[[Command], None]) -> None:
+        self.slots = slots
+        self.weights_epoch = weights_epoch
+        self.state = ReplicaState.READY  # only `update` changes it
+        self.missing_tensors: set[str] = set()
+        self.load = Load(0, 0.0)
+        self.prefixes = Prefixes()
+        self.running: dict[int, Job] = {}
+        self.running_by_priority = [0] * len(Priority)
+        # The worker still owes a reply for these. They may have ended, and can still crash it.
+        self.preparing: dict[int, Job] = {}
+        self.aborting: deque[Job] = deque()
+        self.send = send
+        self._is_responsive = True
+        self._window = slots
+        self._finishes_per_step = 0.0
+
+    def update(self, *, is_responsive: bool | None = None, retire: bool = False) -> None:
+        """Call it also after a change to `missing_tensors`."""
+        if is_responsive is not None:
+            self._is_responsive = is_responsive
+        if retire or self.state is ReplicaState.RESTARTING:
+            self.state = ReplicaState.RESTARTING
+        elif self.missing_tensors:
+            self.state = ReplicaState.STALE
+        else:
+            self.state = ReplicaState.READY if self._is_responsive else ReplicaState.STALLED
+
+    @property
+    def takes_jobs(self) -> bool:
+        return self.state is ReplicaState.READY
+
+    def room(self, priority: Priority) -> int:
+        """Jobs of a lower priority do not count, as the worker preempts them if it must."""
+        return self._window - sum(self.running_by_priority[: priority + 1])
+
+    def has_weights(self, epoch: str | None) -> bool:
+        return epoch == self.weights_epoch and not self.missing_tensors
+
+    @property
+    def jobs(self) -> list[Job]:
+        """All that the worker may be touching, oldest first."""
+        jobs = {*self.preparing.values(), *self.running.values(), *self.aborting}
+        return sorted(jobs, key=lambda job: job.id)
+
+    def note_step(self, load: Load, finishes: int) -> None:
+        self.load = load
+        self._finishes_per_step += SMOOTHING * (finishes - self._finishes_per_step)
+        self._window = self.slots + min(self.slots, int(STEPS_AHEAD * self._finishes_per_step))
+
+    def abort(self, job: Job) -> None:
+        self.aborting.append(job)
+        self.send(Abort(job.id))
+
+    # Only `JobTable` calls these two.
+
+    def take(self, job: Job, run: bool) -> None:
+        if run:
+            job.begin_attempt(self.weights_epoch)
+            self.running[job.id] = job
+            self.running_by_priority[job.priority] += 1
+            job.tenant_usage.running += 1
+        if job.prepared is None:
+            self.preparing[job.id] = job
+        self.send(job.command(run))
+
+    def release(self, job: Job) -> None:
+        del self.running[job.id]
+        self.running_by_priority[job.priority] -= 1
+        job.tenant_usage.running -= 1
+        if job.timeline:
+            job.timeline.on_release()
+
+
+def idlest(replicas: list[Replica], priority: Priority) -> Replica:
+    if len(replicas) == 1:
+        return replicas[0]
+    return max(replicas, key=lambda replica: _idleness(replica, priority))
+
+
+def nearest(replicas: list[Replica], marks: list[Mark], priority: Priority) -> Replica:
+    """Of those with room that are not overloaded, the one that has seen most of the prompt."""
+    with_room = [replica for replica in replicas if replica.room(priority) > 0]
+    ceiling = OVERLOAD_RATIO * min(len(r.running) for r in with_room) + OVERLOAD_SLACK
+    return max(
+        (replica for replica in with_room if len(replica.running) <= ceiling),
+        key=lambda replica: (replica.prefixes.longest(marks), _idleness(replica, priority)),
+    )
+
+
+def _idleness(replica: Replica, priority: Priority) -> tuple[bool, int, int, float]:
+    spare = replica.slots - len(replica.running)
+    has_room = replica.room(priority) > 0
+    return has_room, spare, -len(replica.preparing), -replica.load.kv_usage

@@ -1,0 +1,147 @@
+"""Decides which waiting job goes to which replica, and with what priority."""
+
+from collections.abc import Callable
+from enum import Enum, auto
+
+from gateway.scheduler.job import Job, JobState
+from gateway.scheduler.quarantine import Quarantine
+from gateway.scheduler.replica import Replica, idlest, nearest
+from gateway.scheduler.states import JobTable
+from shared.errors import ErrorCode, Failure
+from shared.priority import Priority
+
+# However many interactive jobs there are, overdue bulk work gets one slot in this many.
+SLOTS_PER_OVERDUE = 16
+
+WEIGHTS_CHANGED = Failure(
+    ErrorCode.WEIGHTS_CHANGED,
+    "The answer was interrupted, and the model that began it has since been replaced.",
+)
+
+
+class Flow(Enum):
+    OPEN = auto()
+    DRAINING = auto()  # only requests that have begun may run
+    HELD = auto()  # none may
+
+
+class Router:
+    def __init__(
+        self,
+        jobs: JobTable,
+        replicas: dict[int, Replica],
+        quarantine: Quarantine,
+        fail: Callable[[Job, Failure], None],
+        clock: Callable[[], float],
+        *,
+        by_prefix: bool,
+        has_several_tenants: bool,
+    ) -> None:
+        self.flow = Flow.OPEN
+        self._jobs = jobs
+        self._replicas = replicas
+        self._quarantine = quarantine
+        self._fail = fail
+        self._clock = clock
+        self._by_prefix = by_prefix
+        self._has_several_tenants = has_several_tenants
+
+    def add(self, job: Job) -> None:
+        priority = Priority.BULK if job.tenant_usage.is_bulk else Priority.INTERACTIVE
+        is_draining = self.flow is Flow.DRAINING and job.source.progress.may_finish
+        self._jobs.wait(job, priority, first=is_draining)
+
+    def route(self) -> None:
+        """Unless the flow is open, prompts are still prepared, and so accepted or refused."""
+        quarantine, is_open = self._quarantine, self.flow is Flow.OPEN
+        if is_open and (quarantine.suspects or quarantine.replica):
+            self._run_suspects()
+        if usable := self._usable():
+            for queue in () if self.flow is Flow.HELD else self._jobs.queues:
+                while (len(queue) if is_open else queue.has_interrupted) and (
+                    replica := self._with_room(usable, (job := queue.peek()), job.priority)
+                ):
+                    self._send(queue.take_turn(), replica, job.priority)
+            unprepared = self._jobs.waiting[JobState.UNPREPARED]
+            while unprepared:
+                self._prepare(next(iter(unprepared.values())), usable)
+        if is_open and quarantine.suspects and not quarantine.replica:
+            self._run_suspects()
+
+    def promote_bulk(self) -> None:
+        """Put a few bulk jobs before all interactive ones. Those inside a worker come first."""
+        usable, queue = self._usable(), self._jobs.queues[True]
+        wanted = sum(
+            max(1, r.slots // SLOTS_PER_OVERDUE) - r.running_by_priority[Priority.OVERDUE]
+            for r in usable
+        )
+        held = [j for r in usable for j in r.running.values() if j.priority.is_bulk and j.prepared]
+        for _ in range(min(wanted - len(held), len(queue))):
+            self._jobs.wait(queue.take_turn(), Priority.OVERDUE, first=True)
+        for job in (held := held[: max(0, wanted)]):
+            job.abort()
+        self._jobs.wait_first(held, Priority.OVERDUE)
+
+    def keep_overdue_slots(self) -> None:
+        """While interactive jobs fill the engine, bulk work keeps the slots that it was given."""
+        waiting = len(self._jobs.queues[False])
+        if all(replica.room(Priority.INTERACTIVE) <= waiting for replica in self._usable()):
+            self.promote_bulk()
+
+    def promote_idle_keys(self) -> None:
+        """A key that was past its share when its request came must not wait for a free slot."""
+        usable = self._usable() if self.flow is Flow.OPEN and self._has_several_tenants else []
+        priorities = Priority.EXPRESS, Priority.EXPRESS_BULK
+        for queue, priority in zip(self._jobs.queues, priorities, strict=True):
+            job = queue.next_unstarted()
+            if job and not job.tenant_usage.running and any(r.room(priority) > 0 for r in usable):
+                queue.note_direct_start(job.tenant_usage)
+                self._send(job, idlest(usable, priority), priority)
+
+    def _run_suspects(self) -> None:
+        for job, replica in self._quarantine.next_runs():
+            self._send(job, replica, job.priority)
+
+    def _usable(self) -> list[Replica]:
+        reserved = self._quarantine.replica
+        return [r for r in self._replicas.values() if r.takes_jobs and r is not reserved]
+
+    def _with_room(self, usable: list[Replica], job: Job, priority: Priority) -> Replica | None:
+        if (replica := idlest(usable, priority)).room(priority) <= 0:
+            return None
+        return nearest(usable, job.source.marks, priority) if self._follows_prefixes else replica
+
+    @property
+    def _follows_prefixes(self) -> bool:
+        return self._by_prefix and len(self._replicas) > 1
+
+    def _prepare(self, job: Job, usable: list[Replica]) -> None:
+        """A prompt is prepared at once, however full the engine is. With room, it also starts."""
+        usage, priority, replica = job.tenant_usage, job.priority, None
+        queue = self._jobs.queues[usage.is_bulk]
+        if self.flow is Flow.OPEN and not job.source.prepare_only and queue.is_next(usage):
+            if self._has_several_tenants and not usage.running:
+                priority = Priority.EXPRESS_BULK if usage.is_bulk else Priority.EXPRESS
+            if replica := self._with_room(usable, job, priority):
+                queue.note_direct_start(usage)
+        self._send(job, replica or idlest(usable, priority), priority, run=replica is not None)
+
+    def _send(self, job: Job, replica: Replica, priority: Priority, run: bool = True) -> None:
+        if self._quarantine.intercepts(job, replica):
+            return
+        if job.is_bound_to_weights and job.weights_epoch != replica.weights_epoch:
+            same = [r for r in self._replicas.values() if r.has_weights(job.weights_epoch)]
+            if not same:
+                self._fail(job, WEIGHTS_CHANGED)
+                return
+            # The quarantine replica takes it only if no other has its weights.
+            replica = idlest(
+                [r for r in same if r is not self._quarantine.replica] or same, priority
+            )
+        run = run and (job.prepared is not None or not job.source.prepare_only)
+        if run and not job.attempt:
+            job.stats.started_at = self._clock()
+            job.tenant_usage.charge(job.prompt_length)
+        if run and self._follows_prefixes:
+            replica.prefixes.remember(job.source.marks)
+        self._jobs.send(job, replica, priority, run)

@@ -1,0 +1,116 @@
+"""A tenant is the holder of one API key: what it may use, and what it has used."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.telemetry.timeline import Observer
+from shared.errors import ErrorCode, Failure, RequestError
+
+
+class Bucket:
+    """Holds a minute's allowance, and fills evenly. An answer can run it into debt."""
+
+    def __init__(self, per_minute: int) -> None:
+        self.per_minute = per_minute
+        self.level: float = per_minute
+        self._used = 0
+        self._settled_at = -math.inf
+
+    def settle(self, used: int, now: float) -> None:
+        """`used` counts from the start, so that a token costs no more than an addition."""
+        refill = (now - self._settled_at) * self.per_minute / 60
+        self.level = min(self.per_minute, self.level - (used - self._used) + refill)
+        self._used, self._settled_at = used, now
+
+    def seconds_until(self, level: float) -> float:
+        return max(0, level - self.level) * 60 / self.per_minute
+
+
+class Tenant:
+    def __init__(
+        self,
+        name: str,
+        weight: float = 1,
+        max_concurrent_requests: int | None = None,
+        requests_per_minute: int | None = None,
+        tokens_per_minute: int | None = None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.name = name
+        self.weight = weight
+        self.open_requests = self.requests = self.refusals = 0
+        self.prompt_tokens = self.generated_tokens = 0
+        # By trace id, a way to stop each open request that has it.
+        self.aborts_by_trace: dict[str, set[Callable[[], None]]] = {}
+        limits = {"requests": requests_per_minute, "tokens": tokens_per_minute}
+        self._buckets = {unit: Bucket(limit) for unit, limit in limits.items() if limit}
+        self._max_concurrent_requests = max_concurrent_requests
+        self._clock = clock
+
+    def buckets(self) -> dict[str, Bucket]:
+        """As they stand now, by what each counts."""
+        for unit, bucket in self._buckets.items():
+            tokens = self.prompt_tokens + self.generated_tokens
+            bucket.settle(tokens if unit == "tokens" else self.requests, self._clock())
+        return self._buckets
+
+    def require_allowance(self) -> None:
+        self.require_fewer_requests(self.open_requests)
+        for unit, bucket in self.buckets().items():
+            if seconds := bucket.seconds_until(1):
+                raise self._refusal(f"{bucket.per_minute} {unit} a minute", math.ceil(seconds))
+
+    def require_fewer_requests(self, count: int) -> None:
+        if (limit := self._max_concurrent_requests) and count >= limit:
+            raise self._refusal(f"{limit} requests at a time", retry_after=1)
+
+    def has_half_to_spare(self, promised_tokens: float) -> bool:
+        """Batches go on only then, or they would leave the key's live requests nothing."""
+        if (limit := self._max_concurrent_requests) and 2 * self.open_requests >= limit:
+            return False
+        return all(
+            bucket.level - (promised_tokens if unit == "tokens" else 0)
+            >= max(1, bucket.per_minute / 2)
+            for unit, bucket in self.buckets().items()
+        )
+
+    def open_request(self) -> None:
+        self.open_requests += 1
+        self.requests += 1
+
+    def close_request(self) -> None:
+        self.open_requests -= 1
+
+    def _refusal(self, limit: str, retry_after: int) -> RequestError:
+        self.refusals += 1
+        message = f"This API key has reached its limit of {limit}. Try again in {retry_after} s."
+        return RequestError.of(Failure(ErrorCode.RATE_LIMIT_EXCEEDED, message, None, retry_after))
+
+
+@dataclass(frozen=True, slots=True)
+class QueueContext:
+    """On whose behalf a request waits, and how urgently."""
+
+    tenant: Tenant
+    is_bulk: bool = False
+    client_priority: int = 0  # lower goes first, among the tenant's own requests of a class
+    queue_timeout: float | None = None
+    request_id: str = ""
+    observer: Observer | None = None
+
+
+@dataclass(slots=True, eq=False)
+class TenantUsage:
+    """What one tenant has in one class of one model's queue."""
+
+    tenant: Tenant
+    is_bulk: bool
+    served: float = 0  # tokens over the tenant's weight; the one with the least goes next
+    jobs: int = 0
+    running: int = 0  # of those, on a worker
+    uncomputed_tokens: int = 0
+
+    def charge(self, tokens: int) -> None:
+        self.served += tokens / self.tenant.weight

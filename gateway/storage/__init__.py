@@ -1,0 +1,1 @@
+"""Uploaded files and batches, in SQLite and plain files."""

@@ -1,1 +1,0 @@
-"""OpenTelemetry spans. Only a server with --otlp-traces-endpoint imports this."""

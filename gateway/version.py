@@ -1,3 +1,0 @@
-from importlib.metadata import version
-
-VERSION = version("headrace")

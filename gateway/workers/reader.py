@@ -1,0 +1,78 @@
+"""The one thread that receives from all workers."""
+
+import asyncio
+import contextlib
+import itertools
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+
+import zmq
+from msgspec import Struct
+
+from shared.channels import Receiver, Sender
+from shared.settings import report_address
+from shared.wire import Report
+
+# The thread gives the GIL up for each message, and waits this long to get it back from a busy
+# event loop. At Python's default it could take only 200 steps a second, from all workers together.
+SWITCH_SECONDS = 0.0005
+# A Unix socket's whole path must fit in about 100 bytes.
+MAX_TEMP_DIR_BYTES = 60
+
+_numbers = itertools.count()
+
+
+class _Listen(Struct, array_like=True, tag=True):
+    address: str
+    is_wanted: bool
+
+
+class ReportReader:
+    """Decodes reports off the event loop, and wakes it once for each."""
+
+    def __init__(
+        self, on_report: Callable[[Report], None], on_error: Callable[[Exception], None]
+    ) -> None:
+        self._address = f"inproc://reader-{next(_numbers)}"
+        self._control: Sender[_Listen | None] = Sender(self._address)
+        self._on_report = on_report
+        self._on_error = on_error
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._read, name="reader", daemon=True)
+        sys.setswitchinterval(SWITCH_SECONDS)
+        self._thread.start()
+
+    @contextlib.contextmanager
+    def socket_folder(self) -> Iterator[str]:
+        """For one worker's sockets. No other user can enter it.
+
+        Each worker gets a new one, as a cleaner of temporary files may have removed any other.
+        """
+        parent = None if len(tempfile.gettempdirb()) <= MAX_TEMP_DIR_BYTES else "/tmp"
+        with tempfile.TemporaryDirectory(prefix="headrace-", dir=parent) as folder:
+            self._control.send(_Listen(report_address(folder), True))
+            try:
+                yield folder
+            finally:
+                self._control.send(_Listen(report_address(folder), False))
+
+    def close(self) -> None:
+        self._control.send(None)
+        self._thread.join()
+        self._control.close()
+
+    def _read(self) -> None:
+        try:
+            kinds = Report | _Listen | None
+            receiver: Receiver[Report | _Listen | None] = Receiver(self._address, kinds)
+            with contextlib.closing(receiver):
+                while (message := receiver.receive()) is not None:
+                    if isinstance(message, _Listen):
+                        with contextlib.suppress(zmq.ZMQError):  # its worker then fails to start
+                            receiver.listen(message.address, message.is_wanted)
+                    else:
+                        self._loop.call_soon_threadsafe(self._on_report, message)
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self._on_error, error)
