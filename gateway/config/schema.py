@@ -66,7 +66,7 @@ class NetworkConfig(Section, frozen=True):
     sse_keep_alive_interval: Seconds = 15
     """Send a comment on a stream that has been silent for this long. 0 sends none."""
     send_timeout: Timeout = 60
-    """Disconnect a client that reads none of its reply, or sends none of its body, for so long."""
+    """Disconnect a client that for this long reads none of its reply, or sends none of its body."""
     shutdown_timeout: Seconds = 30
     """How long open requests may continue after SIGTERM."""
 
@@ -101,8 +101,8 @@ class AccessConfig(Section, frozen=True):
     admin_key: Secrets = []
     """Keys that may also call admin routes. Without this flag, `$HEADRACE_ADMIN_KEY` is used."""
     admin_networks: Annotated[list[Network] | None, Read(values.networks, "CIDR", "*")] = None
-    """Clients in these networks may call admin routes with no key. Without this flag, that is
-    loopback on a server that has no keys, and nobody on a server that has."""
+    """Clients in these networks may call admin routes without a key. The default is loopback on a
+    server without keys, and no network on a server with keys."""
 
     def __repr__(self) -> str:
         return f"AccessConfig(admin_networks={self.admin_networks})"
@@ -149,7 +149,8 @@ class LinkConfig(Section, frozen=True):
     link_key: File = None
     """This side's file from `headrace link-keys`: `front.key` or `worker.key`."""
     link_timeout: Timeout = 5
-    """End a link that has been silent for this long. The shorter of the two sides' times counts."""
+    """Close the link between a front and a worker after this much silence. If the two sides set
+    different values, the shorter one applies."""
 
 
 class FrontLinkConfig(LinkConfig, frozen=True):
@@ -216,7 +217,8 @@ class ReplicaConfig(Section, frozen=True):
     replicas: Replicas = 1
     """How many workers to run, each with a copy of the model. The limit is 256."""
     gpus: Words = []
-    """The GPUs to divide among these replicas. Without this flag, they get an even part of all."""
+    """The ids of the GPUs to divide among this model's replicas. Without this flag, the GPUs that
+    no model lists are divided evenly among the remaining replicas."""
     stall_timeout: Timeout = 30
     """Replace a worker that has made no progress for this long."""
     ray_address: Annotated[str, Read(str.strip, "ADDRESS")] = ""
@@ -235,7 +237,8 @@ class QueueConfig(Section, frozen=True):
     resume_timeout: Seconds = 600
     """How long accepted requests wait while the model has no worker."""
     routing: Literal["prefix", "least-loaded"] = "prefix"
-    """Send a request to the replica that has its `prefix` cached, or to the `least-loaded` one."""
+    """`prefix` sends a request to the replica that was sent the longest prefix of its prompt.
+    `least-loaded` routes by load alone."""
 
 
 class ChatConfig(Section, frozen=True):
@@ -250,7 +253,8 @@ class ChatConfig(Section, frozen=True):
     trust_request_chat_template: bool = False
     """Run templates that clients send. Such a template can keep the worker busy."""
     trust_control_tokens: bool = False
-    """Let the text of messages spell control tokens. Any client can then forge a system message."""
+    """Treat a control token's name in a message, such as `<s>`, as that token. Any client can then
+    forge a system message."""
     response_role: Annotated[str, Read(str, "ROLE")] = "assistant"
     """The role that answers are given."""
     enable_auto_tool_choice: bool = False
@@ -273,9 +277,11 @@ class RequestConfig(Section, frozen=True):
     max_prompt_tokens: Limit = None
     """Refuse a prompt that has more tokens than this, after any truncation."""
     truncate_prompt_middle: Limit = None
-    """Cut a longer prompt to its first `N // 2` tokens and its last `N - N // 2`."""
+    """Shorten a prompt of more than N tokens by removing its middle. The first `N // 2` and the
+    last `N - N // 2` tokens are kept."""
     disable_options: Annotated[list[str], Read(values.option_names, "NAME", "*")] = []
-    """Refuse requests that use these options. The model's own defaults for them are dropped."""
+    """Refuse requests that set these options, such as `n` or `logprobs`, to a value that has an
+    effect. The model's own defaults for them are ignored."""
     enable_force_include_usage: bool = False
     """Send `usage` with every chunk of every stream."""
     return_tokens_as_token_ids: bool = False
@@ -292,14 +298,14 @@ class RlConfig(Section, frozen=True):
     enable_rl: bool = False
     """Serve TRL's routes for rollouts and weight updates."""
     weight_sync_timeout: Timeout = 120
-    """How long a weight update waits for open answers, and for the trainer."""
+    """How long a weight update waits for requests in progress, and for a silent trainer."""
 
 
 class NodeConfig(Section, frozen=True):
     """Worker"""
 
     connect: Address = None
-    """The address that the front has as `--accept-workers`."""
+    """The front's address, with the port of its `--accept-workers`, such as `tcp://front:8001`."""
     model: Annotated[str, Read(str, "MODEL")] = ""
     """Another way to give MODEL."""
     served_model_name: Name = None
@@ -315,7 +321,8 @@ class NodeConfig(Section, frozen=True):
     host: Annotated[str, Read(str, "HOST")] = "127.0.0.1"
     """The address for `--port`."""
     port: Annotated[int | None, Read(values.port, "PORT")] = None
-    """Serve `/live` and `/health` on this port. `/health` is 200 while it serves a front."""
+    """Serve `/live` and `/health` on this port. `/health` returns 200 while this worker is serving
+    a front."""
 
 
 _KeyLimit = Annotated[int, Meta(ge=1, le=10**15)] | None

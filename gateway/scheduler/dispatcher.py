@@ -195,12 +195,10 @@ class Dispatcher:
     def tick(self, seconds: float) -> None:
         self._crashes.tick(seconds)
         self._outage_seconds = 0 if self._replicas else self._outage_seconds + seconds
-        self._suspects_seconds = (
-            self._suspects_seconds + seconds if self._quarantine.suspects else 0
-        )
-        self._quarantine.awaits_spare = (
-            self._expected_replicas > 1 and self._suspects_seconds < self._resume_timeout
-        )
+        quarantine = self._quarantine
+        self._suspects_seconds = self._suspects_seconds + seconds if quarantine.suspects else 0
+        has_time = self._suspects_seconds < self._resume_timeout
+        quarantine.awaits_spare = self._expected_replicas > 1 and has_time
         if self._outage_seconds > self._resume_timeout and not self._outage:
             message = f"The engine stopped, and did not return within {self._resume_timeout:g} s."
             self.end_all(Failure(ErrorCode.ENGINE_LOST, message))
@@ -222,10 +220,8 @@ class Dispatcher:
             self._fail(job, failure)
 
     def _prevent_starvation(self, seconds: float) -> None:
-        (others_then, bulk_then), (others, bulk) = (
-            self._tokens_at_bulk_progress,
-            self.metrics.generated_tokens,
-        )
+        others_then, bulk_then = self._tokens_at_bulk_progress
+        others, bulk = self.metrics.generated_tokens
         self._starved_seconds += seconds
         is_overdue = self._starved_seconds >= OVERDUE_SECONDS
         if bulk > bulk_then or not self.admission.bulk.jobs or is_overdue:
@@ -234,21 +230,16 @@ class Dispatcher:
             self._router.promote_bulk()
 
     def _note_bulk_progress(self) -> None:
-        self._starved_seconds, self._tokens_at_bulk_progress = (
-            0,
-            list(self.metrics.generated_tokens),
-        )
+        self._starved_seconds = 0
+        self._tokens_at_bulk_progress = list(self.metrics.generated_tokens)
 
     def _count_in(self, jobs: list[Job]) -> None:
         for job in jobs:
-            job.stats = JobStats(
-                job.source.queue_context.is_bulk,
-                job.prompt_length,
-                len(job.delivered_ids),
-                self._clock(),
-            )
+            context = job.source.queue_context
+            tokens = job.prompt_length, len(job.delivered_ids)
+            job.stats = JobStats(context.is_bulk, *tokens, arrived_at=self._clock())
             self.admission.add(job)
-            if observer := job.source.queue_context.observer:
+            if observer := context.observer:
                 job.timeline = observer.follow(job.index)
 
     def _on_result(self, replica: Replica, result: PrepareResult) -> None:
