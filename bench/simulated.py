@@ -62,7 +62,7 @@ class ByteTokenizer:
 
 @dataclass(slots=True)
 class _Sequence:
-    key: int
+    seq_id: int
     state: int
     blocks: list[int]  # the state at the end of each whole block of the prompt
     uncomputed_tokens: int
@@ -99,20 +99,20 @@ class SimulatedEngine:
     def parser(self, prepared: PreparedRequest) -> None:
         return None
 
-    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
+    def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
         states = _states(prepared.prompt_ids + delivered_ids)
         salt = hash(prepared.sampling.cache_salt)
         # As in a real engine, the last token is always read, to get the next.
         blocks = [state ^ salt for state in states[BLOCK_TOKENS:-1:BLOCK_TOKENS]]
-        return _Sequence(key, states[-1], blocks, uncomputed_tokens=len(states) - 1)
+        return _Sequence(seq_id, states[-1], blocks, uncomputed_tokens=len(states) - 1)
 
     def add(self, staged: _Sequence, priority: Priority) -> None:
         staged.priority = priority
-        self._sequences[staged.key] = staged
+        self._sequences[staged.seq_id] = staged
 
-    def abort(self, keys: list[int]) -> None:
-        for key in keys:
-            self._sequences.pop(key, None)
+    def abort(self, seq_ids: list[int]) -> None:
+        for seq_id in seq_ids:
+            self._sequences.pop(seq_id, None)
 
     def step(self, budget: TokenBudget | None) -> list[Sampled]:
         sequences = sorted(self._sequences.values(), key=lambda sequence: sequence.priority)
@@ -127,7 +127,9 @@ class SimulatedEngine:
             if not sequence.uncomputed_tokens:
                 self._keep(sequence.blocks)
                 sampled.append(
-                    Sampled(sequence.key, [token := _token(sequence.state)], None, sequence.cached)
+                    Sampled(
+                        sequence.seq_id, [token := _token(sequence.state)], None, sequence.cached
+                    )
                 )
                 sequence.state, sequence.blocks, sequence.uncomputed_tokens = (
                     _next_state(sequence.state, token),
@@ -164,8 +166,8 @@ class SimulatedEngine:
 class ForgetfulEngine(SimulatedEngine):
     """Resumes one token too early, to show that a check can fail."""
 
-    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
-        return super().stage(key, prepared, delivered_ids[:-1])
+    def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
+        return super().stage(seq_id, prepared, delivered_ids[:-1])
 
 
 def _parser() -> argparse.ArgumentParser:

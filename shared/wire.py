@@ -86,12 +86,12 @@ class Detokenize(Struct, array_like=True, tag=True):
     ids: list[int]
 
 
-Question = Tokenize | Detokenize
+TokenizerQuery = Tokenize | Detokenize
 
 
 class Ask(Struct, array_like=True, tag=True):
     job: int
-    question: Question
+    query: TokenizerQuery
     request_id: str = ""
 
 
@@ -118,7 +118,7 @@ class StartFailed(Struct, array_like=True, tag=True):
     reason: str
 
 
-class Answer(Struct, array_like=True):
+class TokenizerResult(Struct, array_like=True):
     ids: list[int] = []
     names: list[str] | None = None
     text: str = ""
@@ -130,7 +130,7 @@ class PrepareResult(Struct, array_like=True):
     job: int
     prepared: PreparedRequest | None = None
     refusal: Failure | None = None
-    answer: Answer | None = None
+    answer: TokenizerResult | None = None
 
 
 class PrepareResults(Struct, array_like=True, tag=True):

@@ -25,7 +25,7 @@ class Scores(NamedTuple):
 
 
 class Sampled(Struct, gc=False):
-    key: int
+    seq_id: int
     token_ids: list[int]
     # Why the engine dropped the sequence by itself. That is an error for the client unless
     # these tokens also finish the job.
@@ -69,7 +69,7 @@ class Engine(Protocol):
     def parser(self, prepared: PreparedRequest) -> Parser | None:
         """Finds reasoning, and the calls that a model makes of its own accord."""
 
-    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
+    def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
         """Do the slow part of starting a sequence, and return what `add` needs.
 
         It continues after `delivered_ids`. An engine that cannot do so exactly must raise.
@@ -80,7 +80,7 @@ class Engine(Protocol):
     def add(self, staged: Any, priority: Priority) -> None:
         """Take a sequence. There are never more than `max_num_seqs`."""
 
-    def abort(self, keys: list[int]) -> None:
+    def abort(self, seq_ids: list[int]) -> None:
         """Drop sequences. Some of them may have ended already."""
 
     def step(self, budget: TokenBudget | None) -> list[Sampled]:

@@ -29,7 +29,7 @@ class Attempt(ABC):
         return len(self._prepared.prompt_ids)
 
     @property
-    def allowance(self) -> float:
+    def grace_seconds(self) -> float:
         """The seconds of computing that its next output may take, beyond the usual."""
         if not self.is_prefilling:
             return 0

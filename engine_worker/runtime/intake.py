@@ -10,7 +10,7 @@ from engine_worker import log
 from engine_worker.engines.protocol import Engine
 from engine_worker.processing.prepare import prepare_to_fit
 from engine_worker.runtime.loop import LoopCommand, stage
-from engine_worker.runtime.stalls import LONGEST_ALLOWANCE_SECONDS, Activity
+from engine_worker.runtime.stalls import LONGEST_GRACE_SECONDS, Activity
 from shared.channels import Receiver, Sender
 from shared.errors import ErrorCode, Failure, failure_of
 from shared.prompts import Passages, Prompt, TextPrompt, TokenPrompt
@@ -18,17 +18,17 @@ from shared.settings import WorkerSettings, report_address
 from shared.weight_sync import Sync
 from shared.wire import (
     Abort,
-    Answer,
     Ask,
     Command,
     Detokenize,
     Prepare,
     PrepareResult,
     PrepareResults,
-    Question,
     Report,
     ResetSession,
     Run,
+    TokenizerQuery,
+    TokenizerResult,
 )
 
 # Slow work has threads of its own, so that it delays no ordinary request. With more than one,
@@ -50,7 +50,7 @@ def start_intake(
     intake = _Intake(settings, engine, to_loop)
     activities = []
     for work in (intake.take_commands, *[intake.do_slow_work] * SLOW_THREADS):
-        activities.append(activity := Activity(lambda: LONGEST_ALLOWANCE_SECONDS))
+        activities.append(activity := Activity(lambda: LONGEST_GRACE_SECONDS))
         threading.Thread(target=_exit_on_error, args=[work, activity], daemon=True).start()
     return activities
 
@@ -84,7 +84,7 @@ class _Intake:
                 if isinstance(command, ResetSession):
                     works.clear()
                     self._reset_session(command)
-                elif self._sort(command):
+                elif self._dispatch(command):
                     works.append(command)
             self._do(works, self._session, reports)
 
@@ -101,7 +101,7 @@ class _Intake:
             self._session = command.session
             self._to_loop.put(command)
 
-    def _sort(self, command: _Work | Abort | Sync) -> TypeGuard[_Work]:
+    def _dispatch(self, command: _Work | Abort | Sync) -> TypeGuard[_Work]:
         """Pass on what is for the loop, or slow. True if the command is left to do."""
         if isinstance(command, Sync):
             self._to_loop.put(command)
@@ -150,18 +150,18 @@ class _Intake:
 def prepare(engine: Engine, command: Prepare | Ask) -> PrepareResult:
     try:
         if isinstance(command, Ask):
-            return PrepareResult(command.job, answer=_answer(engine, command.question))
+            return PrepareResult(command.job, answer=_answer(engine, command.query))
         return PrepareResult(command.job, prepare_to_fit(engine, command.prompt, command.sampling))
     except Exception as error:
         refusal = failure_of(error, log, command.request_id, _CANNOT_PREPARE)
         return PrepareResult(command.job, refusal=refusal)
 
 
-def _answer(engine: Engine, question: Question) -> Answer:
-    if isinstance(question, Detokenize):
-        return Answer(text=engine.tokenizer.decode_with_special(question.ids))
-    ids = engine.tokenize(question.prompt)
-    return Answer(ids, engine.tokenizer.names(ids) if question.with_names else None)
+def _answer(engine: Engine, query: TokenizerQuery) -> TokenizerResult:
+    if isinstance(query, Detokenize):
+        return TokenizerResult(text=engine.tokenizer.decode_with_special(query.ids))
+    ids = engine.tokenize(query.prompt)
+    return TokenizerResult(ids, engine.tokenizer.names(ids) if query.with_names else None)
 
 
 def _exit_on_error(work: Callable[[Activity], None], activity: Activity) -> None:
@@ -183,9 +183,9 @@ def is_slow(command: Prepare | Run | Ask) -> bool:
         tools = getattr(command.prompt, "tools", None)
         needs_grammar = command.sampling.grammar or (tools and tools.has_strict)
         return bool(needs_grammar) or _is_large(command.prompt)
-    if isinstance(command.question, Detokenize):
-        return len(command.question.ids) > LONG_PROMPT_TOKENS
-    return _is_large(command.question.prompt)
+    if isinstance(command.query, Detokenize):
+        return len(command.query.ids) > LONG_PROMPT_TOKENS
+    return _is_large(command.query.prompt)
 
 
 def _is_large(prompt: Prompt) -> bool:

@@ -16,8 +16,8 @@ from shared.logs import about
 from shared.outputs import Output
 from shared.wire import Abort, Load, ResetSession, Run
 
-# Each attempt gets a fresh key, so an engine's late token for an earlier one is unknown.
-_keys = itertools.count()
+# Each attempt gets a new sequence id, so an engine's late token for an earlier one is unknown.
+_seq_ids = itertools.count()
 
 _CANNOT_START = Failure(ErrorCode.ENGINE_ERROR, "The engine could not start the request.")
 _CANNOT_READ = Failure(ErrorCode.ENGINE_ERROR, "The engine could not read the answer.")
@@ -28,13 +28,15 @@ LoopCommand = Start | Abort | Output | ResetSession
 
 def stage(engine: Engine, run: Run) -> Start | Output:
     """All of a start that can be done off the loop's thread."""
-    key = next(_keys)
+    seq_id = next(_seq_ids)
     if run.request_id and log.isEnabledFor(logging.DEBUG):
         facts = run.job, run.attempt, len(run.delivered_ids)
         log.debug("Job %d begins attempt %d, after %d tokens", *facts, extra=about(run.request_id))
     try:
         kind = PoolingAttempt if run.prepared.sampling.pooling else GenerationAttempt
-        return Start(key, kind(run, engine), engine.stage(key, run.prepared, run.delivered_ids))
+        return Start(
+            seq_id, kind(run, engine), engine.stage(seq_id, run.prepared, run.delivered_ids)
+        )
     except Exception as error:
         return _failed(run, error, _CANNOT_START)
 
@@ -46,7 +48,7 @@ class EngineLoop:
         self._clock = clock
         self._slots = SlotAllocator(engine.capabilities.max_num_seqs)
         self._budgets = BudgetController()
-        self._sequences: dict[int, Attempt] = {}  # those in the engine, by key
+        self._sequences: dict[int, Attempt] = {}  # those in the engine, by sequence id
         self._memory = Memory(0.0)
         self._outputs: list[Output] = []
         self._aborts = 0
@@ -68,9 +70,9 @@ class EngineLoop:
         blanks = self._blank_steps
         return not blanks or blanks <= sum(s.length for s in self._sequences.values())
 
-    def allowance(self) -> float:
+    def grace_seconds(self) -> float:
         """Another thread calls this, hence the copy."""
-        return sum(sequence.allowance for sequence in list(self._sequences.values()))
+        return sum(sequence.grace_seconds for sequence in list(self._sequences.values()))
 
     def take_abort_count(self) -> int:
         count, self._aborts = self._aborts, 0
@@ -111,14 +113,14 @@ class EngineLoop:
         self._remove(preempted := for_memory + for_slots)
         for _, sequence, _ in preempted:
             self._outputs.append(Output(sequence.job, sequence.attempt, [], "", is_preempted=True))
-        for key, sequence, staged in started:
+        for seq_id, sequence, staged in started:
             try:
                 self._engine.add(staged, sequence.priority)
             except Exception as error:
                 self._slots.leave(sequence.job)
                 self._outputs.append(_failed(sequence, error, _CANNOT_START))
             else:
-                self._sequences[key] = sequence
+                self._sequences[seq_id] = sequence
 
     def _run_engine(self, budgeted: list[Start]) -> list[Sampled]:
         budget = self._budgets.budget(self._memory.kv_usage) if budgeted else None
@@ -142,17 +144,17 @@ class EngineLoop:
 
     def _unfinished_prefill_tokens(self, samples: list[Sampled]) -> int:
         """The tokens of prompts that this step did not finish. Only those can need more of one."""
-        answered = {sampled.key for sampled in samples}
+        answered = {sampled.seq_id for sampled in samples}
         return sum(
             s.length
-            for key, s in self._sequences.items()
-            if s.is_prefilling and key not in answered
+            for seq_id, s in self._sequences.items()
+            if s.is_prefilling and seq_id not in answered
         )
 
     def _process(self, samples: list[Sampled]) -> None:
         ended = []
         for sampled in samples:
-            sequence = self._sequences.get(sampled.key)
+            sequence = self._sequences.get(sampled.seq_id)
             if sequence is None:
                 continue
             try:
@@ -162,16 +164,16 @@ class EngineLoop:
             self._outputs.append(output)
             if output.finish or output.failure:
                 self._slots.leave(sequence.job)
-                del self._sequences[sampled.key]
-                ended.append(sampled.key)
+                del self._sequences[sampled.seq_id]
+                ended.append(sampled.seq_id)
         if ended:
             self._engine.abort(ended)
 
     def _remove(self, starts: list[Start]) -> None:
         for start in starts:
-            del self._sequences[start.key]
+            del self._sequences[start.seq_id]
         if starts:
-            self._engine.abort([start.key for start in starts])
+            self._engine.abort([start.seq_id for start in starts])
 
 
 def _failed(work: Run | Attempt, error: Exception, fault: Failure) -> Output:

@@ -20,7 +20,7 @@ _MAY_PREEMPT = {
 
 
 class Start(NamedTuple):
-    key: int
+    seq_id: int
     sequence: Attempt
     staged: Any
 

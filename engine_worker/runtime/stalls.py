@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # The most computing that is not held against a thread. A hung GPU kernel also keeps a CPU spinning.
-LONGEST_ALLOWANCE_SECONDS = 300
+LONGEST_GRACE_SECONDS = 300
 
 
 class Effort(Enum):
@@ -21,10 +21,10 @@ class Effort(Enum):
 class Activity:
     """One thread counts its progress here, and the watchdog's thread keeps the time."""
 
-    def __init__(self, allowance: Callable[[], float]) -> None:
+    def __init__(self, grace_seconds: Callable[[], float]) -> None:
         self.progress = 0
         self.stuck_seconds = 0.0
-        self._allowance = allowance
+        self._grace_seconds = grace_seconds
         self._is_waiting = False
         self._seen_progress = -1
         self._allowed_seconds = 0.0
@@ -48,5 +48,5 @@ class Activity:
 
     def _limit(self, effort: Effort) -> float:
         if effort is Effort.COMPUTING:
-            return min(self._allowance(), LONGEST_ALLOWANCE_SECONDS)
-        return LONGEST_ALLOWANCE_SECONDS if effort is Effort.COMPILING else 0
+            return min(self._grace_seconds(), LONGEST_GRACE_SECONDS)
+        return LONGEST_GRACE_SECONDS if effort is Effort.COMPILING else 0

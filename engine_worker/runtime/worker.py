@@ -70,7 +70,7 @@ def _serve(
     settings: WorkerSettings, engine: Engine, loop: EngineLoop, reports: Sender[Report]
 ) -> NoReturn:
     loop_commands: SimpleQueue[LoopCommand | Sync] = SimpleQueue()
-    activity = Activity(loop.allowance)
+    activity = Activity(loop.grace_seconds)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
     Watchdog(settings, [activity, *start_intake(settings, engine, loop_commands)]).start()
     reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))

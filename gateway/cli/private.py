@@ -12,6 +12,8 @@ from gateway.config.schema import AccessConfig, KeyConfig, ServerConfig, TlsConf
 from gateway.server import Server
 from shared.errors import StartError
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
+
 T = TypeVar("T")
 
 

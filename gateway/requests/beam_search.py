@@ -96,7 +96,7 @@ class Beams:
 
 
 class BeamSearch(Generation):
-    arrives_at_once = True
+    is_buffered = True
     _prepare_only = True
 
     def __init__(self, request: ValidRequest, n: int, width: int, length_penalty: float) -> None:
@@ -112,7 +112,7 @@ class BeamSearch(Generation):
             stop_token_ids=[],
             ignore_eos=True,
         )
-        super().__init__(request._replace(sampling=probe), jobs_per_prompt=1)
+        super().__init__(request._replace(sampling=probe))
         self.choices_per_prompt = n
         self._asked = sampling
         self._width = width

@@ -8,7 +8,7 @@ from shared.outputs import Output
 
 
 class BestOf(Generation):
-    arrives_at_once = True
+    is_buffered = True
 
     def __init__(self, request: ValidRequest, n: int, best_of: int) -> None:
         scored = replace(request.sampling, logprobs=request.sampling.logprobs or 0)

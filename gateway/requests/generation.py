@@ -69,12 +69,12 @@ class ValidRequest(NamedTuple):
 class Generation:
     """Jobs start when the `with` block is entered, and those left at its end are cancelled."""
 
-    arrives_at_once = False
+    is_buffered = False  # even a stream gets the whole answer at once
     prompt_names: Sequence[str] = ()  # where the request has each, unless they are one list
     tokens_per_read = 1  # but for the first read, and for one that ends a choice
     _prepare_only = _has_been_read = False
 
-    def __init__(self, request: ValidRequest, jobs_per_prompt: int, streamed: bool = False) -> None:
+    def __init__(self, request: ValidRequest, jobs_per_prompt: int = 1) -> None:
         self._dispatcher, queue_context, prompts, sampling, self._name_of = request
         progress = RequestProgress()
         self._sources = [
@@ -87,7 +87,7 @@ class Generation:
         self._inbox = Inbox()
         count = len(prompts) * jobs_per_prompt
         self._jobs = [
-            Job(self._sources[index // jobs_per_prompt], self._inbox.put, index, streamed)
+            Job(self._sources[index // jobs_per_prompt], self._inbox.put, index)
             for index in range(count)
         ]
         self._unaccepted = self._unfinished = count
@@ -112,7 +112,12 @@ class Generation:
         if self._unfinished:
             self._dispatcher.cancel(self._jobs)
 
-    def abandon(self, failure: Failure) -> None:
+    def stream(self) -> None:
+        """Give tokens as they come, and not as one delta at the end. Call it before entering."""
+        for job in self._jobs:
+            job.streamed = not self.is_buffered
+
+    def cancel(self, failure: Failure) -> None:
         """Stop the jobs now, whatever the reader is waiting for."""
         self._dispatcher.cancel(self._jobs)
         self._inbox.put(Failed(failure))
@@ -174,7 +179,7 @@ class Generation:
     def _stop_waiting(self) -> None:
         if not any(job.delivered_ids or job.stats.first_token_at for job in self._jobs):
             message = f"The answer did not begin within {self.queue_context.queue_timeout:g} s."
-            self.abandon(Failure(ErrorCode.QUEUE_TIMEOUT, message, "queue_timeout"))
+            self.cancel(Failure(ErrorCode.QUEUE_TIMEOUT, message, "queue_timeout"))
 
     def _most_logprobs(self) -> int:
         count = 0

@@ -7,14 +7,14 @@ from gateway.scheduler.events import Answered, Event, Failed
 from gateway.scheduler.job import Job, PromptSource
 from gateway.scheduler.tenant import QueueContext
 from shared.errors import RequestError
-from shared.wire import Answer, Question
+from shared.wire import TokenizerQuery, TokenizerResult
 
 
 async def ask_tokenizer(
-    dispatcher: Dispatcher, queue_context: QueueContext, question: Question
-) -> Answer:
+    dispatcher: Dispatcher, queue_context: QueueContext, query: TokenizerQuery
+) -> TokenizerResult:
     events: asyncio.Queue[Event] = asyncio.Queue()
-    source = PromptSource(queue_context, question, prepare_only=True)
+    source = PromptSource(queue_context, query, prepare_only=True)
     dispatcher.admit(queue_context, 1, source.guessed_tokens)
     try:
         dispatcher.submit([Job(source, events.put_nowait)])

@@ -1,4 +1,4 @@
-"""Counts what one model's queue holds, and refuses what would be too much."""
+"""Counts what each key takes of one model's queue and engine, and refuses too much."""
 
 import math
 from collections import Counter
@@ -12,6 +12,10 @@ from shared.errors import ErrorCode, RequestError, invalid
 
 # The part of each limit that bulk work may fill.
 BULK_PART = 0.8
+GRAMMAR_SECONDS = 2
+# What is counted falls by this much each second, so slow grammars get that part of the time.
+GRAMMAR_DECAY = 0.25
+_MICROSECONDS = 10**6
 
 
 @dataclass(slots=True)
@@ -112,3 +116,24 @@ def _fits(quota: Quota, usage: TenantUsage, amount: int, limit: float) -> bool:
     return quota.has_room(usage, amount, limit) or (
         not quota.held[usage] and quota.has_room(usage, quota.most_for_one(limit), limit)
     )
+
+
+class GrammarTime:
+    """The time for which each key's slow grammars have held up the engine's steps."""
+
+    def __init__(self, tenants: int) -> None:
+        self._quota = Quota(GRAMMAR_SECONDS * _MICROSECONDS, tenants)
+
+    def charge(self, tenant: Tenant, seconds: float) -> bool:
+        """False if the key is now past its share."""
+        self._quota.add(tenant, round(seconds * _MICROSECONDS))
+        return self._quota.has_room(tenant, 0)
+
+    def is_clear(self, tenant: Tenant) -> bool:
+        return tenant not in self._quota.held
+
+    def tick(self, seconds: float) -> None:
+        held = list(self._quota.held.items())
+        for tenant, amount in held:
+            decay = math.ceil(GRAMMAR_DECAY * seconds * _MICROSECONDS / len(held))
+            self._quota.add(tenant, -min(amount, decay))

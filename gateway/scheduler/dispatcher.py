@@ -6,10 +6,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gateway.config.schema import QueueConfig
-from gateway.scheduler.admission import AdmissionControl
+from gateway.scheduler.admission import AdmissionControl, GrammarTime
 from gateway.scheduler.crashes import CrashTracker, Death, ScoreChanges
 from gateway.scheduler.events import Answered
-from gateway.scheduler.grammar_time import GrammarTime
 from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.quarantine import Quarantine
 from gateway.scheduler.replica import Replica, ReplicaState

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from shared.errors import Failure
 from shared.outputs import CallDelta, Output
-from shared.wire import Answer, PreparedRequest
+from shared.wire import PreparedRequest, TokenizerResult
 
 
 class Accepted(Struct, gc=False):
@@ -22,7 +22,7 @@ class Delta(Struct, gc=False):
 class Answered(Struct, gc=False):
     """All that a question to the tokenizer hears, unless it fails."""
 
-    answer: Answer
+    answer: TokenizerResult
 
 
 class Failed(Struct, gc=False):

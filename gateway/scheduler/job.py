@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from gateway.scheduler.events import Accepted, Delta, Event, Failed, merge
-from gateway.scheduler.prefixes import Mark, marks_of
+from gateway.scheduler.prefixes import PrefixHash, hash_prefixes
 from gateway.scheduler.tenant import QueueContext, TenantUsage
 from gateway.telemetry.metrics import JobStats
 from gateway.telemetry.timeline import Timeline
@@ -20,7 +20,7 @@ from shared.outputs import Output
 from shared.priority import Priority
 from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt, TokenPrompt
 from shared.sampling import NEUTRAL, Sampling
-from shared.wire import Ask, Command, Detokenize, Prepare, PreparedRequest, Question, Run
+from shared.wire import Ask, Command, Detokenize, Prepare, PreparedRequest, Run, TokenizerQuery
 
 if TYPE_CHECKING:
     from gateway.scheduler.replica import Replica
@@ -57,7 +57,7 @@ class PromptSource:
     """What a client asked for. A question to the tokenizer is a job too, which never runs."""
 
     queue_context: QueueContext
-    content: Prompt | Question
+    content: Prompt | TokenizerQuery
     sampling: Sampling = NEUTRAL
     prepare_only: bool = False
     progress: RequestProgress = field(default_factory=RequestProgress)
@@ -66,9 +66,9 @@ class PromptSource:
         self.guessed_tokens = _guess_tokens(self.content)
 
     @cached_property
-    def marks(self) -> list[Mark]:
-        assert not isinstance(self.content, Question)
-        return marks_of(self.content, self.sampling)
+    def prefix_hashes(self) -> list[PrefixHash]:
+        assert not isinstance(self.content, TokenizerQuery)
+        return hash_prefixes(self.content, self.sampling)
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -139,7 +139,7 @@ class Job:
             return Run(
                 self.id, self.attempt, self.prepared, self.delivered_ids, self.priority, request_id
             )
-        if isinstance(content, Question):
+        if isinstance(content, TokenizerQuery):
             return Ask(self.id, content, request_id)
         attempt = self.attempt if run else None
         return Prepare(self.id, content, self.source.sampling, attempt, self.priority, request_id)
@@ -175,7 +175,7 @@ class Job:
         self.emit(Failed(failure, self.index))
 
 
-def _guess_tokens(content: Prompt | Question) -> int:
+def _guess_tokens(content: Prompt | TokenizerQuery) -> int:
     """Stands in for the real count until the prompt is prepared, or a burst would pass unseen."""
     match content:
         case ChatPrompt():

@@ -16,40 +16,40 @@ LAST_PIECES = 64
 MAX_REMEMBERED = 32_768  # for each replica
 
 # A count of pieces, and the hash of that many.
-Mark = tuple[int, int]
+PrefixHash = tuple[int, int]
 
 
-def marks_of(prompt: Prompt, sampling: Sampling) -> list[Mark]:
+def hash_prefixes(prompt: Prompt, sampling: Sampling) -> list[PrefixHash]:
     """Longest first."""
-    marks: list[Mark] = []
+    prefix_hashes: list[PrefixHash] = []
     state, chars = hash((sampling.cache_salt, sampling.adapter)), 0
     for piece in _pieces(prompt):
         state = hash((state, piece))
         chars += len(piece) * (PIECE_CHARS // PIECE_TOKENS if isinstance(piece, tuple) else 1)
         if chars >= PIECE_CHARS:  # less is not worth an uneven load
-            marks.append((len(marks) + 1, state))
-    early = [mark for mark in marks[:-LAST_PIECES] if _is_milestone(mark)]
-    return (early + marks[-LAST_PIECES:])[::-1]
+            prefix_hashes.append((len(prefix_hashes) + 1, state))
+    early = [entry for entry in prefix_hashes[:-LAST_PIECES] if _is_milestone(entry)]
+    return (early + prefix_hashes[-LAST_PIECES:])[::-1]
 
 
 class Prefixes:
     def __init__(self) -> None:
         self._hashes: OrderedDict[int, None] = OrderedDict()
 
-    def longest(self, marks: list[Mark]) -> int:
-        return next((count for count, state in marks if state in self._hashes), 0)
+    def longest(self, prefix_hashes: list[PrefixHash]) -> int:
+        return next((count for count, state in prefix_hashes if state in self._hashes), 0)
 
-    def remember(self, marks: list[Mark]) -> None:
-        for _, state in [*marks[:2], *filter(_is_milestone, marks)]:
+    def remember(self, prefix_hashes: list[PrefixHash]) -> None:
+        for _, state in [*prefix_hashes[:2], *filter(_is_milestone, prefix_hashes)]:
             self._hashes[state] = None
             self._hashes.move_to_end(state)
         while len(self._hashes) > MAX_REMEMBERED:
             self._hashes.popitem(last=False)
 
 
-def _is_milestone(mark: Mark) -> bool:
+def _is_milestone(entry: PrefixHash) -> bool:
     """1, 2, 3, 4, 6, 8, 12 and so on: few, yet within a third of any shared beginning."""
-    count = mark[0]
+    count = entry[0]
     return count // (count & -count) <= 3
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from enum import StrEnum, auto
 
 from gateway.scheduler.job import Job
-from gateway.scheduler.prefixes import Mark, Prefixes
+from gateway.scheduler.prefixes import Prefixes, PrefixHash
 from shared.priority import Priority
 from shared.wire import Abort, Command, Load
 
@@ -110,13 +110,15 @@ def idlest(replicas: list[Replica], priority: Priority) -> Replica:
     return max(replicas, key=lambda replica: _idleness(replica, priority))
 
 
-def nearest(replicas: list[Replica], marks: list[Mark], priority: Priority) -> Replica:
+def best_prefix_match(
+    replicas: list[Replica], prefix_hashes: list[PrefixHash], priority: Priority
+) -> Replica:
     """Of those with room that are not overloaded, the one that has seen most of the prompt."""
     with_room = [replica for replica in replicas if replica.room(priority) > 0]
     ceiling = OVERLOAD_RATIO * min(len(r.running) for r in with_room) + OVERLOAD_SLACK
     return max(
         (replica for replica in with_room if len(replica.running) <= ceiling),
-        key=lambda replica: (replica.prefixes.longest(marks), _idleness(replica, priority)),
+        key=lambda replica: (replica.prefixes.longest(prefix_hashes), _idleness(replica, priority)),
     )
 
 

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.quarantine import Quarantine
-from gateway.scheduler.replica import Replica, idlest, nearest
+from gateway.scheduler.replica import Replica, best_prefix_match, idlest
 from gateway.scheduler.states import JobTable
 from shared.errors import ErrorCode, Failure
 from shared.priority import Priority
@@ -19,7 +19,7 @@ WEIGHTS_CHANGED = Failure(
 )
 
 
-class Flow(Enum):
+class DispatchMode(Enum):
     OPEN = auto()
     DRAINING = auto()  # only requests that have begun may run
     HELD = auto()  # none may
@@ -37,7 +37,7 @@ class Router:
         by_prefix: bool,
         has_several_tenants: bool,
     ) -> None:
-        self.flow = Flow.OPEN
+        self.mode = DispatchMode.OPEN
         self._jobs = jobs
         self._replicas = replicas
         self._quarantine = quarantine
@@ -48,16 +48,16 @@ class Router:
 
     def add(self, job: Job) -> None:
         priority = Priority.BULK if job.tenant_usage.is_bulk else Priority.INTERACTIVE
-        is_draining = self.flow is Flow.DRAINING and job.source.progress.may_finish
+        is_draining = self.mode is DispatchMode.DRAINING and job.source.progress.may_finish
         self._jobs.wait(job, priority, first=is_draining)
 
     def route(self) -> None:
         """Unless the flow is open, prompts are still prepared, and so accepted or refused."""
-        quarantine, is_open = self._quarantine, self.flow is Flow.OPEN
+        quarantine, is_open = self._quarantine, self.mode is DispatchMode.OPEN
         if is_open and (quarantine.suspects or quarantine.replica):
             self._run_suspects()
         if usable := self._usable():
-            for queue in () if self.flow is Flow.HELD else self._jobs.queues:
+            for queue in () if self.mode is DispatchMode.HELD else self._jobs.queues:
                 while (len(queue) if is_open else queue.has_interrupted) and (
                     replica := self._with_room(usable, (job := queue.peek()), job.priority)
                 ):
@@ -70,7 +70,7 @@ class Router:
 
     def promote_bulk(self) -> None:
         """Put a few bulk jobs before all interactive ones. Those inside a worker come first."""
-        usable, queue = self._usable(), self._jobs.queues[True]
+        usable, queue = self._usable(), self._jobs.bulk
         wanted = sum(
             max(1, r.slots // SLOTS_PER_OVERDUE) - r.running_by_priority[Priority.OVERDUE]
             for r in usable
@@ -84,13 +84,15 @@ class Router:
 
     def keep_overdue_slots(self) -> None:
         """While interactive jobs fill the engine, bulk work keeps the slots that it was given."""
-        waiting = len(self._jobs.queues[False])
+        waiting = len(self._jobs.interactive)
         if all(replica.room(Priority.INTERACTIVE) <= waiting for replica in self._usable()):
             self.promote_bulk()
 
     def promote_idle_keys(self) -> None:
         """A key that was past its share when its request came must not wait for a free slot."""
-        usable = self._usable() if self.flow is Flow.OPEN and self._has_several_tenants else []
+        usable = (
+            self._usable() if self.mode is DispatchMode.OPEN and self._has_several_tenants else []
+        )
         priorities = Priority.EXPRESS, Priority.EXPRESS_BULK
         for queue, priority in zip(self._jobs.queues, priorities, strict=True):
             job = queue.next_unstarted()
@@ -109,7 +111,11 @@ class Router:
     def _with_room(self, usable: list[Replica], job: Job, priority: Priority) -> Replica | None:
         if (replica := idlest(usable, priority)).room(priority) <= 0:
             return None
-        return nearest(usable, job.source.marks, priority) if self._follows_prefixes else replica
+        return (
+            best_prefix_match(usable, job.source.prefix_hashes, priority)
+            if self._follows_prefixes
+            else replica
+        )
 
     @property
     def _follows_prefixes(self) -> bool:
@@ -119,7 +125,7 @@ class Router:
         """A prompt is prepared at once, however full the engine is. With room, it also starts."""
         usage, priority, replica = job.tenant_usage, job.priority, None
         queue = self._jobs.queues[usage.is_bulk]
-        if self.flow is Flow.OPEN and not job.source.prepare_only and queue.is_next(usage):
+        if self.mode is DispatchMode.OPEN and not job.source.prepare_only and queue.is_next(usage):
             if self._has_several_tenants and not usage.running:
                 priority = Priority.EXPRESS_BULK if usage.is_bulk else Priority.EXPRESS
             if replica := self._with_room(usable, job, priority):
@@ -143,5 +149,5 @@ class Router:
             job.stats.started_at = self._clock()
             job.tenant_usage.charge(job.prompt_length)
         if run and self._follows_prefixes:
-            replica.prefixes.remember(job.source.marks)
+            replica.prefixes.remember(job.source.prefix_hashes)
         self._jobs.send(job, replica, priority, run)

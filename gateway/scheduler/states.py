@@ -28,7 +28,7 @@ class JobTable:
 
     def __init__(self, is_suspect: Callable[[Job], bool]) -> None:
         self.live: dict[int, Job] = {}  # all that have not ended
-        self.queues = FairQueue(), FairQueue()  # interactive, bulk
+        self.queues = self.interactive, self.bulk = FairQueue(), FairQueue()
         self.waiting = {
             state: OrderedDict[int, Job]() for state in (UNPREPARED, QUARANTINED, PAUSED)
         }

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gateway.scheduler.job import Job
 from gateway.scheduler.prefixes import Prefixes
 from gateway.scheduler.replica import Replica
-from gateway.scheduler.router import WEIGHTS_CHANGED, Flow, Router
+from gateway.scheduler.router import WEIGHTS_CHANGED, DispatchMode, Router
 from gateway.scheduler.states import JobTable
 from shared.errors import ErrorCode, Failure
 
@@ -34,7 +34,7 @@ class WeightUpdates:
 
     @property
     def is_open(self) -> bool:
-        return self._router.flow is not Flow.OPEN
+        return self._router.mode is not DispatchMode.OPEN
 
     @property
     def is_drained(self) -> bool:
@@ -64,7 +64,7 @@ class WeightUpdates:
         for job in self._jobs.live.values():
             if job.attempt or job.source.progress.has_result:
                 job.source.progress.may_finish = True
-        self._router.flow = Flow.DRAINING
+        self._router.mode = DispatchMode.DRAINING
         begun = [job for job in self._jobs.live.values() if job.source.progress.may_finish]
         self._jobs.wait_first([job for job in begun if job.prepared and not job.replica])
         self._router.route()
@@ -72,7 +72,7 @@ class WeightUpdates:
     def hold(self) -> None:
         """Takes back what still runs. A request starts again later, unless part of it is given."""
         self._count += 1
-        self._router.flow = Flow.HELD
+        self._router.mode = DispatchMode.HELD
         for replica in self._replicas.values():
             self._jobs.take_back(list(replica.running.values()))
         for job in list(self._jobs.live.values()):
@@ -103,7 +103,7 @@ class WeightUpdates:
             if not is_whole:
                 replica.missing_tensors = set(self._changed)
         self._has_changes = self._is_abandoned = False
-        self._router.flow = Flow.OPEN
+        self._router.mode = DispatchMode.OPEN
         self.review()
         self._router.route()
 

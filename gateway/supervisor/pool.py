@@ -32,7 +32,7 @@ class Pool:
     def __init__(
         self,
         settings: PoolSettings,
-        listener: WorkerListener,
+        reports_to: WorkerListener,
         model: str | None,
         first_worker: int = 0,
     ) -> None:
@@ -42,7 +42,7 @@ class Pool:
         self.settings = settings
         self.first_ready: asyncio.Future[Capabilities] = asyncio.Future()
         self.failure: str | None = None  # while every replica has given up
-        self._listener = listener
+        self._reports_to = reports_to
         self._model = model
         self._workers: dict[int, Worker] = {}
         self._worker_ids = itertools.count(first_worker)
@@ -59,7 +59,7 @@ class Pool:
 
     @property
     def can_restart(self) -> bool:
-        return (self.first_ready.done() or bool(self.failure)) and not self._listener.is_closing
+        return (self.first_ready.done() or bool(self.failure)) and not self._reports_to.is_closing
 
     async def run(
         self,
@@ -100,7 +100,7 @@ class Pool:
         """Call when a replica has come, gone or changed."""
         failed = {supervisor for supervisor in self.supervisors if supervisor.failure}
         newly_failed, self._failed = failed - self._failed, failed
-        self._listener.expect_replicas(
+        self._reports_to.expect_replicas(
             left := sum(handle.state is not ReplicaState.FAILED for handle in self.handles)
         )
         if left:
@@ -110,12 +110,12 @@ class Pool:
                 log.error("Replica %s has given up: %s", supervisor.name, supervisor.failure)
             if not left:
                 self.give_up(str(supervisor.failure))
-        if self._listener.capabilities and not self.first_ready.done():
-            self.first_ready.set_result(self._listener.capabilities)
+        if self._reports_to.capabilities and not self.first_ready.done():
+            self.first_ready.set_result(self._reports_to.capabilities)
 
     def give_up(self, reason: str) -> None:
         self.failure = reason
-        self._listener.end_all(NO_ENGINE)
+        self._reports_to.end_all(NO_ENGINE)
         self._on_down()
 
     def _supervise(
@@ -138,7 +138,7 @@ class Pool:
             logs_json=self.settings.gathers_logs,
         )
         environment = child_environment(self.settings.secret_variables) | devices.environment
-        worker = Worker(settings, environment, reader, self._listener, self.settings.is_spread)
+        worker = Worker(settings, environment, reader, self._reports_to, self.settings.is_spread)
         self._workers[worker.id] = worker
         worker.life.add_done_callback(lambda _: self._workers.pop(worker.id))
         return worker
@@ -149,7 +149,7 @@ class Pool:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self._listener.tick(TICK_SECONDS)
+            self._reports_to.tick(TICK_SECONDS)
 
     async def _restart_on_request(self) -> None:
         while await self._restart_wanted.wait():

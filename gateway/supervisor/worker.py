@@ -16,19 +16,10 @@ from gateway.supervisor.weights import hash_weights, stamp_weights
 from gateway.workers.outbox import Outbox
 from gateway.workers.protocols import WorkerListener
 from gateway.workers.reader import ReportReader
+from shared import wire
 from shared.channels import Sender
 from shared.settings import WorkerSettings
 from shared.weight_sync import Sync, SyncCommand, Synced
-from shared.wire import (
-    PROTOCOL_VERSION,
-    Command,
-    Heartbeat,
-    Hello,
-    PrepareResults,
-    Report,
-    StartFailed,
-    Step,
-)
 
 # A worker's reason for failing travels apart from the news of its exit, and may come later.
 LAST_MESSAGE_SECONDS = 0.2
@@ -43,7 +34,7 @@ class Worker:
         settings: WorkerSettings,
         environment: dict[str, str],
         reader: ReportReader,
-        listener: WorkerListener,
+        reports_to: WorkerListener,
         is_spread: bool,
     ) -> None:
         self.id = settings.worker
@@ -53,7 +44,7 @@ class Worker:
         self.has_finished_a_job = self.has_died = False
         self.served_seconds = 0.0
         self._settings = settings
-        self._listener = listener
+        self._reports_to = reports_to
         self._is_spread = is_spread
         self._stamp = self._weights_mark = stamp_weights(settings.engine)
         self._on_accelerator = self._has_had_commands = False
@@ -88,7 +79,7 @@ class Worker:
 
     async def retire(self, finish_jobs: bool) -> None:
         """Without `finish_jobs`, its jobs are resumed elsewhere."""
-        while finish_jobs and self.replica and self._listener.has_jobs_on(self.id):
+        while finish_jobs and self.replica and self._reports_to.has_jobs_on(self.id):
             self.replica.update(retire=True)
             await asyncio.sleep(self._settings.heartbeat_seconds)
         self.stop()
@@ -107,32 +98,31 @@ class Worker:
         await self.retire(finish_jobs=False)
         return None
 
-    def on_report(self, report: Report) -> None:
+    def on_report(self, report: wire.Report) -> None:
         self._silent_seconds = 0
         match report:
-            case Step():
+            case wire.Step():
                 if not self.has_finished_a_job:
                     self.has_finished_a_job = any(output.finish for output in report.outputs)
-                self._listener.on_step(report)
-            case PrepareResults():
+                self._reports_to.on_step(report)
+            case wire.PrepareResults():
                 self._has_had_commands = True
-                self._listener.on_prepared(report)
-            case Heartbeat():
+                self._reports_to.on_prepared(report)
+            case wire.Heartbeat():
                 self._stuck_seconds = report.stuck_seconds
             case Synced() if self._synced:
                 self._synced.set_result(report)
-            case Hello():
+            case wire.Hello():
                 self._on_hello(report)
-            case StartFailed():
+            case wire.StartFailed():
                 self._start_failure = report.reason
                 self.stop()
 
-    def _on_hello(self, hello: Hello) -> None:
-        engine, known = hello.capabilities, self._listener.capabilities or hello.capabilities
-        if hello.protocol != PROTOCOL_VERSION:
-            self._start_failure = (
-                f"the worker speaks protocol {hello.protocol}, and the front {PROTOCOL_VERSION}"
-            )
+    def _on_hello(self, hello: wire.Hello) -> None:
+        engine, known = hello.capabilities, self._reports_to.capabilities or hello.capabilities
+        if hello.protocol != wire.PROTOCOL_VERSION:
+            versions = f"protocol {hello.protocol}, and the front {wire.PROTOCOL_VERSION}"
+            self._start_failure = f"the worker speaks {versions}"
         elif (engine.vocab_size, engine.eos_token_ids) != (known.vocab_size, known.eos_token_ids):
             self._start_failure = "the model now has another vocabulary, and needs a new server"
         if self._start_failure:
@@ -142,7 +132,7 @@ class Worker:
             self.gpu_uuids = engine.trainable.devices if engine.trainable else []
             self.weights_epoch = f"{engine.revision} {self._weights_mark}"
             self.replica = Replica(engine.max_num_seqs, self.weights_epoch, self._outbox.send)
-            self._listener.on_hello(self.id, self.replica, engine)
+            self._reports_to.on_hello(self.id, self.replica, engine)
             self.ready.set_result(None)
 
     async def _live(self, environment: dict[str, str], reader: ReportReader) -> str:
@@ -159,7 +149,7 @@ class Worker:
             return await self._serve(self._process)
 
     async def _serve(self, process: WorkerProcess) -> str:
-        sender: Sender[list[Command]] = Sender(self._settings.command_address)
+        sender: Sender[list[wire.Command]] = Sender(self._settings.command_address)
         self._outbox = outbox = Outbox(sender.send)
         death, ending = None, "was stopped"
         try:
@@ -172,7 +162,7 @@ class Worker:
                 log.warning("Worker process %d %s, with %d jobs", process.pid, ending, resumed)
             self.replica = self._outbox = None
             self.has_died = death is not None
-            self._listener.on_worker_gone(self.id, death)
+            self._reports_to.on_worker_gone(self.id, death)
             outbox.close()
             sender.close()
             await process.stop(gently=death is None)

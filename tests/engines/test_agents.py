@@ -60,11 +60,7 @@ def test_openais_sdk_streams_two_turns_with_tools(scripted):
         thought, _, *calls = first.output
         assert (thought.content[0].text, first.output_text) == ("Snow, perhaps?", "Let me look.")
         assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS
-        assert (
-            0
-            < first.tenant_usage.output_tokens_details.reasoning_tokens
-            < first.tenant_usage.output_tokens
-        )
+        assert 0 < first.usage.output_tokens_details.reasoning_tokens < first.usage.output_tokens
         results = [
             {"type": "function_call_output", "call_id": call.call_id, "output": result}
             for call, result in zip(calls, RESULTS, strict=True)
@@ -74,7 +70,7 @@ def test_openais_sdk_streams_two_turns_with_tools(scripted):
     for second in (by_id, in_full):
         assert [item.type for item in second.output] == ["reasoning", "message"]
         expected = tokens_of_the_second_turn(scripted, [call.call_id for call in calls])
-        assert second.usage.input_tokens == expected > first.tenant_usage.input_tokens
+        assert second.usage.input_tokens == expected > first.usage.input_tokens
 
 
 def test_anthropics_sdk_streams_two_turns_with_tools(scripted):

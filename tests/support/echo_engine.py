@@ -120,7 +120,7 @@ class EchoEngine:
             time.sleep(600)
         return prepared
 
-    def stage(self, key, prepared, delivered_ids):
+    def stage(self, seq_id, prepared, delivered_ids):
         prompt = bytes(prepared.prompt_ids)
         if prompt == b"fault in stage":
             raise RuntimeError("on purpose")
@@ -131,17 +131,19 @@ class EchoEngine:
         seam = int((prepared.sampling.cache_salt or "").partition("die at ")[2] or 0)
         if len(delivered_ids) < seam:
             tokens = itertools.chain(itertools.islice(tokens, seam), iter(_die, None))
-        return key, prompt, tokens
+        return seq_id, prompt, tokens
 
     def add(self, staged, priority):
-        key, prompt, tokens = staged
+        seq_id, prompt, tokens = staged
         if prompt == b"fault in add":
             raise RuntimeError("on purpose")
-        self.answers[key] = (prompt, tokens)
+        self.answers[seq_id] = (prompt, tokens)
 
-    def abort(self, keys):
+    def abort(self, seq_ids):
         # Real engines can report a token after an abort. This one always does.
-        self._late += [Sampled(key, [33]) for key in keys if self.answers.pop(key, None)]
+        self._late += [
+            Sampled(seq_id, [33]) for seq_id in seq_ids if self.answers.pop(seq_id, None)
+        ]
 
     def step(self, budget):
         if self._flags.cannot_step:
@@ -149,11 +151,11 @@ class EchoEngine:
         is_warm_up = not any(any(prompt) for prompt, _ in self.answers.values())
         time.sleep(0 if is_warm_up else self._flags.step_seconds)
         sampled, self._late = self._late, []
-        for key, (prompt, tokens) in self.answers.items():
+        for seq_id, (prompt, tokens) in self.answers.items():
             _IN_STEP.get(prompt, bool)()
             if prompt != b"never scheduled":
                 ended = "error" if prompt == b"give up" else None
-                sampled.append(Sampled(key, [next(tokens)], ended))
+                sampled.append(Sampled(seq_id, [next(tokens)], ended))
             if prompt == b"slow grammar":
                 sampled[-1].slow_grammar_seconds = SLOW_GRAMMAR_SECONDS
         return sampled

@@ -10,9 +10,9 @@ def portable_engine(settings):
     engine = load(settings)
     stage = engine.stage
 
-    def stage_without_state(key, prepared, delivered_ids):
+    def stage_without_state(seq_id, prepared, delivered_ids):
         return stage(
-            key, replace(prepared, prompt_ids=prepared.prompt_ids + delivered_ids[:-1]), []
+            seq_id, replace(prepared, prompt_ids=prepared.prompt_ids + delivered_ids[:-1]), []
         )
 
     engine.stage = stage_without_state

@@ -24,30 +24,32 @@ def vllm_engine(settings):
 class _Seamed:
     def __init__(self, engine):
         self._engine = engine
-        self._jobs = {}  # by the key that the engine now knows: the loop's key, plan and tokens
-        self._keys = itertools.count(10**9)
+        self._jobs = {}  # by the id that the engine now knows: the loop's id, request and tokens
+        self._seq_ids = itertools.count(10**9)
 
     def __getattr__(self, name):
         return getattr(self._engine, name)
 
-    def stage(self, key, prepared, delivered_ids):
-        return key, prepared, delivered_ids
+    def stage(self, seq_id, prepared, delivered_ids):
+        return seq_id, prepared, delivered_ids
 
     def add(self, job, priority):
-        self._jobs[own_key := next(self._keys)] = job
-        self._engine.add(self._engine.stage(own_key, *job[1:]), priority)
+        self._jobs[own_id := next(self._seq_ids)] = job
+        self._engine.add(self._engine.stage(own_id, *job[1:]), priority)
 
-    def abort(self, keys):
-        own_keys = [own_key for own_key, job in self._jobs.items() if job[0] in keys]
-        self._engine.abort(own_keys)
-        self._jobs = {key: job for key, job in self._jobs.items() if key not in own_keys}
+    def abort(self, seq_ids):
+        own_ids = [own_id for own_id, job in self._jobs.items() if job[0] in seq_ids]
+        self._engine.abort(own_ids)
+        self._jobs = {seq_id: job for seq_id, job in self._jobs.items() if seq_id not in own_ids}
 
     def step(self, budget):
-        outputs = [sampled for sampled in self._engine.step(budget) if sampled.key in self._jobs]
+        outputs = [sampled for sampled in self._engine.step(budget) if sampled.seq_id in self._jobs]
         for sampled in outputs:
-            key, prepared, delivered_ids = self._jobs[sampled.key]
-            sampled.key = key
+            seq_id, prepared, delivered_ids = self._jobs[sampled.seq_id]
+            sampled.seq_id = seq_id
             if prepared.sampling.cache_salt == SEAMED["cache_salt"] and not sampled.ended:
-                self.abort([key])
-                self.add((key, prepared, delivered_ids + sampled.token_ids), Priority.INTERACTIVE)
+                self.abort([seq_id])
+                self.add(
+                    (seq_id, prepared, delivered_ids + sampled.token_ids), Priority.INTERACTIVE
+                )
         return outputs

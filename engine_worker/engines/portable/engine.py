@@ -97,21 +97,21 @@ class PortableEngine:
         return ThinkParser(is_open, calls)
 
     def stage(
-        self, key: int, prepared: PreparedRequest, delivered_ids: list[int]
+        self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]
     ) -> PortableSequence:
         eos_ids = self.capabilities.eos_token_ids
         bad_words = [ids for word in prepared.sampling.bad_words for ids in self._spellings(word)]
         return PortableSequence(
-            key, prepared, delivered_ids, self._constraint(prepared), eos_ids, bad_words
+            seq_id, prepared, delivered_ids, self._constraint(prepared), eos_ids, bad_words
         )
 
     def add(self, staged: PortableSequence, priority: Priority) -> None:
         staged.priority = priority
         self._scheduler.add(staged)
 
-    def abort(self, keys: list[int]) -> None:
-        for key in keys:
-            self._scheduler.remove(key)
+    def abort(self, seq_ids: list[int]) -> None:
+        for seq_id in seq_ids:
+            self._scheduler.remove(seq_id)
 
     def step(self, budget: TokenBudget | None) -> list[Sampled]:
         chunks = self._scheduler.schedule(budget)

@@ -26,7 +26,7 @@ LEAST_FILL = 0.5
 
 @dataclass(slots=True)
 class _Sequence:
-    key: int
+    seq_id: int
     prepared: PreparedRequest
     priority: Priority = Priority.INTERACTIVE
 
@@ -84,16 +84,16 @@ class PoolingEngine:
     def parser(self, prepared: PreparedRequest) -> None:
         return None
 
-    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
-        return _Sequence(key, prepared)
+    def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> _Sequence:
+        return _Sequence(seq_id, prepared)
 
     def add(self, staged: _Sequence, priority: Priority) -> None:
         staged.priority = priority
-        self._sequences[staged.key] = staged
+        self._sequences[staged.seq_id] = staged
 
-    def abort(self, keys: list[int]) -> None:
-        for key in keys:
-            self._sequences.pop(key, None)
+    def abort(self, seq_ids: list[int]) -> None:
+        for seq_id in seq_ids:
+            self._sequences.pop(seq_id, None)
 
     @torch.inference_mode()
     def step(self, budget: TokenBudget | None) -> list[Sampled]:
@@ -107,7 +107,7 @@ class PoolingEngine:
                 pooling = sequence.prepared.sampling.pooling
                 if pooling and pooling.use_activation is not False:
                     vector = self._model.activate(vector)
-                results.append(Sampled(sequence.key, [], vector=vector.numpy()))
+                results.append(Sampled(sequence.seq_id, [], vector=vector.numpy()))
         return results
 
     def memory(self) -> Memory:
@@ -127,7 +127,7 @@ class PoolingEngine:
         taken = []
         for sequence in sequences:
             if tokens > 0:
-                taken.append(self._sequences.pop(sequence.key))
+                taken.append(self._sequences.pop(sequence.seq_id))
                 tokens -= len(sequence)
         return taken
 

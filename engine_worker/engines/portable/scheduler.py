@@ -15,17 +15,17 @@ class Scheduler:
         self._sequences: dict[int, PortableSequence] = {}
 
     def add(self, sequence: PortableSequence) -> None:
-        self._sequences[sequence.key] = sequence
+        self._sequences[sequence.seq_id] = sequence
 
-    def remove(self, key: int) -> None:
-        self._sequences.pop(key, None)
+    def remove(self, seq_id: int) -> None:
+        self._sequences.pop(seq_id, None)
 
     def schedule(self, budget: TokenBudget | None) -> dict[int, Chunk]:
         allotted = allot_tokens(self._admit(), self._prompt_tokens_per_step, budget)
-        return {sequence.key: sequence.next_chunk(count) for sequence, count in allotted}
+        return {sequence.seq_id: sequence.next_chunk(count) for sequence, count in allotted}
 
-    def sequence(self, key: int) -> PortableSequence:
-        return self._sequences[key]
+    def sequence(self, seq_id: int) -> PortableSequence:
+        return self._sequences[seq_id]
 
     def memory(self) -> Memory:
         return Memory(

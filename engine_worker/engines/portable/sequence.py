@@ -14,14 +14,14 @@ from shared.wire import PreparedRequest
 class PortableSequence:
     def __init__(
         self,
-        key: int,
+        seq_id: int,
         prepared: PreparedRequest,
         delivered_ids: list[int],
         constraint: Constraint | None,
         eos_token_ids: frozenset[int],
         bad_words: list[list[int]],
     ) -> None:
-        self.key = key
+        self.seq_id = seq_id
         self.priority = Priority.INTERACTIVE
         self.token_ids = prepared.prompt_ids + delivered_ids
         self.cache = KvCache()
@@ -52,7 +52,7 @@ class PortableSequence:
     def advance(self, logits: Tensor) -> Sampled | None:
         """Take the logits of the last chunk. There is no token until the prefill ends."""
         if not logits.max().isfinite():
-            return Sampled(self.key, [], ended="the model overflowed; try another --dtype")
+            return Sampled(self.seq_id, [], ended="the model overflowed; try another --dtype")
         if self._prompt_scores is not None:
             start = self.cache.length - len(logits)
             actual = self.token_ids[start + 1 : self.cache.length + 1]
@@ -65,13 +65,13 @@ class PortableSequence:
         if self._constraint:
             logits = self._constraint.mask(logits)
         if self._constraint and (fault := self._constraint.fault):
-            return Sampled(self.key, [], ended=fault)
+            return Sampled(self.seq_id, [], ended=fault)
         allowed = self._allowed(logits)
         if not allowed.max().isfinite():
-            return Sampled(self.key, [], ended="its options leave no token to choose")
+            return Sampled(self.seq_id, [], ended="its options leave no token to choose")
         token = sample(allowed, self._sampling, self.token_ids, self._prompt_length)
         self.token_ids.append(token)
-        sampled = Sampled(self.key, [token], prompt_scores=self._prompt_scores)
+        sampled = Sampled(self.seq_id, [token], prompt_scores=self._prompt_scores)
         if self._constraint:
             with self._constraint.clock.timing():
                 self._constraint.advance(token)

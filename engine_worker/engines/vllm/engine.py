@@ -119,19 +119,19 @@ class VllmEngine:
     def parser(self, prepared: PreparedRequest) -> Parser | None:
         return self._parsers.parser(prepared)
 
-    def stage(self, key: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
+    def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
         if not delivered_ids and (checked := self._checked.pop(id(prepared), None)):
-            return self._core.stage(key, checked[1], [])
+            return self._core.stage(seq_id, checked[1], [])
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
         answered = delivered_ids if _has_state(prepared.sampling) else []
         in_prompt = [] if answered else delivered_ids
-        return self._core.stage(key, self._check(prepared, in_prompt, answered), answered)
+        return self._core.stage(seq_id, self._check(prepared, in_prompt, answered), answered)
 
     def add(self, staged: Any, priority: Priority) -> None:
         self._core.add(staged, priority)
 
-    def abort(self, keys: list[int]) -> None:
-        self._core.abort(keys)
+    def abort(self, seq_ids: list[int]) -> None:
+        self._core.abort(seq_ids)
 
     def step(self, budget: TokenBudget | None) -> list[Sampled]:
         samples = self._core.step(budget)

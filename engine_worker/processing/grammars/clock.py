@@ -15,12 +15,12 @@ TOO_SLOW = "its grammar is too slow to follow"
 
 class GrammarClock:
     def __init__(self) -> None:
-        self._allowance = ALLOWANCE_SECONDS
+        self._grace_seconds = ALLOWANCE_SECONDS
         self._seconds = 0.0
 
     @property
     def has_run_out(self) -> bool:
-        return self._allowance < 0
+        return self._grace_seconds < 0
 
     @contextlib.contextmanager
     def timing(self) -> Iterator[None]:
@@ -31,6 +31,6 @@ class GrammarClock:
     def end_token(self) -> float:
         """The seconds that it took, beyond the usual."""
         seconds, self._seconds = self._seconds, 0
-        left = self._allowance + ALLOWANCE_PER_TOKEN_SECONDS - seconds
-        self._allowance = min(ALLOWANCE_SECONDS, left)
+        left = self._grace_seconds + ALLOWANCE_PER_TOKEN_SECONDS - seconds
+        self._grace_seconds = min(ALLOWANCE_SECONDS, left)
         return max(0, seconds - USUAL_SECONDS)

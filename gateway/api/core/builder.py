@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from gateway.api.core.context import RequestContext
-from gateway.api.core.options import settle_sampling
+from gateway.api.core.options import refuse_disabled, settle_sampling
 from gateway.api.core.sampling import QueuedRequest
 from gateway.models.served_model import ServedModel
 from gateway.requests.generation import ValidRequest
 from shared.errors import invalid
 from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt
-from shared.sampling import OPTIONS, Sampling
+from shared.sampling import Sampling
 
 log = logging.getLogger("headrace.requests")
 
@@ -33,9 +33,14 @@ class GenerationBuilder:
     jobs_per_prompt: int = 1
 
     def validate(
-        self, options: dict[str, Any], without_defaults: frozenset[str] = OPTIONS
+        self, options: dict[str, Any], without_defaults: frozenset[str] = frozenset()
     ) -> ValidRequest:
         """Options that the client left out get the model's defaults, but for those named."""
+        body, disabled = self.body, self.served.disabled_options
+        given = {
+            name: value for name in disabled if (value := getattr(body, name, None)) is not None
+        }
+        refuse_disabled(given, disabled, body.name_of)
         config, engine = self.served.config, self.served.dispatcher.require_engine()
         if grammar := options.get("grammar"):
             sequences = len(self.prompts) * self.jobs_per_prompt
@@ -44,13 +49,13 @@ class GenerationBuilder:
             options["adapter"] = self.model
         if salt := self.context.cache_salt(self.body.cache_salt):
             options["cache_salt"] = salt
-        sampling = settle_sampling(options, engine, without_defaults, self.body)
+        sampling = settle_sampling(options, engine, without_defaults | disabled, body)
         if observer := self.context.observer:
             observer.name_model(self.model)
         if config.requests.enable_log_requests:
             n = getattr(self.body, "n", 1)
             _log_request(self.request_id, self.prompts, sampling, n, config.requests.max_log_len)
-        body, context = self.body, self.context
+        context = self.context
         queueing = context.queue_context(
             body.service_tier == "flex", body.priority, body.queue_timeout
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gateway.api.core.sampling import QueuedRequest
+from gateway.api.core.structured import ResponseFormat
 from gateway.config.values import CAN_BE_DISABLED
 from shared.capabilities import Capabilities
 from shared.errors import invalid, unsupported
@@ -82,7 +83,8 @@ def logprob_count(field: str, asked: int, engine: Capabilities) -> int:
     return count
 
 
-def refuse_ruled_out(fields: dict[str, Any], disabled: frozenset[str]) -> None:
+def check_raw_fields(fields: dict[str, Any], disabled: frozenset[str]) -> None:
+    """Before a body is converted: update old names, and refuse what this server does not do."""
     rename_old_fields(fields)
     refuse_not_built(fields, _NOT_BUILT)
     refuse_disabled(fields, disabled)
@@ -100,6 +102,7 @@ def refuse_disabled(
     for name in fields.keys() & disabled:
         # A chat's `logprobs: false` asks for nothing, where a completion's `logprobs: 0` does.
         is_off = name == "logprobs" and fields[name] is False
+        is_off |= isinstance(fields[name], ResponseFormat) and fields[name].type == "text"
         if not is_off and fields[name] not in CAN_BE_DISABLED[name]:
             raise unsupported(name_of(name), f"`{name_of(name)}` is turned off on this server.")
 

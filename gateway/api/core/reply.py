@@ -31,6 +31,8 @@ class Encoder(Protocol):
 
 
 class StreamEncoder(Encoder, Protocol):
+    """Its bytes are sent as they are, so it writes any framing, such as `data:`, itself."""
+
     def opening(self) -> bytes:
         return b""
 
@@ -39,7 +41,8 @@ class StreamEncoder(Encoder, Protocol):
     def closing(self) -> bytes:
         return b""
 
-    def failure(self, failure: Failure) -> bytes: ...
+    def failure(self, failure: Failure) -> bytes:
+        """Ends the stream, in place of `closing`."""
 
 
 class Reply(Response):
@@ -52,7 +55,7 @@ class Reply(Response):
         self._encoder = encoder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with OnDisconnect(receive, lambda: self._generation.abandon(_CLIENT_LEFT)):
+        with OnDisconnect(receive, lambda: self._generation.cancel(_CLIENT_LEFT)):
             await self.send_to(send)
 
     async def send_to(self, send: Send) -> bool:
@@ -81,6 +84,10 @@ class Stream(Reply):
     content_type = b"application/octet-stream"
     _encoder: StreamEncoder
 
+    def __init__(self, generation: Generation, encoder: StreamEncoder) -> None:
+        super().__init__(generation, encoder)
+        generation.stream()
+
     async def send_to(self, send: Send) -> bool:
         with self._generation:
             await self._generation.accepted()
@@ -93,7 +100,7 @@ class Stream(Reply):
             generation, encoder = self._generation, self._encoder
             body = escape_line_breaks(encoder.opening())
             try:
-                if generation.arrives_at_once:
+                if generation.is_buffered:
                     deltas = await generation.read_to_end()
                     body += escape_line_breaks(await _encode(encoder.chunks, deltas))
                 while not generation.done:

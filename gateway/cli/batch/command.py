@@ -20,14 +20,20 @@ from gateway.cli.batch.merge import merge
 from gateway.cli.batch.options import Options, parse_options
 from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
-from gateway.cli.private import ServerError, interruptible, private_config, serve_during
+from gateway.cli.private import (
+    INTERRUPTED,
+    ServerError,
+    interruptible,
+    private_config,
+    serve_during,
+)
 from gateway.config.load import load_config
 from gateway.config.schema import DEFAULT_MODEL, LogConfig, ServerConfig
 from gateway.server import Server
 from gateway.telemetry.logs import flush_log, start_logging
 from shared.errors import StartError
 
-SOME_FAILED, NO_OUTPUT, INTERRUPTED = 1, 2, 130
+SOME_FAILED, NO_OUTPUT = 1, 2
 
 _Work = Callable[[ApiClient], Coroutine[None, None, RemoteBatch]]
 

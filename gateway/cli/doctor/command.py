@@ -15,7 +15,7 @@ from gateway import log
 from gateway.cli.doctor.checks import run_checks
 from gateway.cli.doctor.client import DoctorClient
 from gateway.cli.doctor.report import DoctorReport
-from gateway.cli.private import ServerError, private_config, serve_during
+from gateway.cli.private import INTERRUPTED, ServerError, private_config, serve_during
 from gateway.config.flags import CommandParser
 from gateway.config.load import load_config
 from gateway.config.profiles import Profiles
@@ -23,8 +23,6 @@ from gateway.config.schema import DEFAULT_MODEL, ServerConfig
 from gateway.server import Server
 from gateway.telemetry.logs import flush_log, start_logging
 from shared.errors import StartError
-
-INTERRUPTED = 130
 
 _DESCRIPTION = f"""\
 Check a model's answers and their recovery on this machine. It starts a server of its own, with

@@ -1,17 +1,13 @@
 """A route's declaration decides its access, its errors, its schema and its use in batches."""
 
-import pytest
-from msgspec import Struct
+import re
 
-from gateway.api.core.body import convert, json_response
-from gateway.api.core.builder import GenerationBuilder
-from gateway.api.core.reply import Reply
-from gateway.api.core.route import ROUTES, Access, inference_route, route
-from gateway.api.core.sampling import QueuedRequest
-from gateway.requests.generation import Generation, TokenUsage
-from shared.prompts import TextPrompt
+import pytest
+
+from gateway.api.core.body import json_response
+from gateway.api.core.route import ROUTES, Access, route
 from tests.support.batches import Batches
-from tests.support.server import wait_for
+from tests.support.server import ROOT, wait_for
 
 KEYS = ("--api-key", "plain", "--admin-key", "root")
 
@@ -49,34 +45,22 @@ def test_access_has_no_default_and_a_route_is_declared_once():
         route("GET", "/status", Access.PUBLIC)(nothing)
 
 
-class Shout(Struct):
-    text: str
-
-
-class ShoutEncoder:
-    def whole(self, deltas):
-        return b'"%b"' % deltas[0].output.text.upper().encode()
-
-    def usage(self):
-        return TokenUsage(0, 0, 0)
-
-
 @pytest.mark.usefixtures("declare")
-def test_a_new_inference_route_is_documented_retriable_and_a_row_of_a_batch(launch):
-    @inference_route("/shout", Access.KEY, body=(Shout,))
-    async def shout(context, fields):
-        """Shout a text."""
-        served, model = context.take_model(fields)
-        prompts = [TextPrompt(convert(fields, Shout).text)]
-        builder = GenerationBuilder(context, served, model, "id", QueuedRequest(), prompts)
-        return Reply(Generation(builder.validate({"max_tokens": 2}), 1), ShoutEncoder())
+def test_the_docs_dialect_gets_all_that_a_built_in_one_has(launch):
+    page = (ROOT / "docs/CONTRIBUTING.md").read_text()
+    exec(re.search("```python\n(.*?)```", page, re.DOTALL)[1], {"__name__": "shout"})
+    server, body = launch("echo", "--disable-options", "seed"), {"text": "hi", "max_tokens": 200}
 
-    server, retry = launch("echo"), {"idempotency-key": "a"}
-    assert server.http.post("/shout", json={"text": "hi"}, headers=retry).json() == "HI"
-    assert server.http.post("/shout", json={"text": "ho"}, headers=retry).status_code == 409
+    def post(**options):
+        return server.http.post("/shout", json=body | options, headers={"idempotency-key": "a"})
+
+    assert post(seed=1).json()["error"]["param"] == "seed"
+    assert (post().json(), post(text="ho").status_code) == ({"texts": ["HI" * 100]}, 409)
+    with server.stream("/shout", body | {"max_tokens": 900_000}) as events:
+        assert next(events)["texts"][0].startswith("H")
     operation = server.http.get("/openapi.json").json()["paths"]["/shout"]["post"]
-    assert operation["summary"] == "Shout a text"
-    batch = Batches(server).run([{"custom_id": "a", "url": "/shout", "body": {"text": "hi"}}])
+    assert operation["summary"] == "Continue a text in capitals"
+    batch = Batches(server).run([{"custom_id": "a", "url": "/shout", "body": body}])
     assert batch.request_counts.completed == 1
 
 

@@ -64,7 +64,7 @@ def test_streamed_text_equals_unstreamed_and_no_stop_leaks(text_engine, words, s
     def encoder():
         generation = SimpleNamespace(
             queue_context=QUEUE_CONTEXT,
-            arrives_at_once=False,
+            is_buffered=False,
             choices_per_prompt=1,
             prompt_tokens=1,
             prepared_for=lambda _: prepared,

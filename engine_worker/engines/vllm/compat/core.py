@@ -61,9 +61,9 @@ class Core:
     def load_adapter(self, adapter: Any) -> None:
         self._llm.add_lora(adapter)
 
-    def stage(self, key: int, checked: Any, answered: list[int]) -> Any:
+    def stage(self, seq_id: int, checked: Any, answered: list[int]) -> Any:
         """From what the input processor made, the request that the scheduler takes."""
-        checked.request_id = checked.external_req_id = str(key)
+        checked.request_id = checked.external_req_id = str(seq_id)
         with self._staging:
             request, _ = self._core.preprocess_add_request(checked)  # it starts the compiler
         if answered:
@@ -77,9 +77,9 @@ class Core:
         else:
             self._core.add_request(request)
 
-    def abort(self, keys: list[int]) -> None:
-        self._adapter_slots.remove(keys)
-        self._client.abort_requests([str(key) for key in keys])
+    def abort(self, seq_ids: list[int]) -> None:
+        self._adapter_slots.remove(seq_ids)
+        self._client.abort_requests([str(seq_id) for seq_id in seq_ids])
 
     def step(self, budget: TokenBudget | None) -> list[Sampled]:
         for request in self._adapter_slots.admit():

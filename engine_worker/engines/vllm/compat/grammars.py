@@ -87,7 +87,7 @@ class Grammars:
     def charge(self, samples: list[Sampled]) -> None:
         """Call after each step."""
         for sampled in samples if self._clocks else ():
-            if clock := self._clocks.get(sampled.key):
+            if clock := self._clocks.get(sampled.seq_id):
                 sampled.slow_grammar_seconds = clock.end_token()
                 if clock.has_run_out:
                     sampled.ended = TOO_SLOW

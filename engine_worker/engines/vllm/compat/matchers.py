@@ -11,7 +11,7 @@ from engine_worker.processing.grammars.clock import GrammarClock
 
 
 class TimedGrammar(StructuredOutputGrammar):  # type: ignore[misc]
-    """It puts its clock into `clocks`, by its sequence's key, whenever it has taken a token."""
+    """It puts its clock into `clocks`, by its sequence's id, whenever it has taken a token."""
 
     def __init__(self, grammar: Any, clocks: dict[int, GrammarClock]) -> None:
         self._grammar = grammar

@@ -1,4 +1,4 @@
-"""For Responses and Messages: from a conversation to the one job that answers it."""
+"""For a dialect that answers a conversation with one message, as Responses and Messages do."""
 
 from typing import Literal
 
@@ -25,8 +25,6 @@ async def validate_turn(
     conversation: Conversation,
 ) -> ValidRequest:
     disabled = served.disabled_options
-    if body.response_format and body.response_format.type != "text":
-        refuse_disabled({"response_format": body.response_format}, disabled, body.name_of)
     prompt = await chat_prompt(conversation, served, model, body.name_of("messages"))
     # Agents ask for far more tokens than they expect, whatever the model's context.
     options = body.options() | {"stops_at_context": True}
@@ -37,4 +35,4 @@ async def validate_turn(
         logprob_count("top_logprobs", count, served.dispatcher.require_engine())
     add_chat_options(options, prompt, served, model)
     builder = GenerationBuilder(context, served, model, request_id, body, [prompt])
-    return builder.validate(options, disabled)
+    return builder.validate(options)

@@ -9,7 +9,7 @@ from gateway.api.core.body import convert, read_fields, take
 from gateway.api.core.chat.conversation import chat_prompt
 from gateway.api.core.chat.turn import TurnRequest, validate_turn
 from gateway.api.core.context import RequestContext
-from gateway.api.core.options import refuse_ruled_out
+from gateway.api.core.options import check_raw_fields
 from gateway.api.core.reply import EventStream, Reply
 from gateway.api.core.route import JSON_OR_EVENTS, Access, Model, inference_route, route
 from gateway.api.core.sampling import Phrases
@@ -47,7 +47,7 @@ class _MessageStream(EventStream):
 async def create_message(context: RequestContext, fields: dict[str, Any]) -> Reply:
     """Answer in Anthropic's dialect."""
     served, model = context.take_model(fields, for_chat=True)
-    refuse_ruled_out(fields, served.disabled_options)
+    check_raw_fields(fields, served.disabled_options)
     for name in filter(fields.get, _ON_THEIR_SERVERS):
         raise unsupported(name, f"`{name}` is not supported.")
     if fields.get("thread", {"type": "create"}) != {"type": "create"}:
@@ -59,7 +59,7 @@ async def create_message(context: RequestContext, fields: dict[str, Any]) -> Rep
     request_id = body.request_id or context.request_id
     conversation = conversation_of(prompt, served.takes_images)
     request = await validate_turn(context, served, model, request_id, body, conversation)
-    generation = Generation(request, 1, streamed=body.stream)
+    generation = Generation(request)
     encoder = MessageEncoder(generation, request_id, model, prompt.thinking, body.stop_sequences)
     if body.stream:
         return _MessageStream(generation, encoder, context.keep_alive_seconds)

@@ -11,7 +11,7 @@ from gateway.api.core.builder import GenerationBuilder, check_copies
 from gateway.api.core.chat.conversation import Conversation, add_chat_options, chat_prompt
 from gateway.api.core.chat.tools import free_text
 from gateway.api.core.context import RequestContext
-from gateway.api.core.options import logprob_count, refuse_ruled_out
+from gateway.api.core.options import check_raw_fields, logprob_count
 from gateway.api.core.reply import EventStream, Reply
 from gateway.api.core.route import JSON_OR_EVENTS, Access, inference_route
 from gateway.api.core.sampling import CountOrAll
@@ -39,7 +39,7 @@ async def create_chat_completion(context: RequestContext, fields: dict[str, Any]
     """Answer a chat."""
     served, model = context.take_model(fields, for_chat=True)
     has_functions = bool(fields.get("functions"))
-    refuse_ruled_out(fields, served.disabled_options)
+    check_raw_fields(fields, served.disabled_options)
     conversation = take(fields, Conversation)
     body = convert(fields, ChatRequest)
     prompt = await chat_prompt(conversation, served, model)
@@ -93,7 +93,7 @@ class ChatEncoder(ChoiceEncoder):
 
     def chunks(self, deltas: list[Delta]) -> bytes:
         """The role waits for the first token, as load tools take the first chunk for that."""
-        if self._tokens_sent or self._generation.arrives_at_once:
+        if self._tokens_sent or self._generation.is_buffered:
             return super().chunks(deltas)
         return self._roles() + super().chunks(deltas)
 
@@ -112,7 +112,7 @@ class ChatEncoder(ChoiceEncoder):
 
     def content(self, index: int, output: Output, is_first: bool) -> Json:
         text = self.echo + output.text if is_first else output.text
-        if self._body.stream and not self._generation.arrives_at_once:
+        if self._body.stream and not self._generation.is_buffered:
             message: Json = {"content": text} if text else {}
         else:
             message = {"role": self.role, "content": text or (None if output.calls else "")}
@@ -130,7 +130,7 @@ class ChatEncoder(ChoiceEncoder):
         return content
 
     def beside_choices(self, first: Output) -> Json:
-        has_opening = self._body.stream and not self._generation.arrives_at_once
+        has_opening = self._body.stream and not self._generation.is_buffered
         beside = {} if has_opening else self._about_prompt()
         if (count := self._body.prompt_logprobs) is not None:
             beside["prompt_logprobs"] = logprobs.for_prompt(first.prompt_logprobs or [], count)

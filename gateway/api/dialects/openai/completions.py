@@ -7,7 +7,7 @@ from gateway.api.core import logprobs
 from gateway.api.core.body import convert
 from gateway.api.core.builder import GenerationBuilder
 from gateway.api.core.context import RequestContext
-from gateway.api.core.options import logprob_count, refuse_ruled_out
+from gateway.api.core.options import check_raw_fields, logprob_count
 from gateway.api.core.reply import EventStream, Reply
 from gateway.api.core.route import JSON_OR_EVENTS, Access, inference_route
 from gateway.api.core.sampling import DEFAULT_MAX_TOKENS, CountOrAll, Prompts, listed_prompts
@@ -33,7 +33,7 @@ class CompletionRequest(GenerationRequest, kw_only=True):
 async def create_completion(context: RequestContext, fields: dict[str, Any]) -> Reply:
     """Continue a text."""
     served, model = context.take_model(fields)
-    refuse_ruled_out(fields, served.disabled_options)
+    check_raw_fields(fields, served.disabled_options)
     body = convert(fields, CompletionRequest)
     request_id = f"cmpl-{body.request_id or context.request_id}"
     prompts = listed_prompts("prompt", body.prompt, body.add_special_tokens, MAX_SEQUENCES)

@@ -70,7 +70,7 @@ class ChoiceEncoder(StreamEncoder):
         return encode({**reply, "usage": self._usage(), **self.beside_choices(deltas[0].output)})
 
     def chunks(self, deltas: list[Delta]) -> bytes:
-        if self._generation.arrives_at_once:
+        if self._generation.is_buffered:
             choices = [self._choice(delta) for delta in deltas]
             usage = {"usage": self._usage()} if self._running_usage else {}
             return self.event(choices, usage | self.beside_choices(deltas[0].output))

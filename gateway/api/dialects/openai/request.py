@@ -59,14 +59,14 @@ def generation_for(
         )
     if body.use_beam_search:
         _check_beams(body, options, width, engine)
-        request = builder.validate(options, served.disabled_options.union(NOT_WITH_BEAMS))
+        request = builder.validate(options, frozenset(NOT_WITH_BEAMS))
         return BeamSearch(request, body.n, width, body.length_penalty)
     if body.length_penalty != 1:
         raise invalid("length_penalty", "`length_penalty` needs `use_beam_search`.")
-    request = builder.validate(options, served.disabled_options)
+    request = builder.validate(options)
     if width > body.n:
         return BestOf(request, body.n, width)
-    generation = Generation(request, body.n, body.stream)
+    generation = Generation(request, body.n)
     generation.tokens_per_read = body.stream_interval
     return generation
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gateway.api.core.body import take
 from gateway.api.core.builder import GenerationBuilder
 from gateway.api.core.chat.conversation import Conversation, chat_prompt
-from gateway.api.core.options import refuse_ruled_out
+from gateway.api.core.options import check_raw_fields
 from gateway.api.core.reply import Reply
 from gateway.api.core.sampling import Phrase, Prompts, QueuedRequest, listed_prompts
 from gateway.models.served_model import ServedModel
@@ -19,7 +19,7 @@ from gateway.requests.generation import Generation, TokenUsage
 from gateway.scheduler.events import Delta
 from shared.errors import invalid
 from shared.prompts import Prompt
-from shared.sampling import Pooling
+from shared.sampling import OPTIONS, Pooling
 
 MAX_INPUTS = 2048  # OpenAI's
 
@@ -40,7 +40,7 @@ class Inputs(Struct):
 
 async def take_inputs(fields: dict[str, Any], served: ServedModel, model: str) -> list[Prompt]:
     """Text, ids or a chat, or a list of one of those."""
-    refuse_ruled_out(fields, disabled=frozenset())
+    check_raw_fields(fields, disabled=frozenset())
     if "messages" in fields and "input" in fields:
         raise invalid("input", "Give `input` or `messages`, not both.")
     if chats := _chats_in(fields.get("messages") or fields.get("input")):
@@ -76,8 +76,8 @@ class PoolingEncoder:
     def __init__(self, builder: GenerationBuilder, pooling: Pooling, present: Present) -> None:
         assert isinstance(builder.body, PoolingRequest)
         pooling = replace(pooling, prompt_name=builder.body.prompt_name)
-        request = builder.validate({**builder.body.options(), "pooling": pooling})
-        self.generation = Generation(request, jobs_per_prompt=1)
+        request = builder.validate({**builder.body.options(), "pooling": pooling}, OPTIONS)
+        self.generation = Generation(request)
         self._header = {
             "id": builder.request_id,
             "created": int(time.time()),

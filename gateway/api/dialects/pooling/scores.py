@@ -11,7 +11,7 @@ from gateway.api.core.body import convert, take
 from gateway.api.core.builder import GenerationBuilder, check_copies
 from gateway.api.core.chat.conversation import ChatMessage, Conversation, chat_prompt
 from gateway.api.core.context import RequestContext
-from gateway.api.core.options import refuse_ruled_out
+from gateway.api.core.options import check_raw_fields
 from gateway.api.core.reply import Reply
 from gateway.api.core.route import Access, inference_route
 from gateway.api.core.sampling import Count
@@ -102,7 +102,7 @@ async def _scored(
     present: Callable[[list[float]], dict[str, Any]],
 ) -> Reply:
     served, model = context.take_model(fields)
-    refuse_ruled_out(fields, disabled=frozenset())
+    check_raw_fields(fields, disabled=frozenset())
     body = convert(fields, ScoringRequest)
     reads_pairs = "score" in served.dispatcher.require_engine().tasks
     has_template = reads_pairs and bool(served.config.chat.chat_template)

@@ -12,7 +12,7 @@ from gateway.api.core.body import convert, take
 from gateway.api.core.chat.conversation import Conversation
 from gateway.api.core.chat.turn import validate_turn
 from gateway.api.core.context import RequestContext
-from gateway.api.core.options import refuse_not_built, refuse_ruled_out
+from gateway.api.core.options import check_raw_fields, refuse_not_built
 from gateway.api.core.playback import Playback
 from gateway.api.core.reply import EventStream, Reply
 from gateway.api.core.route import JSON_OR_EVENTS, Access, inference_route, route
@@ -41,7 +41,7 @@ async def create_response(context: RequestContext, fields: dict[str, Any]) -> Re
     """Create a response."""
     served, model = context.take_model(fields, for_chat=True)
     refuse_not_built(fields, NOT_BUILT)
-    refuse_ruled_out(fields, served.disabled_options)
+    check_raw_fields(fields, served.disabled_options)
     body = _body(context, fields)
     given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     items = whole_history(context, body.previous_response_id, given)
@@ -57,7 +57,7 @@ async def create_response(context: RequestContext, fields: dict[str, Any]) -> Re
         chat_template_kwargs=body.chat_template_kwargs,
     )
     request = await validate_turn(context, served, model, response_id, body, conversation)
-    generation = ResponseGeneration(request, 1, streamed=body.stream or body.background)
+    generation = ResponseGeneration(request)
     encoder = ResponseEncoder(generation, response_id, model, body, toolbox)
     if body.store:
         generation.stored = stored = StoredResponse(

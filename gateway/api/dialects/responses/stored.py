@@ -51,7 +51,7 @@ class StoredResponse(RequestRecord):
         if self.running and self.is_in_progress:
             generation, encoder = self.running
             encoder.failure_met = _CANCELLED
-            generation.abandon(_CANCELLED)
+            generation.cancel(_CANCELLED)
 
     def begin(self) -> None:
         self._body = self.body

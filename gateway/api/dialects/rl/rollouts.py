@@ -22,7 +22,7 @@ from gateway.scheduler.events import Delta
 from shared.capabilities import Capabilities
 from shared.errors import RequestError, invalid, unsupported
 from shared.prompts import Prompt, TextPrompt
-from shared.sampling import Grammar
+from shared.sampling import OPTIONS, Grammar
 
 MAX_SEQUENCES = 32_768  # the queue's own limit holds too
 
@@ -59,7 +59,7 @@ async def generate(context: RequestContext, request: Request) -> Reply:
     builder = GenerationBuilder(
         context, served, served.name, context.request_id, body, prompts, body.n
     )
-    generation = Generation(builder.validate(options), body.n)
+    generation = Generation(builder.validate(options, without_defaults=OPTIONS), body.n)
     return Reply(generation, _RolloutEncoder(generation))
 
 

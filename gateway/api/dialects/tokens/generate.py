@@ -24,6 +24,7 @@ from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError, invalid, unsupported
 from shared.outputs import IMPOSSIBLE, Output
 from shared.prompts import Audio, TokenPrompt
+from shared.sampling import OPTIONS
 
 SUCCESS, FIELD_MISSING, BAD_PARAMETER, SERVER_ERROR = 0, 4001, 4002, 500
 
@@ -63,7 +64,7 @@ async def generate(context: RequestContext, fields: dict[str, Any]) -> Reply:
     trace_id = "" if body.trace_id is None else str(body.trace_id)
     request_id = trace_id or body.request_id or context.request_id
     builder = GenerationBuilder(context, served, model, request_id, body, [prompt], body.n)
-    generation = AbortableGeneration(builder.validate(options), body.n, body.stream)
+    generation = AbortableGeneration(builder.validate(options, without_defaults=OPTIONS), body.n)
     generation.trace_id = trace_id
     return (Stream if body.stream else Reply)(generation, _TokenEncoder(generation))
 

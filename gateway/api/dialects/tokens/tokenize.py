@@ -9,7 +9,7 @@ from starlette.responses import Response
 from gateway.api.core.body import convert, json_response, read_fields
 from gateway.api.core.chat.conversation import Conversation, chat_prompt
 from gateway.api.core.context import RequestContext
-from gateway.api.core.options import refuse_ruled_out
+from gateway.api.core.options import check_raw_fields
 from gateway.api.core.route import Access, Model, route
 from gateway.api.core.sampling import Int32
 from gateway.requests.tokenizer import ask_tokenizer
@@ -40,7 +40,7 @@ class DetokenizeRequest(msgspec.Struct):
 async def tokenize(context: RequestContext, request: Request) -> Response:
     """Tokenize a text or a chat."""
     fields = await read_fields(request)
-    refuse_ruled_out(fields, disabled=frozenset())
+    check_raw_fields(fields, disabled=frozenset())
     served, model = context.resolve(fields.get("model"), for_chat="messages" in fields)
     body: TokenizeText | TokenizeChat
     prompt: Prompt

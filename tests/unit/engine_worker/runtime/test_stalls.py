@@ -1,28 +1,28 @@
 import pytest
 
-from engine_worker.runtime.stalls import LONGEST_ALLOWANCE_SECONDS, Activity, Effort
+from engine_worker.runtime.stalls import LONGEST_GRACE_SECONDS, Activity, Effort
 
 
-def stuck_after(seconds, effort, allowance):
-    activity = Activity(lambda: allowance)
+def stuck_after(seconds, effort, grace_seconds):
+    activity = Activity(lambda: grace_seconds)
     for _ in range(seconds + 1):
         activity.tick(1, lambda: effort)
     return activity.stuck_seconds
 
 
 @pytest.mark.parametrize(
-    ("effort", "allowance", "excused"),
+    ("effort", "grace_seconds", "excused"),
     [
         (Effort.NONE, 100, 0),
         (Effort.COMPUTING, 0, 0),
         (Effort.COMPUTING, 100, 100),
-        (Effort.COMPUTING, 10**6, LONGEST_ALLOWANCE_SECONDS),
-        (Effort.COMPILING, 0, LONGEST_ALLOWANCE_SECONDS),
+        (Effort.COMPUTING, 10**6, LONGEST_GRACE_SECONDS),
+        (Effort.COMPILING, 0, LONGEST_GRACE_SECONDS),
     ],
 )
-def test_only_work_is_excused_and_only_for_so_long(effort, allowance, excused):
-    assert stuck_after(excused, effort, allowance) == 0
-    assert stuck_after(excused + 7, effort, allowance) == 7
+def test_only_work_is_excused_and_only_for_so_long(effort, grace_seconds, excused):
+    assert stuck_after(excused, effort, grace_seconds) == 0
+    assert stuck_after(excused + 7, effort, grace_seconds) == 7
 
 
 def test_waiting_for_work_is_no_stall_and_progress_ends_one():
