@@ -50,10 +50,7 @@ def measure_mixed(setup: Setup, requests: dict[str, int], rounds: int) -> Table:
             with launcher.start(setup, *SCENARIOS[name].flags) as server:
                 result = _round(Target(server.url, timeout=SILENCE_SECONDS), bulk, number)
             runs[name, launcher.label].append(result)
-    rows = [
-        {"Bulk work": name, "ServerProcess": label} | _row(own)
-        for (name, label), own in runs.items()
-    ]
+    rows = [{"Bulk work": name, "Server": label} | _row(own) for (name, label), own in runs.items()]
     return Table("Chats beside bulk work", rows, 2)
 
 

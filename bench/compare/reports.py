@@ -19,7 +19,7 @@ def compare_report(results: Results, model: str) -> Report:
     for workload, by_server in measured.items():
         ours = by_server.get("headrace")
         for server, rounds in by_server.items():
-            names = {"Workload": workload, "ServerProcess": server}
+            names = {"Workload": workload, "Server": server}
             rates.append(names | _speed(rounds, ours))
             costs.append(names | _cost(rounds))
             processes += [names | row for row in _processes(rounds)]

@@ -83,7 +83,7 @@ def pooling_model(name: str, options: Namespace) -> Embedder | Classifier | None
     architecture = (config.architectures or [""])[0]
     if architecture.endswith("ForSequenceClassification"):
         return Classifier(name, options)
-    has_no_head = architecture.endswith("PackedModel") and not architecture.endswith("HeadModel")
+    has_no_head = architecture.endswith("Model") and not architecture.endswith("HeadModel")
     if has_no_head or saved_json(name, "1_Pooling/config.json", options.revision):
         return Embedder(name, options)
     return None

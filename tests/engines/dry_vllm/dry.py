@@ -52,8 +52,8 @@ class Dry:
     def __init__(self, folder, *flags):
         [model] = load_config([str(folder), "--dtype", "float32", *flags]).models
         with mock.patch.object(engine, "Core", _DryCore):
-            self.engine = engine.VllmEngine(engine_settings(model, folder))
-        self.core, self._settings = self.engine._core, model
+            self.engine = engine.VllmEngine(settings := engine_settings(model, folder))
+        self.core, self._settings, self._chat = self.engine._core, settings, model.chat
         self.tokenizer = self.core.renderer.get_tokenizer()
         dispatcher = SimpleNamespace(require_engine=lambda: self.engine.capabilities)
         self._served = SimpleNamespace(config=model, dispatcher=dispatcher, takes_images=False)
@@ -126,7 +126,7 @@ class Dry:
 
     def vllms_answer(self, body, tokens):
         server, request, prompt = self._through_vllm(body)
-        variables = self._settings.api.chat.template_kwargs | body.get("chat_template_kwargs", {})
+        variables = self._chat.default_chat_template_kwargs | body.get("chat_template_kwargs", {})
         parser = server.parser(
             self.tokenizer,
             request.tools,
@@ -140,7 +140,7 @@ class Dry:
         return reasoning or "", content or "", [(c.name, _parsed(c.arguments)) for c in calls or ()]
 
     def _through_vllm(self, body):
-        config, defaults = self.core.config, self._settings.api.chat.template_kwargs
+        config, defaults = self.core.config, self._chat.default_chat_template_kwargs
         options = {"chat_template": None, "chat_template_content_format": "auto"}
         options["default_chat_template_kwargs"] = defaults
         if VERSION >= (0, 36):
@@ -153,7 +153,7 @@ class Dry:
             self.core.renderer,
             request_logger=None,
             enable_auto_tools=True,
-            tool_parser=self._settings.pool.engine.parsers.tool_call_parser,
+            tool_parser=self._settings.parsers.tool_call_parser,
             reasoning_parser=config.structured_outputs_config.reasoning_parser,
             **options,
         )
