@@ -94,5 +94,5 @@ def failure_of(
     if isinstance(error, RequestError):
         return error.failure
     if log:
-        log.error("%s", fault.message, exc_info=error, extra=about(request_id))
+        log.error("%s", fault.message.rstrip("."), exc_info=error, extra=about(request_id))
     return fault
