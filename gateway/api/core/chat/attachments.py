@@ -36,13 +36,17 @@ async def load_images(urls: list[str], domains: list[str], field: str) -> list[I
 
 def decode_image(field: str, text: str) -> Image:
     try:
-        # Encoders differ in line breaks, alphabet and padding.
-        data = base64.urlsafe_b64decode(text + "==")
+        data = _from_base64(text)
     except ValueError:
         raise invalid(field, f"An image in `{field}` is not valid base64.") from None
     if len(data) > MAX_IMAGE_BYTES:
         raise invalid(field, f"An image in `{field}` is larger than {MAX_IMAGE_BYTES} bytes.")
     return Image(data)
+
+
+def _from_base64(text: str) -> bytes:
+    """Encoders differ in line breaks, alphabet and padding."""
+    return base64.b64decode(text.replace("-", "+").replace("_", "/") + "==")
 
 
 def _decode(url: str, field: str) -> bytes:
@@ -98,7 +102,7 @@ def text_of_file(name: str | None, data: str | None) -> str | None:
     head, _, payload = data.rpartition(",") if data[:5] != "data:" else data.partition(",")
     try:
         is_base64 = not head or head.lower().endswith(";base64")
-        raw = base64.urlsafe_b64decode(payload + "==") if is_base64 else unquote_to_bytes(payload)
+        raw = _from_base64(payload) if is_base64 else unquote_to_bytes(payload)
         text = raw.decode("utf-8-sig")
     except ValueError:
         return None
