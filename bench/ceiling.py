@@ -81,7 +81,7 @@ def _measure(case: _Case, processes: int) -> Measurement:
     with (
         running_simulated_remotely(words) if case.is_remote else running_simulated(words) as server
     ):
-        return measure(Target(server.url), server.front, processes, case.workload, seed=0)
+        return measure(Target(server.url), server.root, processes, case.workload, seed=0)
 
 
 def _row(measurement: Measurement) -> dict[str, str]:
@@ -89,7 +89,8 @@ def _row(measurement: Measurement) -> dict[str, str]:
     errors = {"Errors": f"{group.sent - group.succeeded:,}"}
     if not group.succeeded:
         return {"Load": group.name} | errors
-    front, *children = measurement.processes
+    by_name = {process.name: process for process in measurement.processes}
+    front, worker = by_name["front"], by_name.get("engine")
     rate = group.per_second[unit]
     row = {"Load": group.name, f"{unit.title()}s/s": amount(rate)}
     if group.events:
@@ -98,7 +99,8 @@ def _row(measurement: Measurement) -> dict[str, str]:
     return row | {
         "Front CPU": f"{amount(1e6 * front.cpu_seconds / (rate * group.seconds))} µs/{unit}",
         "Front busy": f"{front.cpu_seconds / group.seconds:.0%}",
-        "Worker busy": f"{children[0].cpu_seconds / group.seconds:.0%}" if children else "",
+        "Worker busy": f"{worker.cpu_seconds / group.seconds:.0%}" if worker else "",
+        "Supervisor busy": f"{by_name['main'].cpu_seconds / group.seconds:.0%}",
         "Front memory": f"{front.peak_mib:,.0f} MiB",
         **errors,
     }

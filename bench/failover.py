@@ -41,7 +41,7 @@ def measure_failover(setup: Setup, streams: int, rounds: int) -> str:
 
 async def _round(server: ServerProcess, streams: int, number: int) -> _Round:
     arrivals: list[list[float]] = [[] for _ in range(streams)]
-    victim = min(server.front.children(), key=lambda worker: worker.create_time())
+    victim = min(server.workers, key=lambda worker: worker.create_time())
     killed_at = 0.0
 
     async def stream(session: aiohttp.ClientSession, index: int) -> None:

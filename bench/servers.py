@@ -39,15 +39,41 @@ ROOT = Path(__file__).parent.parent
 @dataclass(frozen=True)
 class ServerProcess:
     url: str
-    front: psutil.Process
+    root: psutil.Process  # the command's own
+
+    @property
+    def workers(self) -> list[psutil.Process]:
+        return children_running(self.root, "engine_worker")
+
+    @property
+    def fronts(self) -> list[psutil.Process]:
+        return children_running(self.root, "gateway.front")
+
+    @property
+    def front(self) -> psutil.Process:
+        """Headrace's, while it has only one."""
+        [front] = self.fronts
+        return front
 
     def wait_until_whole(self, replicas: int) -> None:
-        """Until every replica is ready, and no other worker is starting or stopping."""
+        """Until every replica is ready, and no other worker or front is starting or stopping."""
         deadline = time.monotonic() + START_LIMIT_SECONDS
-        while _states(self.url) != ["ready"] * replicas or len(self.front.children()) != replicas:
+        while _states(self.url) != ["ready"] * replicas or (
+            len(self.workers),
+            len(self.fronts),
+        ) != (replicas, 1):
             if time.monotonic() > deadline or "failed" in _states(self.url):
                 raise BenchError(f"the replicas are {_states(self.url)}")
             time.sleep(0.1)
+
+
+def children_running(parent: psutil.Process, module: str) -> list[psutil.Process]:
+    found = []
+    for child in parent.children():
+        with contextlib.suppress(psutil.Error):
+            if module in child.cmdline():
+                found.append(child)
+    return found
 
 
 @contextlib.contextmanager

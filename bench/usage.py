@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import psutil
 
 _ENGINE_SIGNS = ("engine_worker", "EngineCore", "VLLM::Worker", "bare_engine")
-_NAMES = {"vllm-rs": "Rust front", "APIServer": "API server", "resource_tracker": "helper"}
+_NAMES = {
+    "vllm-rs": "Rust front",
+    "APIServer": "API server",
+    "resource_tracker": "helper",
+    "gateway.front": "front",
+}
 
 
 @dataclass

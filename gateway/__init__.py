@@ -1,4 +1,4 @@
-"""The front process: HTTP, the queue and the worker pool. It never loads a model."""
+"""The supervisor and its fronts: processes, HTTP and the queue. It never loads a model."""
 
 import logging
 from importlib.metadata import version

@@ -4,12 +4,16 @@ Neither end has a high-water mark, so a send never blocks or drops. What is in f
 bounded by the front's limit on queued jobs and by each worker's window.
 """
 
+import contextlib
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import zmq
 
 T = TypeVar("T")
+
+# The two ends of a session are told of it at the same moment, so one often connects too early.
+RECONNECT_MS = 10
 
 
 class Sender(Generic[T]):
@@ -18,6 +22,7 @@ class Sender(Generic[T]):
     def __init__(self, address: str) -> None:
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         self._socket.set(zmq.SNDHWM, 0)
+        self._socket.set(zmq.RECONNECT_IVL, RECONNECT_MS)
         self._socket.connect(address)
         self._encode = msgspec.msgpack.Encoder().encode
 
@@ -37,7 +42,9 @@ class Receiver(Generic[T]):
 
     def listen(self, address: str, is_wanted: bool) -> None:
         """Begin or cease to receive at a further address."""
-        (self._socket.bind if is_wanted else self._socket.unbind)(address)
+        # If its folder has been removed, the supervisor opens another session.
+        with contextlib.suppress(zmq.ZMQError):
+            (self._socket.bind if is_wanted else self._socket.unbind)(address)
 
     def receive(self) -> T:
         message: T = self._decode(self._socket.recv())

@@ -34,6 +34,7 @@ class ErrorCode(StrEnum):
     CLIENT_LEFT = "client_left"
     INTERNAL_ERROR = "internal_error"
     ENGINE_ERROR = "engine_error"
+    RELOAD_FAILED = "reload_failed"
     RESTART_FAILED = "restart_failed"
     WEIGHTS_CHANGED = "weights_changed"
     WEIGHTS_STALE = "weights_stale"

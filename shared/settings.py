@@ -1,4 +1,4 @@
-"""What the front tells a worker when it starts one."""
+"""The settings of an engine, which its front chooses."""
 
 from typing import Literal
 
@@ -35,27 +35,6 @@ class EngineSettings(Struct, frozen=True):
     chat_templates: list[str] = []  # the operator's, to be tried before the worker says hello
     weight_sync_timeout: float | None = None  # set if a trainer may replace the weights
     worker: int = 0  # no two workers of a model share it, so it can set their random draws apart
-
-
-class WorkerSettings(Struct, frozen=True):
-    worker: int
-    engine: EngineSettings
-    socket_dir: str
-    log_level: str
-    stall_timeout: float
-    logs_json: bool = False  # for the front to read
-
-    @property
-    def heartbeat_seconds(self) -> float:
-        return min(1, self.stall_timeout / 10)
-
-    @property
-    def command_address(self) -> str:
-        return f"ipc://{self.socket_dir}/commands"
-
-
-def report_address(socket_dir: str) -> str:
-    return f"ipc://{socket_dir}/reports"
 
 
 def read_size(text: str) -> int:

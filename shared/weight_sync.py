@@ -45,5 +45,5 @@ class Sync(Struct, array_like=True, tag=True):
 
 
 class Synced(Struct, array_like=True, tag=True):
-    worker: int
+    session: int
     trouble: str | None

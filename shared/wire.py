@@ -1,6 +1,7 @@
 """Every message between the front and a worker. They travel as msgpack.
 
-Structs are array-like, so a new field goes last and has a default.
+Structs are array-like, so a new field goes last and has a default. Request records store
+`PreparedRequest` and `Output`, so no other change may be made to those two or to their parts.
 """
 
 from msgspec import Struct
@@ -95,27 +96,26 @@ class Ask(Struct, array_like=True, tag=True):
     request_id: str = ""
 
 
-class ResetSession(Struct, array_like=True, tag=True):
-    """Drop every job, after a disconnect. Reports on later jobs carry the new session id."""
+class Attach(Struct, array_like=True, tag=True):
+    """The first command of a session. `Hello` answers it."""
 
+    log_level: str
+
+
+Command = Prepare | Run | Abort | Ask | Sync | Attach
+
+
+class Commands(Struct, array_like=True, tag=True):
     session: int
-
-
-Command = Prepare | Run | Abort | Ask | Sync | ResetSession
+    commands: list[Command]
 
 
 # From a worker to the front.
 
 
 class Hello(Struct, array_like=True, tag=True):
-    worker: int
-    protocol: int
+    session: int
     capabilities: Capabilities
-
-
-class StartFailed(Struct, array_like=True, tag=True):
-    worker: int
-    reason: str
 
 
 class TokenizerResult(Struct, array_like=True):
@@ -134,9 +134,8 @@ class PrepareResult(Struct, array_like=True):
 
 
 class PrepareResults(Struct, array_like=True, tag=True):
-    worker: int
+    session: int
     results: list[PrepareResult]
-    session: int = 0
 
 
 class Load(Struct, array_like=True, frozen=True):
@@ -146,20 +145,12 @@ class Load(Struct, array_like=True, frozen=True):
 
 
 class Step(Struct, array_like=True, tag=True):
-    """One engine step, for all of the worker's jobs."""
+    """One engine step, for all of the session's jobs."""
 
-    worker: int
+    session: int
     outputs: list[Output]
     load: Load
     aborts: int = 0  # how many the loop has handled since the last step
-    session: int = 0
 
 
-class Heartbeat(Struct, array_like=True, tag=True):
-    """Comes at a steady rate from a worker that is not frozen."""
-
-    worker: int
-    stuck_seconds: float  # for how long one of its threads has had work and made no progress
-
-
-Report = Hello | StartFailed | PrepareResults | Step | Heartbeat | Synced
+Report = Hello | PrepareResults | Step | Synced

@@ -39,7 +39,7 @@ def server(launcher: Launcher, setup: Setup, processes: int) -> Contender:
     @contextlib.contextmanager
     def start() -> Iterator[Measure]:
         with launcher.start(setup) as live:
-            yield partial(measure, Target(live.url, setup.model), live.front, processes)
+            yield partial(measure, Target(live.url, setup.model), live.root, processes)
 
     return Contender(launcher.label, start)
 

@@ -1,31 +1,42 @@
-"""The threads that answer the front while the engine is in the middle of a step."""
+"""The threads that answer the fronts while the engine is in the middle of a step."""
 
+import contextlib
+import logging
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from engine_worker import log
 from engine_worker.engines.protocol import Engine
 from engine_worker.processing.prepare import prepare_to_fit
 from engine_worker.runtime.loop import LoopCommand, stage
+from engine_worker.runtime.sessions import Session
 from engine_worker.runtime.stalls import LONGEST_GRACE_SECONDS, Activity
 from shared.channels import Receiver, Sender
+from shared.control import (
+    JOB_BITS,
+    OpenSession,
+    ToWorker,
+    command_address,
+)
 from shared.errors import ErrorCode, Failure, failure_of
+from shared.frames import BlockingFrames
 from shared.prompts import Passages, Prompt, TextPrompt, TokenPrompt
-from shared.settings import WorkerSettings, report_address
-from shared.weight_sync import Sync
+from shared.weight_sync import Sync, SyncCommand
 from shared.wire import (
     Abort,
     Ask,
+    Attach,
     Command,
+    Commands,
     Detokenize,
+    Hello,
     Prepare,
     PrepareResult,
     PrepareResults,
-    Report,
-    ResetSession,
     Run,
     TokenizerQuery,
     TokenizerResult,
@@ -39,72 +50,96 @@ COMMANDS_AT_ONCE = 64
 
 _CANNOT_PREPARE = Failure(ErrorCode.ENGINE_ERROR, "The engine could not prepare the request.")
 
+_ADDRESS = "inproc://intake"
+
 _Work = Prepare | Run | Ask
 LONG_PROMPT_CHARS = 32_000
 LONG_PROMPT_TOKENS = 8_000
 
 
+class SessionChange(NamedTuple):
+    session: Session
+    is_open: bool
+
+
+class SessionSync(NamedTuple):
+    session: Session
+    command: SyncCommand
+
+
+ForLoop = LoopCommand | SessionChange | SessionSync
+
+
 def start_intake(
-    settings: WorkerSettings, engine: Engine, to_loop: SimpleQueue[LoopCommand | Sync]
+    supervisor: BlockingFrames, engine: Engine, to_loop: SimpleQueue[ForLoop]
 ) -> list[Activity]:
-    intake = _Intake(settings, engine, to_loop)
+    intake = _Intake(engine, to_loop)
     activities = []
     for work in (intake.take_commands, *[intake.do_slow_work] * SLOW_THREADS):
         activities.append(activity := Activity(lambda: LONGEST_GRACE_SECONDS))
         threading.Thread(target=_exit_on_error, args=[work, activity], daemon=True).start()
+    threading.Thread(target=_pass_on, args=[supervisor], daemon=True).start()
     return activities
 
 
+def _pass_on(supervisor: BlockingFrames) -> None:
+    """The thread that takes commands can wait for only one socket, which must be ZeroMQ's."""
+    to_intake: Sender[ToWorker] = Sender(_ADDRESS)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            to_intake.send(supervisor.receive(ToWorker))
+
+
 class _Intake:
-    def __init__(
-        self,
-        settings: WorkerSettings,
-        engine: Engine,
-        to_loop: SimpleQueue[LoopCommand | Sync],
-    ) -> None:
-        self._settings = settings
+    def __init__(self, engine: Engine, to_loop: SimpleQueue[ForLoop]) -> None:
         self._engine = engine
         self._to_loop = to_loop
-        self._slow_work: SimpleQueue[tuple[_Work, int]] = SimpleQueue()
-        self._session = 0
+        self._slow_work: SimpleQueue[tuple[_Work, Session]] = SimpleQueue()
+        self._sessions: dict[int, Session] = {}
         # The command that each job is still wanted by. An abort can overtake slow work, and
         # the lock keeps that work from starting the job afterwards.
         self._wanted: dict[int, Prepare | Run] = {}
         self._lock = threading.Lock()
 
     def take_commands(self, activity: Activity) -> None:
-        commands: Receiver[list[Command]] = Receiver(self._settings.command_address, list[Command])
-        reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
+        receiver: Receiver[Commands | ToWorker] = Receiver(_ADDRESS, Commands | ToWorker)
         while True:
-            received = activity.wait_for(commands.receive)
-            while len(received) < COMMANDS_AT_ONCE and commands.has_more:
-                received += commands.receive()
-            works: list[_Work] = []
-            for command in received:
-                if isinstance(command, ResetSession):
-                    works.clear()
-                    self._reset_session(command)
-                elif self._dispatch(command):
-                    works.append(command)
-            self._do(works, self._session, reports)
+            works: dict[Session, list[_Work]] = defaultdict(list)
+            count = 0
+            while not count or (count < COMMANDS_AT_ONCE and receiver.has_more):
+                message = activity.wait_for(receiver.receive)
+                count += len(message.commands) if isinstance(message, Commands) else 1
+                if not isinstance(message, Commands):
+                    self._change_sessions(message, receiver)
+                elif session := self._sessions.get(message.session):
+                    works[session] += [c for c in message.commands if self._dispatch(c, session)]
+            for session, own in works.items():
+                self._do(own, session)
 
     def do_slow_work(self, activity: Activity) -> None:
-        reports: Sender[Report] = Sender(report_address(self._settings.socket_dir))
         while True:
             work, session = activity.wait_for(self._slow_work.get)
-            if session == self._session:
-                self._do([work], session, reports)
+            self._do([work], session)
 
-    def _reset_session(self, command: ResetSession) -> None:
+    def _change_sessions(self, change: ToWorker, receiver: Receiver[Commands | ToWorker]) -> None:
         with self._lock:
-            self._wanted.clear()
-            self._session = command.session
-            self._to_loop.put(command)
+            if isinstance(change, OpenSession):
+                self._sessions[change.session] = session = Session(change)
+            else:
+                (session := self._sessions.pop(change.session)).close()
+                for job in [job for job in self._wanted if job >> JOB_BITS == session.front]:
+                    del self._wanted[job]
+            self._to_loop.put(SessionChange(session, session.is_open))
+        receiver.listen(command_address(session.folder), session.is_open)
 
-    def _dispatch(self, command: _Work | Abort | Sync) -> TypeGuard[_Work]:
+    def _dispatch(self, command: Command, session: Session) -> TypeGuard[_Work]:
         """Pass on what is for the loop, or slow. True if the command is left to do."""
+        if isinstance(command, Attach):
+            logging.getLogger("headrace").setLevel(command.log_level)
+            session.report(Hello(session.id, self._engine.capabilities))
+            return False
         if isinstance(command, Sync):
-            self._to_loop.put(command)
+            self._to_loop.put(SessionSync(session, command.command))
             return False
         with self._lock:
             if isinstance(command, Abort):
@@ -114,13 +149,13 @@ class _Intake:
             if isinstance(command, Prepare | Run):
                 self._wanted[command.job] = command
         if is_slow(command):
-            self._slow_work.put((command, self._session))
+            self._slow_work.put((command, session))
             return False
         return True
 
-    def _do(self, works: list[_Work], session: int, reports: Sender[Report]) -> None:
+    def _do(self, works: list[_Work], session: Session) -> None:
         results, staged = [], []
-        for work in works:
+        for work in works if session.is_open else ():
             if isinstance(work, Prepare):
                 results.append(result := prepare(self._engine, work))
                 run = None
@@ -138,7 +173,7 @@ class _Intake:
                     if loop_command:
                         self._to_loop.put(loop_command)
         if results:
-            reports.send(PrepareResults(self._settings.worker, results, session))
+            session.report(PrepareResults(session.id, results))
 
     def _stage(
         self, command: Prepare | Run, run: Run | None

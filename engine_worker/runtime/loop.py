@@ -11,10 +11,11 @@ from engine_worker.processing.attempt import Attempt, GenerationAttempt
 from engine_worker.processing.pooling.vectors import PoolingAttempt
 from engine_worker.runtime.slots import SlotAllocator, Start
 from engine_worker.runtime.token_budget import BudgetController
+from shared.control import JOB_BITS
 from shared.errors import ErrorCode, Failure, failure_of
 from shared.logs import about
 from shared.outputs import Output
-from shared.wire import Abort, Load, ResetSession, Run
+from shared.wire import Abort, Load, Run
 
 # Each attempt gets a new sequence id, so an engine's late token for an earlier one is unknown.
 _seq_ids = itertools.count()
@@ -23,7 +24,7 @@ _CANNOT_START = Failure(ErrorCode.ENGINE_ERROR, "The engine could not start the 
 _CANNOT_READ = Failure(ErrorCode.ENGINE_ERROR, "The engine could not read the answer.")
 
 # An output is the failure of a job that could not be staged.
-LoopCommand = Start | Abort | Output | ResetSession
+LoopCommand = Start | Abort | Output
 
 
 def stage(engine: Engine, run: Run) -> Start | Output:
@@ -43,7 +44,6 @@ def stage(engine: Engine, run: Run) -> Start | Output:
 
 class EngineLoop:
     def __init__(self, engine: Engine, clock: Callable[[], float] = time.monotonic) -> None:
-        self.session = 0
         self._engine = engine
         self._clock = clock
         self._slots = SlotAllocator(engine.capabilities.max_num_seqs)
@@ -51,14 +51,14 @@ class EngineLoop:
         self._sequences: dict[int, Attempt] = {}  # those in the engine, by sequence id
         self._memory = Memory(0.0)
         self._outputs: list[Output] = []
-        self._aborts = 0
+        self._aborted: list[int] = []
         self._blank_steps = 0
         self._prefills_bulk = False
         self._last_start: float | None = None  # of the step before, if it left work unfinished
 
     @property
     def idle(self) -> bool:
-        return not (self._slots or self._outputs or self._aborts)
+        return not (self._slots or self._outputs or self._aborted)
 
     @property
     def load(self) -> Load:
@@ -74,15 +74,17 @@ class EngineLoop:
         """Another thread calls this, hence the copy."""
         return sum(sequence.grace_seconds for sequence in list(self._sequences.values()))
 
-    def take_abort_count(self) -> int:
-        count, self._aborts = self._aborts, 0
-        return count
+    def take_aborted(self) -> list[int]:
+        aborted, self._aborted = self._aborted, []
+        return aborted
+
+    def drop_jobs_of(self, front: int) -> None:
+        jobs = [job for job in self._slots.jobs if job >> JOB_BITS == front]
+        self._remove(list(filter(None, map(self._slots.leave, jobs))))
+        self._outputs = [output for output in self._outputs if output.job >> JOB_BITS != front]
+        self._aborted = [job for job in self._aborted if job >> JOB_BITS != front]
 
     def handle(self, command: LoopCommand) -> None:
-        if isinstance(command, ResetSession):
-            self._remove(self._slots.clear())
-            self._outputs, self._aborts, self.session = [], 0, command.session
-            return
         job = command.sequence.job if isinstance(command, Start) else command.job
         if start := self._slots.leave(job):
             self._remove([start])
@@ -91,7 +93,7 @@ class EngineLoop:
         elif isinstance(command, Output):
             self._outputs.append(command)
         else:
-            self._aborts += 1
+            self._aborted.append(job)
 
     def step(self) -> list[Output]:
         expects_interactive = self._budgets.expects_interactive(

@@ -46,9 +46,10 @@ class SlotAllocator:
         """Those with a slot."""
         return [start for priority in _BULK for start in self._running[priority].values()]
 
-    def clear(self) -> list[Start]:
-        """Gives those that had a slot."""
-        return list(filter(None, map(self.leave, list(self._starts))))
+    @property
+    def jobs(self) -> list[int]:
+        """With a slot or without."""
+        return list(self._starts)
 
     def join(self, start: Start) -> None:
         self._starts[start.sequence.job] = start

@@ -1,4 +1,4 @@
-"""The threads that tell the front that the worker is alive, and whether it is stuck."""
+"""The threads that tell the supervisor that the worker is alive, and whether it is stuck."""
 
 import contextlib
 import faulthandler
@@ -10,9 +10,8 @@ import psutil
 
 from engine_worker import log
 from engine_worker.runtime.stalls import Activity, Effort
-from shared.channels import Sender
-from shared.settings import WorkerSettings, report_address
-from shared.wire import Heartbeat
+from shared.control import Heartbeat, WorkerSettings
+from shared.frames import BlockingFrames
 
 # Of one core. Polling and timers use less, and a model on a crowded machine gets more.
 BUSY_SHARE = 0.1
@@ -23,7 +22,10 @@ MOST_HEARTBEATS_PER_LOOK = 5
 class Watchdog:
     """Heartbeats have their own thread: beside one that holds the GIL, a look can take seconds."""
 
-    def __init__(self, settings: WorkerSettings, activities: list[Activity]) -> None:
+    def __init__(
+        self, settings: WorkerSettings, supervisor: BlockingFrames, activities: list[Activity]
+    ) -> None:
+        self._supervisor = supervisor
         self._settings = settings
         self._activities = activities
         self._read_effort = _EffortMeter().read
@@ -34,15 +36,15 @@ class Watchdog:
             threading.Thread(target=work, name="watchdog", daemon=True).start()
 
     def _send_heartbeats(self) -> None:
-        reports: Sender[Heartbeat] = Sender(report_address(self._settings.socket_dir))
-        while True:
-            reports.send(Heartbeat(self._settings.worker, self._stuck_seconds))
-            time.sleep(self._settings.heartbeat_seconds)
+        with contextlib.suppress(ConnectionError):  # the supervisor has died, so this will too
+            while True:
+                self._supervisor.send(Heartbeat(self._stuck_seconds))
+                time.sleep(self._settings.heartbeat_seconds)
 
     def _watch(self) -> None:
         interval, limit = self._settings.heartbeat_seconds, self._settings.stall_timeout
         looked_at = time.monotonic()
-        while self._stuck_seconds < limit:  # the front then ends this process
+        while self._stuck_seconds < limit:  # the supervisor then ends this process
             time.sleep(interval)
             seconds = min(time.monotonic() - looked_at, MOST_HEARTBEATS_PER_LOOK * interval)
             looked_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""The worker's life: load an engine, say hello, then serve until told to stop."""
+"""The worker's life: load an engine, tell the supervisor, then serve until told to stop."""
 
 import faulthandler
 import gc
@@ -10,31 +10,33 @@ import threading
 from queue import SimpleQueue
 from typing import NoReturn, cast
 
-import zmq
-from msgspec.structs import replace
+import msgspec
 
 from engine_worker import log
 from engine_worker.engines.choose import load_engine
 from engine_worker.engines.protocol import Engine, TrainableEngine
-from engine_worker.runtime.intake import start_intake
-from engine_worker.runtime.loop import EngineLoop, LoopCommand
+from engine_worker.runtime.intake import ForLoop, SessionChange, SessionSync, start_intake
+from engine_worker.runtime.loop import EngineLoop
+from engine_worker.runtime.sessions import Session, report_step
 from engine_worker.runtime.stalls import Activity
 from engine_worker.runtime.warm_up import warm_up
 from engine_worker.runtime.watchdog import Watchdog
-from shared.channels import Sender
+from shared.control import FinishedAJob, Loaded, StartFailed, WorkerSettings
 from shared.errors import RequestError, StartError
+from shared.frames import BlockingFrames
 from shared.logs import JsonFormatter, TextFormatter
 from shared.prompts import ChatPrompt, Message
-from shared.settings import GC_THRESHOLD, WorkerSettings, report_address
-from shared.weight_sync import ResetCache, Sync, Synced
-from shared.wire import PROTOCOL_VERSION, Hello, Report, StartFailed, Step
+from shared.settings import GC_THRESHOLD, EngineSettings
+from shared.weight_sync import ResetCache, SyncCommand, Synced
+from shared.wire import PROTOCOL_VERSION
 
 # Grammar compilers recurse once for each link in a chain of references, and a stack overflow
 # would end the process. This is address space, which costs nothing until it is used.
 THREAD_STACK_BYTES = 256 * 2**20
 
 
-def run_worker(settings: WorkerSettings) -> int:
+def run_worker(supervisor: BlockingFrames) -> int:
+    settings: WorkerSettings = supervisor.receive(WorkerSettings)
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter() if settings.logs_json else TextFormatter())
     logging.basicConfig(handlers=[handler])
@@ -45,60 +47,77 @@ def run_worker(settings: WorkerSettings) -> int:
     faulthandler.enable()
     gc.set_threshold(GC_THRESHOLD)
 
-    reports: Sender[Report] = Sender(report_address(settings.socket_dir))
     try:
-        engine = load_engine(replace(settings.engine, worker=settings.worker))
-        if settings.engine.weight_sync_timeout and not engine.capabilities.trainable:
-            raise StartError("--enable-rl needs a model that generates text, on a built-in engine")
-        _try_templates(engine, settings.engine.chat_templates)
-        loop = EngineLoop(engine)
-        warm_up(engine, loop)
+        engine, loop = _load(settings)
     except Exception as error:
-        reports.send(StartFailed(settings.worker, _explain(error, settings.engine.model)))
-        reports.close(linger_ms=2000)
-        zmq.Context.instance().term()  # waits until the report has left
+        supervisor.send(StartFailed(_explain(error, settings.engine["model"])))
         return 1
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        _serve(settings, engine, loop, reports)
+        _serve(settings, engine, loop, supervisor)
     finally:
         engine.close()
 
 
+def _load(settings: WorkerSettings) -> tuple[Engine, EngineLoop]:
+    if settings.protocol != PROTOCOL_VERSION:
+        raise StartError(
+            f"the worker speaks protocol {PROTOCOL_VERSION}, and the front {settings.protocol}: "
+            "install the same version for both, and reload"
+        )
+    wanted = msgspec.convert(settings.engine | {"worker": settings.worker}, EngineSettings)
+    engine = load_engine(wanted)
+    if wanted.weight_sync_timeout and not engine.capabilities.trainable:
+        raise StartError("--enable-rl needs a model that generates text, on a built-in engine")
+    _try_templates(engine, wanted.chat_templates)
+    warm_up(engine, loop := EngineLoop(engine))
+    return engine, loop
+
+
 def _serve(
-    settings: WorkerSettings, engine: Engine, loop: EngineLoop, reports: Sender[Report]
+    settings: WorkerSettings, engine: Engine, loop: EngineLoop, supervisor: BlockingFrames
 ) -> NoReturn:
-    loop_commands: SimpleQueue[LoopCommand | Sync] = SimpleQueue()
+    loop_commands: SimpleQueue[ForLoop] = SimpleQueue()
+    sessions: dict[int, Session] = {}  # by front
     activity = Activity(loop.grace_seconds)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
-    Watchdog(settings, [activity, *start_intake(settings, engine, loop_commands)]).start()
-    reports.send(Hello(settings.worker, PROTOCOL_VERSION, engine.capabilities))
+    activities = [activity, *start_intake(supervisor, engine, loop_commands)]
+    Watchdog(settings, supervisor, activities).start()
+    supervisor.send(Loaded(engine.capabilities.revision, engine.capabilities.on_accelerator))
 
-    def handle(command: LoopCommand | Sync) -> None:
-        if isinstance(command, Sync):
+    def handle(command: ForLoop) -> None:
+        if isinstance(command, SessionChange):
+            if command.is_open:
+                sessions[command.session.front] = command.session
+            else:
+                loop.drop_jobs_of(sessions.pop(command.session.front).front)
+        elif isinstance(command, SessionSync):
             # Waiting for a trainer is no stall. The front has a limit of its own for it.
-            trouble = activity.wait_for(lambda: _sync(cast(TrainableEngine, engine), command))
-            reports.send(Synced(settings.worker, trouble))
+            trainable = cast(TrainableEngine, engine)
+            trouble = activity.wait_for(lambda: _sync(trainable, command.command))
+            command.session.report(Synced(command.session.id, trouble))
         else:
             loop.handle(command)
 
+    has_finished_a_job = False
     while True:
         while loop.idle:
             handle(activity.wait_for(loop_commands.get))
         while not loop_commands.empty():
             handle(loop_commands.get())
         outputs = loop.step()
-        reports.send(
-            Step(settings.worker, outputs, loop.load, loop.take_abort_count(), loop.session)
-        )
+        report_step(sessions, outputs, loop.load, loop.take_aborted())
         activity.progress += loop.is_advancing
+        if not has_finished_a_job and any(output.finish for output in outputs):
+            has_finished_a_job = True
+            supervisor.send(FinishedAJob())
 
 
-def _sync(engine: TrainableEngine, sync: Sync) -> str | None:
-    if isinstance(sync.command, ResetCache):
+def _sync(engine: TrainableEngine, command: SyncCommand) -> str | None:
+    if isinstance(command, ResetCache):
         return None if engine.reset_cache() else "running requests hold part of the cache"
-    return next(filter(None, engine.run_on_ranks(sync.command)), None)
+    return next(filter(None, engine.run_on_ranks(command)), None)
 
 
 def _try_templates(engine: Engine, templates: list[str]) -> None:

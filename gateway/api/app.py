@@ -16,7 +16,8 @@ from gateway.api.dialects.batches import batches, files  # noqa: F401
 from gateway.api.dialects.batches.owner import KeyOwner
 from gateway.api.dialects.openai import chat, completions, models  # noqa: F401
 from gateway.api.dialects.pooling import classify, embeddings, scores  # noqa: F401
-from gateway.api.dialects.responses import routes  # noqa: F401
+from gateway.api.dialects.responses import input_items, routes  # noqa: F401
+from gateway.api.dialects.responses.stored import conclude
 from gateway.api.dialects.rl import rollouts, weights  # noqa: F401
 from gateway.api.dialects.tokens import generate, tokenize  # noqa: F401
 from gateway.api.middleware.stack import wrap
@@ -25,27 +26,39 @@ from gateway.batches.manager import BatchManager
 from gateway.config.schema import ServerConfig
 from gateway.config.values import state_dir
 from gateway.models.served_model import ServedModel
-from gateway.quota import Quota
-from gateway.requests.records import RecordStore
+from gateway.requests.records.store import RecordStore
+from gateway.storage.group_commit import GroupCommit
+from gateway.storage.record_table import RecordLimits
+from gateway.supervisor.client import SupervisorClient
+from gateway.supervisor.messages import RecordPlace
 
 
 def create_app(
     config: ServerConfig,
-    served_models: list[ServedModel],
+    supervisor: SupervisorClient,
+    records: RecordPlace,
     is_loopback: bool,
     batch_folder: Path | None = None,
-) -> tuple[ASGIApp, BatchManager]:
-    """The caller resumes the batches, and closes them."""
+) -> tuple[ASGIApp, AppState]:
+    """The caller opens and closes the state's records and batches."""
     keyring, memory, chosen = Keyring(config.keys), config.memory, config.general.state_dir
+    served = [ServedModel(model, config, supervisor) for model in config.models]
     enabled = [route for route in ROUTES if route.is_enabled(config)]
     inference_routes = {route.path: route for route in enabled if isinstance(route, InferenceRoute)}
-    quota = Quota(memory.max_idempotency_bytes, len(keyring.keys))
-    records = RecordStore(quota, memory.idempotency_timeout)
-    state = AppState(config, served_models, keyring, enabled, inference_routes, records)
+    limits = RecordLimits(
+        memory.max_idempotency_bytes or (4 * 2**30 if records.is_on_disk else 256 * 2**20),
+        len(keyring.keys),
+        memory.idempotency_timeout,
+        memory.stored_response_days * 86_400,
+    )
+    database = GroupCommit(Path(records.database), supervisor.front, limits)
+    store = RecordStore(database, supervisor, conclude)
+    state = AppState(config, served, keyring, enabled, inference_routes, store, supervisor)
     state.batches = BatchManager(
         config.batches,
         batch_folder or state_dir(chosen) / "batches",
         is_folder_chosen=bool(batch_folder or chosen),
         owners={key.owner: KeyOwner(state, key) for key in keyring.keys},
+        supervisor=supervisor,
     )
-    return wrap(Endpoint(state), ROUTES, state, is_loopback), state.batches
+    return wrap(Endpoint(state), ROUTES, state, is_loopback), state

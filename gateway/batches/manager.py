@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from gateway import log
 from gateway.batches.owner import Owner
@@ -11,14 +12,22 @@ from gateway.batches.runner import BatchRunner, TenantBatchLimits
 from gateway.config.schema import BatchConfig
 from gateway.storage.schema import Batch, Problem, Status
 from gateway.storage.store import Store
+from gateway.supervisor.client import SupervisorClient
 from shared.errors import ErrorCode, RequestError, StartError
 
 SWEEP_SECONDS = 1
+POLL_SECONDS = 0.02
+HOLDS_BATCHES = "batch store"  # a gauge
 
 
 class BatchManager:
     def __init__(
-        self, config: BatchConfig, folder: Path, is_folder_chosen: bool, owners: Mapping[str, Owner]
+        self,
+        config: BatchConfig,
+        folder: Path,
+        is_folder_chosen: bool,
+        owners: Mapping[str, Owner],
+        supervisor: SupervisorClient,
     ) -> None:
         self._config = config
         self._is_folder_chosen = is_folder_chosen
@@ -28,10 +37,18 @@ class BatchManager:
         self._tasks: set[asyncio.Task[None]] = set()
         self._opening = asyncio.Lock()
         self._failing_rows = asyncio.Lock()  # batches often end together, and each takes memory
-        self._is_open = False
+        self._is_open = self._is_released = False
+        self._supervisor = supervisor
+        self._users: set[asyncio.Task[Any]] = set()  # requests that have the store
 
     async def resume(self) -> None:
-        """Carry on with what an earlier server left."""
+        """Carry on with what an earlier server left, or an earlier front."""
+        async with self._opening:
+            if not self._is_open:
+                await self._resume()
+
+    async def _resume(self) -> None:
+        await self._supervisor.until_predecessors_free(HOLDS_BATCHES)
         try:
             if not await self._store.exists():
                 return
@@ -48,19 +65,39 @@ class BatchManager:
         else:
             await self._store.close()
 
+    @property
+    def may_hold_store(self) -> bool:
+        return self._is_open or self._opening.locked() or bool(self._users)
+
     async def store(self) -> Store:
+        """It stays open until the calling task ends, or calls `done_with_store`."""
+        if (user := asyncio.current_task()) and user not in self._users:
+            self._users.add(user)
+            user.add_done_callback(self._users.discard)
         if not self._is_open:
             async with self._opening:
                 if not self._is_open:
+                    await self._supervisor.until_predecessors_free(HOLDS_BATCHES)
                     self._begin(await self._open())
         return self._store
 
+    def done_with_store(self) -> None:
+        if user := asyncio.current_task():
+            self._users.discard(user)
+
+    async def hand_over(self) -> None:
+        """Stop the batches now, and let go of the store once no request is using it."""
+        self._is_released = True
+        await self._stop_running()
+        while self._users or self._opening.locked():  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        await self.close()
+
     async def close(self) -> None:
         """Rows that have ended are stored first. The others run after the next start."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._stop_running()
         await self._store.close()
+        self._is_open = False
 
     async def create(self, batch: Batch) -> Batch:
         batch = await (await self.store()).add_batch(batch)
@@ -84,6 +121,13 @@ class BatchManager:
         runner = self._runners.get(batch.id)
         return runner.trouble if runner and not batch.has_ended else None
 
+    async def _stop_running(self) -> None:
+        for task in self._tasks:
+            if not task.cancelling():  # a second time would cut its last commit short
+                task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
     async def _open(self) -> list[Batch]:
         await self._store.open()
         await self._sweep()
@@ -101,6 +145,8 @@ class BatchManager:
         return limits if limits and set(batch.models) <= set(limits.owner.models()) else None
 
     def _run(self, batch: Batch) -> None:
+        if self._is_released:
+            return
         runner = BatchRunner(
             batch,
             self._store,

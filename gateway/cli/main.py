@@ -3,22 +3,17 @@
 import sys
 from typing import NoReturn
 
-import uvloop
-
-from gateway import VERSION, log
+from gateway import VERSION
 from gateway.cli.init import become_init_if_first
-from gateway.cli.worker import run_worker
 from gateway.config.flags import CommandParser
-from gateway.config.load import load_config, load_worker_config
-from gateway.config.schema import DEFAULT_MODEL
 from gateway.config.values import from_home
-from gateway.server import run_server
-from gateway.telemetry.logs import exit_after_log, report_fatal_error, start_logging
+from gateway.telemetry.logs import exit_after_log, report_fatal_error
 from gateway.workers.keys import write_keys
 from shared.errors import StartError
 
 _COMMANDS = {
     "serve": "serve a model over OpenAI's HTTP API",
+    "reload": "have a running server take its config file and code again",
     "batch": "run a file of requests",
     "doctor": "check a model's answers and their recovery on this machine",
     "worker": "run a model for a front on another machine",
@@ -32,10 +27,11 @@ def main() -> NoReturn:
 
 
 def _run() -> int:
+    """Each command imports only what it needs, so that a supervisor stays small."""
     try:
         match sys.argv[1:]:
             case ["batch", *arguments]:
-                from gateway.cli.batch.command import run_batch  # a server starts quicker without
+                from gateway.cli.batch.command import run_batch
 
                 return run_batch(arguments)
             case ["doctor", *arguments]:
@@ -46,9 +42,18 @@ def _run() -> int:
                 _make_link_keys(arguments)
                 return 0
             case ["worker", *arguments]:
-                trouble = _work(arguments)
+                from gateway.cli.worker import run_worker
+
+                trouble = run_worker(arguments)
+            case ["reload", *arguments]:
+                from gateway.cli.reload import run_reload
+
+                run_reload(arguments)
+                return 0
             case ["serve", *arguments]:
-                trouble = _serve(arguments)
+                from gateway.cli.serve import run_serve
+
+                trouble = run_serve(arguments)
             case arguments:
                 _show_commands(arguments)
     except StartError as error:
@@ -56,21 +61,6 @@ def _run() -> int:
     if trouble:
         report_fatal_error(trouble)
     return 1 if trouble else 0
-
-
-def _serve(arguments: list[str]) -> str | None:
-    config = load_config(arguments)
-    start_logging(config.log, has_prompts=config.logs_prompts)
-    models = [model.engine.model for model in config.models]
-    if models == [DEFAULT_MODEL] and DEFAULT_MODEL not in arguments:
-        log.info("Serving a small model. For another: headrace serve HUB_NAME_OR_FOLDER")
-    return uvloop.run(run_server(config))
-
-
-def _work(arguments: list[str]) -> str | None:
-    config = load_worker_config(arguments)
-    start_logging(config.log)
-    return uvloop.run(run_worker(config))
 
 
 def _show_commands(arguments: list[str]) -> NoReturn:

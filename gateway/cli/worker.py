@@ -3,20 +3,29 @@
 import asyncio
 import signal
 
+import uvloop
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gateway.config.load import load_worker_config
 from gateway.config.schema import WorkerConfig
 from gateway.http.connections import Connections
 from gateway.http.listener import Listener
 from gateway.supervisor.agent import Agent
+from gateway.telemetry.logs import start_logging
 from gateway.workers.keys import read_key
 
 PROBE_SEND_TIMEOUT = 10
 
 
-async def run_worker(config: WorkerConfig) -> str | None:
+def run_worker(arguments: list[str]) -> str | None:
     """Serve until a signal comes, or return why it cannot."""
+    config = load_worker_config(arguments)
+    start_logging(config.log)
+    return uvloop.run(_supervise(config))
+
+
+async def _supervise(config: WorkerConfig) -> str | None:
     assert config.link.link_key
     agent = Agent(config, read_key(config.link.link_key, "worker"))
     loop = asyncio.get_running_loop()
@@ -27,11 +36,10 @@ async def run_worker(config: WorkerConfig) -> str | None:
         return await agent.run()
     listener = Listener(config.node.host, config.node.port)
     connections = Connections(create_probes(agent), PROBE_SEND_TIMEOUT)
-    probes = asyncio.create_task(connections.serve(listener.socket))
+    await connections.start(listener.socket)
     try:
         return await agent.run()
     finally:
-        probes.cancel()
         await connections.close()
 
 

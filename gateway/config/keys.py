@@ -56,3 +56,9 @@ def _secret(source: str, entry: KeyConfig) -> str:
     if not _SENDABLE.fullmatch(secret):
         raise StartError(f"{source} needs a key of 1 to 1,024 ASCII characters, with no spaces")
     return secret
+
+
+def is_from_environment(key: KeyConfig, access: AccessConfig) -> bool:
+    if isinstance(key, NumberedKey):
+        return not (access.admin_key if key.admin else access.api_key)
+    return bool(key.key_env)

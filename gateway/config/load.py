@@ -9,7 +9,7 @@ from gateway.config.file import ConfigFile, read_file
 from gateway.config.flags import CommandParser, Layer, read_flags
 from gateway.config.keys import KEY_VARIABLES, gather_keys
 from gateway.config.options import fill_sections, options_of
-from gateway.config.profiles import Profiles
+from gateway.config.profiles import Profiles, load_template
 from gateway.config.schema import DEFAULT_MODEL, ModelConfig, ServerConfig, TlsConfig, WorkerConfig
 from shared.errors import StartError
 
@@ -20,6 +20,8 @@ _SERVE_TEXTS = {
     "description": "MODEL is a model or a PEFT adapter, as a Hugging Face name or a folder.\n"
     f"The default is {DEFAULT_MODEL}.",
     "epilog": """\
+--dry-run checks the flags, the config file and the keys, prints the settings, and loads no model.
+
 A LIST is JSON or plain words. In a SIZE, 1k is 1,000 and 1K is 1,024.
 
 Other flags go to the engine, and come after MODEL. The vllm engine takes vLLM's engine flags.
@@ -92,6 +94,8 @@ def _model(given: Layer) -> ModelConfig:
     for option in ("dtype", "max-model-len", "max-num-seqs"):  # each engine reads these itself
         flags += [f"--{option}", given.values[option]] if option in given.values else []
     settled = {"served-model-name": [name], **given.values, "model": values.model(name)}
+    if template := settled.get("chat-template"):  # only now is it known which one counts
+        settled["chat-template"] = load_template(template)
     profiles = Profiles(given.values.get("profiles", []))
     model = ModelConfig(
         **fill_sections(ModelConfig, settled), engine_flags=flags, profiles=profiles

@@ -34,7 +34,7 @@ class Option(NamedTuple):
     @property
     def default_text(self) -> str:
         """As one would type it. It is empty where the default is nothing."""
-        if self.read and self.read.from_text is values.size:
+        if self.default and self.read and self.read.from_text is values.size:
             units = [unit for unit, size in SIZE_UNITS.items() if self.default % size == 0]
             unit = max(units, key=SIZE_UNITS.__getitem__)
             return f"{self.default // SIZE_UNITS[unit]}{unit}"

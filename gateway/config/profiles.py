@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gateway.config.sources import read_source
 from gateway.config.values import from_home
 from shared.errors import StartError
 
@@ -46,7 +47,7 @@ def load_template(source: str) -> str:
     if not source or "{{" in source or "{%" in source:
         return source
     try:
-        return from_home(source).read_text("utf-8-sig")
+        return read_source(from_home(source))
     except (OSError, UnicodeDecodeError) as error:
         raise StartError(f"cannot read the chat template {source!r}: {error}") from error
 

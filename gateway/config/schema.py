@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from gateway.config import values
-from gateway.config.profiles import Profiles, load_template
+from gateway.config.profiles import Profiles
 from gateway.config.values import Network, Read
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,7 +42,7 @@ class GeneralConfig(Section, frozen=True):
     config: File = None
     """A TOML or YAML file of these settings. The command line wins over it."""
     state_dir: Folder = None
-    """The folder for batches and merged adapters. Without this flag, it is
+    """The folder for batches, stored responses and merged adapters. Without this flag, it is
     `$XDG_STATE_HOME/headrace` or `~/.local/state/headrace`."""
     disable_page: bool = False
     """Serve no web page at `/`."""
@@ -69,6 +69,10 @@ class NetworkConfig(Section, frozen=True):
     """Disconnect a client that for this long reads none of its reply, or sends none of its body."""
     shutdown_timeout: Seconds = 30
     """How long open requests may continue after SIGTERM."""
+    reload_timeout: Seconds = 1800
+    """How long open requests may continue in the old front after a reload."""
+    front_stall_timeout: Timeout = 10
+    """Replace a front that has not answered the supervisor for this long."""
 
 
 class TlsConfig(Section, frozen=True):
@@ -122,14 +126,20 @@ class CorsConfig(Section, frozen=True):
 
 
 class MemoryConfig(Section, frozen=True):
-    """Memory for requests"""
+    """Requests in memory and on record"""
 
     max_request_bytes: Size = 512 * 2**20
     """The total size of the bodies of all requests in progress. Further requests get a 429."""
-    max_idempotency_bytes: Size = 256 * 2**20
-    """The total size of stored responses, and of answers that are kept for a retry."""
+    max_idempotency_bytes: Annotated[int | None, Read(values.size, "SIZE")] = None
+    """The total size of stored responses, and of answers that are kept for a retry. Without this
+    flag, it is 4G on disk, or 256M in memory."""
     idempotency_timeout: Seconds = 300
     """How long an answer with an `Idempotency-Key` is kept for a retry."""
+    stored_response_days: Annotated[float, Read(values.timeout, "DAYS")] = 30
+    """How long a stored response is kept."""
+    records_in_memory: bool = False
+    """Keep stored responses, and answers for a retry, in memory and never on disk. They are then
+    lost when the server stops."""
 
 
 class BatchConfig(Section, frozen=True):
@@ -244,7 +254,7 @@ class QueueConfig(Section, frozen=True):
 class ChatConfig(Section, frozen=True):
     """Chat"""
 
-    chat_template: Annotated[str | None, Read(load_template, "TEMPLATE")] = None
+    chat_template: Annotated[str | None, Read(str, "TEMPLATE")] = None
     """A template in place of the model's own: a file, Jinja text, `chatml` or `vicuna`."""
     chat_template_content_format: Literal["auto", "string", "openai"] = "auto"
     """Give the template a message's content as one `string`, or as a list of `openai` parts."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import yaml
 
+from gateway.config.sources import read_source
 from shared.errors import StartError
 
 _TEXT_SETTINGS = ("api-key", "admin-key", "key", "name", "model", "models", "served-model-name")
@@ -42,7 +43,7 @@ def load(path: Path) -> dict[Any, Any]:
     if (read := _READERS.get(path.suffix.lower())) is None:
         raise StartError(f"--config {path} must be a .toml, .yaml or .yml file")
     try:
-        entries = read(path.read_text("utf-8-sig")) or {}
+        entries = read(read_source(path)) or {}
     except UnicodeDecodeError:
         raise StartError(f"--config {path} must be saved as UTF-8") from None
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a key

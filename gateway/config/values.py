@@ -232,3 +232,8 @@ def choice(choices: tuple[str, ...], text: str) -> str:
 
 def log_level(text: str) -> str:
     return choice(("debug", "info", "warning", "error"), _LEVELS.get(text.lower(), text))
+
+
+def server_root(url: str) -> str:
+    root = url.strip().rstrip("/").removesuffix("/v1")
+    return root if "://" in root else f"http://{root}"

@@ -39,7 +39,9 @@ async def start_accepting(listener: socket.socket, tls: Tls | None, serve: Serve
 
     factory = encrypted if tls else plain
     if listener.family == socket.AF_UNIX:
-        return await loop.create_unix_server(factory, sock=listener, backlog=BACKLOG)
+        # The socket's file is the supervisor's, and the next front needs it.
+        keep_file: dict[str, Any] = {"cleanup_socket": False}
+        return await loop.create_unix_server(factory, sock=listener, backlog=BACKLOG, **keep_file)
     return await loop.create_server(factory, sock=listener, backlog=BACKLOG)
 
 

@@ -7,7 +7,7 @@ place is not Hypercorn's public interface, which is why its minor version is pin
 import asyncio
 import socket
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
 import hypercorn.protocol
 from hypercorn.asyncio.tcp_server import TCPServer
@@ -27,6 +27,10 @@ from gateway.http.unread_body import DiscardUnreadBody
 
 # A client on a Unix socket has no address, and is on this machine.
 _LOCAL = ("127.0.0.1", 0)
+DRAIN_TICK_SECONDS = 0.25
+# A client that is about to use an idle connection again would meet its closing with an error.
+# Many give one up by themselves after 5 s.
+DRAIN_IDLE_SECONDS = 7
 
 
 class Connections:
@@ -36,33 +40,58 @@ class Connections:
         self._config = HttpConfig(send_timeout)
         self._context = WorkerContext(max_requests=None)
         self._open: set[_Connection] = set()
+        self._server: asyncio.Server | None = None
+        self._watching: asyncio.Task[None] | None = None
 
-    async def serve(self, listener: socket.socket, tls: Tls | None = None) -> None:
-        """Until cancelled."""
+    async def start(self, listener: socket.socket, tls: Tls | None = None) -> None:
         hypercorn.protocol.H11Protocol = Http1  # type: ignore[attr-defined]
         hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]
         h11.HTTPStream = h2.HTTPStream = WatchedStream  # type: ignore[attr-defined]
-        server = await start_accepting(listener, tls, self._serve_one)
-        tick = min(1, self._config.send_timeout / 10)
-        try:
-            while True:
-                await asyncio.sleep(tick)
-                for connection in list(self._open):
-                    connection.check_reader(tick, self._config.send_timeout)
-                    connection.check_disconnect()
-                    connection.idle_task.tick(tick, self._config.keep_alive_timeout)
-        finally:
-            server.close()
+        self._server = await start_accepting(listener, tls, self._serve_one)
+        self._watching = asyncio.create_task(self._watch())
 
-    async def wait_until_idle(self, seconds: float, is_urgent: Callable[[], bool] = bool) -> None:
+    def stop_accepting(self) -> None:
+        if self._server:
+            self._server.close()
+
+    async def drain(self, seconds: float) -> None:
+        """Return when no connection is left, having closed each at a moment that costs nothing."""
+        started = time.monotonic()
+        while time.monotonic() < started + seconds:
+            await asyncio.sleep(DRAIN_TICK_SECONDS)  # one may be in its TLS handshake
+            if not (self._open or self.open_requests):
+                return
+            for connection in list(self._open):
+                connection.wind_down(is_late=time.monotonic() > started + seconds / 2)
+
+    async def run_counted(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        self.open_requests += 1
+        try:
+            await app(scope, receive, send)
+        finally:
+            self.open_requests -= 1
+
+    async def _watch(self) -> None:
+        tick = min(1, self._config.send_timeout / 10)
+        while True:
+            await asyncio.sleep(tick)
+            for connection in list(self._open):
+                connection.check_reader(tick, self._config.send_timeout)
+                connection.check_disconnect()
+                connection.idle_task.tick(tick, self._config.keep_alive_timeout)
+
+    async def wait_until_idle(self, seconds: float) -> None:
         """Wait until every reply has left, but for no more than `seconds`."""
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not is_urgent():
+        while time.monotonic() < deadline:
             if not self.open_requests and not any(c.unsent_bytes for c in self._open):
                 return
             await asyncio.sleep(0.02)
 
     async def close(self) -> None:
+        self.stop_accepting()
+        if self._watching:
+            self._watching.cancel()
         for connection in self._open:
             connection.raw_transport.abort()
         await self.wait_until_idle(1)
@@ -76,7 +105,7 @@ class Connections:
         def app(scope: Scope, receive: Receive, send: Send, *_: object) -> Awaitable[None]:
             if scope["client"] is None:
                 scope["client"] = scope["server"] = _LOCAL
-            return self._run_app(scope, receive, connection.fastest_send(scope, send))
+            return self.run_counted(self._app, scope, receive, connection.fastest_send(scope, send))
 
         loop = asyncio.get_running_loop()
         connection = _Connection(app, loop, self._config, self._context, {}, reader, writer)  # type: ignore[arg-type]
@@ -92,13 +121,6 @@ class Connections:
             log.debug("A connection ended with: %r", error)
         finally:
             self._open.remove(connection)
-
-    async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.open_requests += 1
-        try:
-            await self._app(scope, receive, send)
-        finally:
-            self.open_requests -= 1
 
 
 class _IdleTime:
@@ -127,6 +149,7 @@ class _Connection(TCPServer):
     idle_task: _IdleTime  # type: ignore[assignment]
     _unsent_before = 0
     _blocked_seconds = 0.0
+    _is_told_to_go = False
 
     @property
     def unsent_bytes(self) -> int:
@@ -147,6 +170,17 @@ class _Connection(TCPServer):
         if self._blocked_seconds >= limit:
             log.info("Cutting off a client that has read nothing for %g s", limit)
             self.raw_transport.abort()
+
+    def wind_down(self, is_late: bool) -> None:
+        idle_seconds, protocol = self.idle_task.seconds, getattr(self, "protocol", None)
+        if protocol and isinstance(protocol.protocol, Http2):
+            if protocol.protocol.idle or (is_late and not self._is_told_to_go):
+                self._is_told_to_go = True
+                self.write_buffer.write(protocol.protocol.go_away())
+            if protocol.protocol.idle:
+                self.writer.close()
+        elif idle_seconds is not None and idle_seconds >= DRAIN_IDLE_SECONDS:
+            self.writer.close()
 
     def check_disconnect(self) -> None:
         """After a pipelined request Hypercorn reads no further, and so would miss the end."""

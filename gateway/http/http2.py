@@ -10,6 +10,7 @@ from hypercorn.asyncio.worker_context import EventWrapper
 from hypercorn.events import Closed, Event, Updated
 from hypercorn.protocol.events import Event as StreamEvent
 from hypercorn.protocol.h2 import BUFFER_HIGH_WATER, BufferCompleteError, H2Protocol, StreamBuffer
+from hyperframe.frame import GoAwayFrame
 
 from gateway import log
 from gateway.http.config import HttpConfig
@@ -23,6 +24,11 @@ class Http2(H2Protocol):
         if isinstance(event, Closed):
             for buffer in list(self.stream_buffers.values()):
                 await buffer.close()
+
+    def go_away(self) -> bytes:
+        """The frame that sends new requests elsewhere. h2's own way also ends the open streams."""
+        last = self.connection.highest_inbound_stream_id if self.idle else 2**31 - 1
+        return GoAwayFrame(last_stream_id=last).serialize()
 
     async def stream_send(self, event: StreamEvent) -> None:
         try:

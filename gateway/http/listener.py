@@ -19,10 +19,18 @@ _TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)
 class Listener:
     """Bound before anything else starts, so that a busy port ends the start at once."""
 
-    def __init__(self, host: str, port: int, uds: Path | None = None, is_tls: bool = False) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        uds: Path | None = None,
+        is_tls: bool = False,
+        bound: socket.socket | None = None,
+    ) -> None:
+        """A front is given the socket that its supervisor has `bound`."""
         _raise_open_file_limit()
         self.uds = uds
-        self.socket = _listen_at(uds) if uds else _listen_on(host, port)
+        self.socket = bound or (_listen_at(uds) if uds else _listen_on(host, port))
         self.is_loopback, authority = False, "localhost"
         if not uds:
             bound_host, bound_port = self.socket.getsockname()[:2]

@@ -1,39 +1,37 @@
 """One model as the routes see it: its names, the operator's rules, its queue and its workers."""
 
+import hashlib
 import json
 import time
 from pathlib import Path
+
+import msgspec
 
 from gateway.config.schema import ModelConfig, ServerConfig
 from gateway.config.values import state_dir
 from gateway.models.weight_sync import WeightSync
 from gateway.scheduler.dispatcher import Dispatcher
-from gateway.supervisor.pool import Pool
-from gateway.telemetry.logs import gathers_worker_logs
-from gateway.workers.protocols import PoolSettings
+from gateway.supervisor.client import SupervisorClient
+from gateway.workers.replica_set import ReplicaSet
 from shared.settings import EngineSettings, ParserSettings, PromptPolicy
 
 
 class ServedModel:
-    def __init__(self, config: ModelConfig, server: ServerConfig) -> None:
+    def __init__(
+        self, config: ModelConfig, server: ServerConfig, supervisor: SupervisorClient
+    ) -> None:
         self.config = config
         self.name = config.names[0]
         self.created = int(time.time())
         self.disabled_options = frozenset(config.requests.disable_options)
         is_spread = server.has_remote_workers(config)
         self.dispatcher = Dispatcher(config.queue, max(1, len(server.keys)), is_spread)
-        settings = PoolSettings(
-            engine_settings(config, state_dir(server.general.state_dir)),
-            0 if config.replicas.ray_address else config.replicas.replicas,
-            config.replicas.stall_timeout,
-            config.replicas.gpus,
-            gathers_worker_logs(server.log),
-            is_spread,
-            server.secret_variables,
-        )
-        self.pool = Pool(settings, self.dispatcher, self.name if len(server.models) > 1 else None)
-        timeout = settings.engine.weight_sync_timeout
-        self.weight_sync = WeightSync(self.pool, self.dispatcher, timeout) if timeout else None
+        self.replicas = ReplicaSet(self.dispatcher)
+        self.settings = engine_settings(config, state_dir(server.general.state_dir))
+        self.settings_hash = hashlib.sha256(msgspec.json.encode(self.settings)).hexdigest()
+        self.weight_sync = None
+        if timeout := self.settings.weight_sync_timeout:
+            self.weight_sync = WeightSync(self.replicas, self.dispatcher, supervisor, timeout)
 
     @property
     def takes_images(self) -> bool:
@@ -42,7 +40,7 @@ class ServedModel:
     @property
     def is_settled(self) -> bool:
         """Its tasks are known, or it has failed to load."""
-        return bool(self.dispatcher.capabilities or self.pool.failure)
+        return bool(self.dispatcher.capabilities or self.replicas.failure)
 
     def is_made_for(self, task: str) -> bool:
         return bool((engine := self.dispatcher.capabilities) and task in engine.tasks)

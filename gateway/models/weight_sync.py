@@ -10,10 +10,14 @@ import math
 import socket
 from collections.abc import AsyncIterator, Callable
 
+from msgspec import Struct
+
 from gateway import log
 from gateway.scheduler.dispatcher import Dispatcher
-from gateway.supervisor.pool import NO_ENGINE, Pool
-from gateway.supervisor.worker import Worker
+from gateway.scheduler.replica import ReplicaState
+from gateway.supervisor.client import SupervisorClient
+from gateway.workers.attachment import Attachment
+from gateway.workers.replica_set import NO_ENGINE, ReplicaSet
 from shared.capabilities import Trainable
 from shared.errors import ErrorCode, RequestError, invalid
 from shared.weight_sync import Join, Leave, LoadTensor, Receive, ResetCache, SyncCommand, Synced
@@ -23,17 +27,36 @@ POLL_SECONDS = 0.02
 WAITS_PER_COMMAND = 3
 SPARE_SECONDS = 10
 
+TRAINED_JOBS = "jobs of the trained model"  # a gauge
+
 _RESTARTED = "a worker has stopped"
 
 
+class TrainingState(Struct):
+    changed: set[str]
+    count: int
+    is_open: bool
+    workers: dict[int, tuple[str, set[str]]]  # the epoch and the missing tensors of each
+    group: list[int]
+    port: int
+
+
 class WeightSync:
-    def __init__(self, pool: Pool, dispatcher: Dispatcher, timeout: float) -> None:
-        self._pool = pool
+    def __init__(
+        self,
+        replicas: ReplicaSet,
+        dispatcher: Dispatcher,
+        supervisor: SupervisorClient,
+        timeout: float,
+    ) -> None:
+        self.on_change: Callable[[], object] = bool  # called before a change that `save` must show
+        self._replicas = replicas
+        self._supervisor = supervisor
         self._dispatcher = dispatcher
         self._updates = dispatcher.updates
         self._timeout = timeout
         self._lock = asyncio.Lock()
-        self._group: list[Worker] = []
+        self._group: list[Attachment] = []
         self._port = 0
         self._sizes: dict[str, int] = {}  # of the open update's tensors
         self._why_no_group = "no trainer has joined"
@@ -83,7 +106,10 @@ class WeightSync:
         async with self._turn():
             if self._group and not self._updates.is_open:
                 self._updates.drain()
-                await self._wait_until(lambda: self._updates.is_drained or self._is_broken)
+                await self._wait_until(lambda: self._is_drained or self._is_broken)
+                if self._supervisor.held_by_predecessors(TRAINED_JOBS):
+                    self._supervisor.end_predecessors()
+                    await self._supervisor.until_predecessors_free(TRAINED_JOBS)
                 self._updates.hold()
             if self._is_broken:
                 await self._break_off(_RESTARTED)
@@ -111,6 +137,37 @@ class WeightSync:
             await self._leave("the trainer closed its communicator")
             self._updates.set_abandoned(True)
 
+    async def until_between_updates(self) -> None:
+        def is_time() -> bool:
+            is_busy = self._lock.locked() or (self._collective and not self._collective.done())
+            return not is_busy and (not self._updates.is_open or bool(self._updates.obstacle))
+
+        await self._wait_until(is_time)
+
+    def save(self) -> TrainingState:
+        """For the next front, which must know which workers have the trainer's weights."""
+        workers = {
+            worker.status.id: (worker.replica.weights_epoch, worker.replica.missing_tensors)
+            for worker in self._serving()
+            if worker.replica
+        }
+        group, updates = [worker.status.id for worker in self._group], self._updates
+        return TrainingState(
+            updates.changed, updates.count, updates.is_open, workers, group, self._port
+        )
+
+    def restore(self, state: TrainingState) -> None:
+        serving = {worker.status.id: worker for worker in self._serving()}
+        for number, worker in serving.items():
+            if replica := worker.replica:
+                unknown = replica.weights_epoch, set(state.changed)
+                replica.weights_epoch, replica.missing_tensors = state.workers.get(number, unknown)
+        self._group = [serving[number] for number in state.group if number in serving]
+        self._port = state.port
+        self._updates.restore(state.changed, state.count, state.is_open)
+        if state.is_open or len(self._group) < len(state.group):
+            self._collective = asyncio.create_task(self._break_off("the front was replaced"))
+
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         async with self._lock:
@@ -120,15 +177,18 @@ class WeightSync:
             yield
 
     @property
+    def _is_drained(self) -> bool:
+        """A front from before a reload may still have answers on the same workers."""
+        return self._updates.is_drained and not self._supervisor.held_by_predecessors(TRAINED_JOBS)
+
+    @property
     def _is_broken(self) -> bool:
         return any(worker.replica is None for worker in self._group)
 
-    def _workers(self) -> list[Worker | None]:
-        return [
-            supervisor.worker for supervisor in self._pool.supervisors if not supervisor.failure
-        ]
+    def _workers(self) -> list[Attachment | None]:
+        return [h.worker for h in self._replicas.handles if h.state is not ReplicaState.FAILED]
 
-    def _serving(self) -> list[Worker]:
+    def _serving(self) -> list[Attachment]:
         return list(filter(None, self._workers()))
 
     async def _join(self, joins: list[Join]) -> None:
@@ -141,7 +201,10 @@ class WeightSync:
         answers = await self._tell(self._group, command)
         # Unless every worker saw it fail, the trainer may take the tensor for delivered.
         if not all(answer and answer.trouble for answer in answers):
+            is_news = not self._sizes or name not in self._updates.changed
             self._updates.note_tensor(name, [w.replica for w in self._group if w.replica])
+            if is_news:
+                self.on_change()
         if trouble := _trouble(answers) or _trouble(
             await self._tell(self._group, LoadTensor(name))
         ):
@@ -170,18 +233,19 @@ class WeightSync:
         for worker, answer in zip(workers, await self._tell(workers, ResetCache()), strict=True):
             if answer and answer.trouble:
                 log.error("Replacing a worker that cannot empty its cache: %s", answer.trouble)
-                await worker.retire(finish_jobs=False)
+                await worker.dismiss(answer.trouble)
         self._sizes = {}
         self._updates.end(is_whole)
+        self.on_change()
 
     def _stop_timing_silence(self) -> None:
         if self._silence:
             self._silence.cancel()
 
-    async def _tell(self, workers: list[Worker], command: SyncCommand) -> list[Synced | None]:
+    async def _tell(self, workers: list[Attachment], command: SyncCommand) -> list[Synced | None]:
         return await asyncio.gather(*(self._command(worker, command) for worker in workers))
 
-    async def _command(self, worker: Worker, command: SyncCommand) -> Synced | None:
+    async def _command(self, worker: Attachment, command: SyncCommand) -> Synced | None:
         return await worker.sync(command, WAITS_PER_COMMAND * self._timeout + SPARE_SECONDS)
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:

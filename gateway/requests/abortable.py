@@ -5,10 +5,17 @@ from typing import Self
 
 from gateway.requests.generation import Generation
 from gateway.scheduler.events import Delta
+from gateway.scheduler.tenant import Tenant
 from shared.outputs import Finish, Output
 
 # Each round repeats all the text so far, so a reader that is far behind gets a few at a time.
 ROUNDS_PER_READ = 16
+ABORT = "abort"  # a notice to the fronts from before a reload
+
+
+def trace_name(tenant: Tenant, trace_id: str) -> str:
+    """As other fronts know it."""
+    return f"trace\0{tenant.name}\0{trace_id}"
 
 
 class AbortableGeneration(Generation):
@@ -16,7 +23,8 @@ class AbortableGeneration(Generation):
 
     def __enter__(self) -> Self:
         super().__enter__()
-        self._tokens = {index: deque[Output]() for index in range(self.choice_count)}
+        choices = [index for index in range(self.choice_count) if index not in self._ended_before]
+        self._tokens = {index: deque[Output]() for index in choices}
         if self.trace_id:
             self.queue_context.tenant.aborts_by_trace.setdefault(self.trace_id, set()).add(
                 self._abort
@@ -52,7 +60,7 @@ class AbortableGeneration(Generation):
         unread, self._unread = self._unread, {}
         for index, outputs in unread.items():
             for output in outputs:
-                self._tokens[index] += _one_by_one(output) if self._jobs[0].streamed else [output]
+                self._tokens[index] += _one_by_one(output) if self.is_streamed else [output]
         return all(self._tokens.values())
 
     def _abort(self) -> None:

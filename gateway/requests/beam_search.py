@@ -126,7 +126,7 @@ class BeamSearch(Generation):
 
     async def _search(self) -> list[Delta] | None:
         """None if the weights changed on the way, as scores of two models cannot be compared."""
-        budgets = [prepared.max_tokens for _, prepared in sorted(self._prepared.items())]
+        budgets = [prepared.max_tokens for _, prepared in sorted(self.prepared.items())]
         searches = [
             Beams(self._width, self._length_penalty, self._asked, budget, self._eos_token_ids)
             for budget in budgets
@@ -161,7 +161,7 @@ class BeamSearch(Generation):
                 self._inbox.put,
                 index,
                 prepared=replace(
-                    self._prepared[place], max_tokens=len(beam.positions) + 1, parsing=None
+                    self.prepared[place], max_tokens=len(beam.positions) + 1, parsing=None
                 ),
                 delivered_ids=beam.token_ids,
             )

@@ -1,12 +1,13 @@
 """The jobs of one request, and the queue of their events."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from gateway.scheduler.dispatcher import Dispatcher
+from gateway.scheduler.dispatcher import Dispatcher, reseeded
 from gateway.scheduler.events import Accepted, Delta, Event, Failed, merge
 from gateway.scheduler.job import Job, PromptSource, RequestProgress
 from gateway.scheduler.tenant import QueueContext
@@ -27,6 +28,15 @@ class TokenUsage(NamedTuple):
     cached_tokens: int
     generated_tokens: int
     reasoning_tokens: int = 0
+
+
+@dataclass
+class ChoiceProgress:
+    """How far a recorded answer had come."""
+
+    weights_epoch: str
+    token_ids: list[int] = field(default_factory=list)
+    has_ended: bool = False
 
 
 class Inbox:
@@ -72,7 +82,9 @@ class Generation:
     is_buffered = False  # even a stream gets the whole answer at once
     prompt_names: Sequence[str] = ()  # where the request has each, unless they are one list
     tokens_per_read = 1  # but for the first read, and for one that ends a choice
-    _prepare_only = _has_been_read = False
+    ended_at: int | None = None  # if its answer is read from a record
+    _ended_before: Set[int] = frozenset()
+    _prepare_only = _has_been_read = _is_resumed = False
 
     def __init__(self, request: ValidRequest, jobs_per_prompt: int = 1) -> None:
         self._dispatcher, queue_context, prompts, sampling, self._name_of = request
@@ -91,18 +103,19 @@ class Generation:
             for index in range(count)
         ]
         self._unaccepted = self._unfinished = count
-        self._prepared: dict[int, PreparedRequest] = {}
+        self.prepared: dict[int, PreparedRequest] = {}
         self._unread: dict[int, list[Output]] = {}
         self._failure: Failure | None = None
         self._deadline: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
+        if self._is_resumed:
+            return self._go_on()
         tokens = sum([source.guessed_tokens for source in self._sources])
         self._dispatcher.admit(self.queue_context, len(self._jobs), tokens)
         if seconds := self.queue_context.queue_timeout:
             self._deadline = asyncio.get_running_loop().call_later(seconds, self._stop_waiting)
-        for start in range(0, len(self._jobs), self._per_prompt):
-            self._dispatcher.submit(self._jobs[start : start + self._per_prompt])
+        self._submit()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
@@ -117,10 +130,30 @@ class Generation:
         for job in self._jobs:
             job.streamed = not self.is_buffered
 
+    def resume(self, progress: dict[int, ChoiceProgress]) -> None:
+        """Take up a request that another front had accepted. Call it before entering.
+
+        With any `progress`, which is by choice, `prepared` must have been set.
+        """
+        self._is_resumed = True
+        for job in self._jobs if progress else ():
+            offset = job.index % self._per_prompt
+            job.prepared = reseeded(self.prepared[job.index // self._per_prompt], offset)
+            if choice := progress.get(job.index):
+                job.delivered_ids, job.weights_epoch = choice.token_ids, choice.weights_epoch
+        self._ended_before = {index for index, choice in progress.items() if choice.has_ended}
+
+    def weights_epoch_of(self, choice: int) -> str:
+        return self._jobs[choice].weights_epoch or ""
+
     def cancel(self, failure: Failure) -> None:
         """Stop the jobs now, whatever the reader is waiting for."""
         self._dispatcher.cancel(self._jobs)
         self._inbox.put(Failed(failure))
+
+    @property
+    def is_streamed(self) -> bool:
+        return self._jobs[0].streamed
 
     @property
     def job_count(self) -> int:
@@ -132,24 +165,24 @@ class Generation:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(prepared.prompt_ids) for prepared in self._prepared.values())
+        return sum(len(prepared.prompt_ids) for prepared in self.prepared.values())
 
     @property
     def done(self) -> bool:
         return not self._unfinished and not self._unread
 
     def prepared_for(self, choice: int) -> PreparedRequest:
-        return self._prepared[choice // self.choices_per_prompt]
+        return self.prepared[choice // self.choices_per_prompt]
 
     async def accepted(self) -> None:
         """Return once every prompt is prepared. After this, no error is the client's fault."""
         while self._unaccepted > 0:
             await self._take_events()
         if (count := self._most_logprobs()) > MAX_LOGPROBS_PER_REQUEST:
-            field, budget = self._name_of("logprobs"), self._name_of("max_tokens")
+            name, budget = self._name_of("logprobs"), self._name_of("max_tokens")
             raise invalid(
-                field,
-                f"The request could yield {count} `{field}`, and the limit is "
+                name,
+                f"The request could yield {count} `{name}`, and the limit is "
                 f"{MAX_LOGPROBS_PER_REQUEST}. Ask for fewer, or set a lower `{budget}`.",
             )
 
@@ -168,6 +201,21 @@ class Generation:
             deltas += await self.read()
         return sorted(deltas, key=lambda delta: delta.index)
 
+    def _go_on(self) -> Self:
+        """It passed the limits when it was accepted."""
+        if self._jobs[0].prepared:
+            jobs = [job for job in self._jobs if job.index not in self._ended_before]
+            self._dispatcher.enqueue(jobs)
+            self._unaccepted, self._unfinished = 0, len(jobs)
+        else:
+            self._submit()
+        self.queue_context.tenant.open_requests += 1
+        return self
+
+    def _submit(self) -> None:
+        for start in range(0, len(self._jobs), self._per_prompt):
+            self._dispatcher.submit(self._jobs[start : start + self._per_prompt])
+
     def _awaits_more_tokens(self) -> bool:
         if self._failure or not self._has_been_read:
             return False
@@ -183,7 +231,7 @@ class Generation:
 
     def _most_logprobs(self) -> int:
         count = 0
-        for prepared in self._prepared.values():
+        for prepared in self.prepared.values():
             if (top := self._sampling.logprobs) is not None:
                 count += (top + 1) * prepared.max_tokens
             if (top := self._sampling.prompt_logprobs) is not None:
@@ -195,7 +243,7 @@ class Generation:
         failure = event.failure
         if event.index is None or not failure.param or len(self._sources) == 1:
             return failure
-        if (place := event.index // self._per_prompt) in self._prepared:
+        if (place := event.index // self._per_prompt) in self.prepared:
             return failure
         name = self.prompt_names[place] if self.prompt_names else f"{failure.param}[{place}]"
         return replace(failure, message=f"{failure.message} This is about `{name}`.")
@@ -210,7 +258,7 @@ class Generation:
                     self._unfinished -= 1
             elif isinstance(event, Accepted):
                 self._unaccepted -= 1
-                self._prepared.setdefault(event.index // self._per_prompt, event.prepared)
+                self.prepared.setdefault(event.index // self._per_prompt, event.prepared)
             elif isinstance(event, Failed):
                 self._failure = self._located(event)
                 break

@@ -125,7 +125,7 @@ class Dispatcher:
         self._router.route()
         return cancelled
 
-    # For the pool.
+    # For the replicas.
 
     @property
     def is_in_service(self) -> bool:
@@ -136,8 +136,9 @@ class Dispatcher:
     def weights_epochs(self) -> set[str]:
         return {replica.weights_epoch for replica in self._replicas.values()}
 
-    def has_jobs_on(self, worker: int) -> bool:
-        return worker in self._replicas and bool(self._replicas[worker].jobs)
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._jobs.live)
 
     def expect_replicas(self, count: int) -> None:
         self._expected_replicas = count
@@ -152,13 +153,13 @@ class Dispatcher:
         self._router.route()
 
     def on_prepared(self, report: PrepareResults) -> None:
-        if replica := self._replicas.get(report.worker):
+        if replica := self._replicas.get(report.session):
             for result in report.results:
                 self._on_result(replica, result)
             self._router.route()
 
     def on_step(self, step: Step) -> None:
-        if replica := self._replicas.get(step.worker):
+        if replica := self._replicas.get(step.session):
             for _ in range(step.aborts):
                 self._forget_if_gone(replica.aborting.popleft())
             held, overdue = len(self._jobs.live), replica.running_by_priority[Priority.OVERDUE]
@@ -257,7 +258,7 @@ class Dispatcher:
     def _accept(self, replica: Replica, first: Job, prepared: PreparedRequest) -> None:
         jobs, first.followers = [first, *first.followers], []
         for offset, job in enumerate(jobs):
-            job.accept(_reseeded(prepared, offset))
+            job.accept(reseeded(prepared, offset))
         self.metrics.prompt_tokens += first.prompt_length
         first.tenant_usage.tenant.prompt_tokens += first.prompt_length
         self.admission.set_uncomputed(first, first.prompt_length)
@@ -337,7 +338,7 @@ class Dispatcher:
             self._crashes.on_gone(job)
 
 
-def _reseeded(prepared: PreparedRequest, offset: int) -> PreparedRequest:
+def reseeded(prepared: PreparedRequest, offset: int) -> PreparedRequest:
     """Choices of one prompt must differ, so each takes the next seed."""
     if prepared.sampling.seed is None or not offset:
         return prepared

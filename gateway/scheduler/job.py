@@ -15,6 +15,7 @@ from gateway.scheduler.prefixes import PrefixHash, hash_prefixes
 from gateway.scheduler.tenant import QueueContext, TenantUsage
 from gateway.telemetry.metrics import JobStats
 from gateway.telemetry.timeline import Timeline
+from shared.control import JOB_BITS
 from shared.errors import Failure
 from shared.outputs import Output
 from shared.priority import Priority
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
 CHARS_PER_TOKEN = 4
 
 _ids = itertools.count()
+
+
+def number_jobs_for(front: int) -> None:
+    global _ids
+    _ids = itertools.count(front << JOB_BITS)
 
 
 class JobState(StrEnum):
@@ -84,7 +90,7 @@ class Job:
     emit: Callable[[Event], None]
     index: int = 0
     streamed: bool = False  # if not, all output comes as one delta at the end
-    id: int = field(default_factory=_ids.__next__)
+    id: int = field(default_factory=lambda: next(_ids))
     prepared: PreparedRequest | None = None
     delivered_ids: list[int] = field(default_factory=list)
     attempt: int = 0

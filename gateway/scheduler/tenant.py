@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from gateway.telemetry.timeline import Observer
 from shared.errors import ErrorCode, Failure, RequestError
 
+TENANT_COUNTERS = ("requests", "refusals", "prompt_tokens", "generated_tokens")
+
 
 class Bucket:
     """Holds a minute's allowance, and fills evenly. An answer can run it into debt."""
@@ -42,6 +44,7 @@ class Tenant:
         self.weight = weight
         self.open_requests = self.requests = self.refusals = 0
         self.prompt_tokens = self.generated_tokens = 0
+        self.open_elsewhere = 0  # requests, in fronts from before a reload
         # By trace id, a way to stop each open request that has it.
         self.aborts_by_trace: dict[str, set[Callable[[], None]]] = {}
         limits = {"requests": requests_per_minute, "tokens": tokens_per_minute}
@@ -57,7 +60,7 @@ class Tenant:
         return self._buckets
 
     def require_allowance(self) -> None:
-        self.require_fewer_requests(self.open_requests)
+        self.require_fewer_requests(self.open_requests + self.open_elsewhere)
         for unit, bucket in self.buckets().items():
             if seconds := bucket.seconds_until(1):
                 raise self._refusal(f"{bucket.per_minute} {unit} a minute", math.ceil(seconds))
@@ -68,7 +71,8 @@ class Tenant:
 
     def has_half_to_spare(self, promised_tokens: float) -> bool:
         """Batches go on only then, or they would leave the key's live requests nothing."""
-        if (limit := self._max_concurrent_requests) and 2 * self.open_requests >= limit:
+        count = self.open_requests + self.open_elsewhere
+        if (limit := self._max_concurrent_requests) and 2 * count >= limit:
             return False
         return all(
             bucket.level - (promised_tokens if unit == "tokens" else 0)
@@ -99,6 +103,7 @@ class QueueContext:
     queue_timeout: float | None = None
     request_id: str = ""
     observer: Observer | None = None
+    created_at: int = 0  # as its answer gives it
 
 
 @dataclass(slots=True, eq=False)

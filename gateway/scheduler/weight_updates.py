@@ -28,8 +28,8 @@ class WeightUpdates:
         self._replicas = replicas
         self._router = router
         self._fail = fail
-        self._changed: set[str] = set()  # since the server started
-        self._count = 0
+        self.changed: set[str] = set()  # since the server started
+        self.count = 0
         self._has_changes = self._is_abandoned = False
 
     @property
@@ -44,8 +44,8 @@ class WeightUpdates:
     def staleness(self) -> Failure | None:
         """Set while any replica lacks the trainer's weights."""
         missing = next(filter(None, (r.missing_tensors for r in self._replicas.values())), None)
-        if self._changed and not self._replicas:
-            missing = self._changed  # as the next worker will
+        if self.changed and not self._replicas:
+            missing = self.changed  # as the next worker will
         if not missing:
             return None
         return Failure(
@@ -56,7 +56,14 @@ class WeightUpdates:
         )
 
     def on_hello(self, replica: Replica) -> None:
-        replica.missing_tensors = set(self._changed)
+        replica.missing_tensors = set(self.changed)
+        self.review()
+
+    def restore(self, changed: set[str], count: int, is_open: bool) -> None:
+        """As the last front left them."""
+        self.changed, self.count, self._has_changes = changed, count, is_open
+        if is_open:
+            self.hold()
         self.review()
 
     def drain(self) -> None:
@@ -71,7 +78,7 @@ class WeightUpdates:
 
     def hold(self) -> None:
         """Takes back what still runs. A request starts again later, unless part of it is given."""
-        self._count += 1
+        self.count += 1
         self._router.mode = DispatchMode.HELD
         for replica in self._replicas.values():
             self._jobs.take_back(list(replica.running.values()))
@@ -82,12 +89,12 @@ class WeightUpdates:
         self.review()
 
     def note_tensor(self, name: str, receivers: list[Replica]) -> None:
-        self._changed.add(name)
+        self.changed.add(name)
         self._has_changes = True
         for replica in self._replicas.values():
             if replica in receivers:
                 replica.missing_tensors.discard(name)
-                replica.weights_epoch = f"update {self._count}"
+                replica.weights_epoch = f"update {self.count}"
             else:
                 replica.missing_tensors.add(name)
             replica.update()
@@ -101,7 +108,7 @@ class WeightUpdates:
         for replica in self._replicas.values() if self._has_changes else ():
             replica.prefixes = Prefixes()
             if not is_whole:
-                replica.missing_tensors = set(self._changed)
+                replica.missing_tensors = set(self.changed)
         self._has_changes = self._is_abandoned = False
         self._router.mode = DispatchMode.OPEN
         self.review()

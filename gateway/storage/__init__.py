@@ -1,1 +1,1 @@
-"""Uploaded files and batches, in SQLite and plain files."""
+"""Request records, uploaded files and batches, in SQLite and plain files."""

@@ -1,16 +1,11 @@
 """What is stored about files and batches. A change here is a change of the stored format."""
 
-import contextlib
 import secrets
-import sqlite3
 import time
 from enum import StrEnum
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct, field
-
-from shared.errors import ErrorCode, RequestError
 
 KEPT_SECONDS = 30 * 86_400
 
@@ -128,7 +123,7 @@ class Batch(Struct, frozen=True, kw_only=True):
         return self.total - self.progress.output.rows - self.progress.errors.rows
 
 
-# Entry n takes version n to n + 1. One that has been released is never edited.
+# One that has been released is never edited.
 MIGRATIONS = [
     """
     CREATE TABLE files (
@@ -154,36 +149,6 @@ MIGRATIONS = [
     CREATE INDEX batches_by_end ON batches (kept_until, input_file_id);
     """,
 ]
-
-
-def open_database(path: Path) -> sqlite3.Connection:
-    version = _version_of(path)
-    if version > len(MIGRATIONS):
-        raise RequestError(
-            ErrorCode.STORAGE_UNAVAILABLE,
-            f"The stored batches have format {version}, and this Headrace reads up to "
-            f"{len(MIGRATIONS)}. Upgrade it, or use another --state-dir.",
-        )
-    database = sqlite3.connect(path)
-    try:
-        database.execute("PRAGMA journal_mode = WAL")
-        database.execute("PRAGMA synchronous = FULL")  # a counted row outlasts a power cut
-        database.execute("PRAGMA fullfsync = ON")  # also on macOS
-        for number, script in enumerate(MIGRATIONS[version:], version + 1):
-            database.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
-    except sqlite3.Error:
-        database.close()
-        raise
-    return database
-
-
-def _version_of(path: Path) -> int:
-    if not path.exists():
-        return 0
-    # A connection that can write would fold the log into a newer release's file as it closed.
-    uri = f"{path.absolute().as_uri()}?mode=ro"
-    with contextlib.closing(sqlite3.connect(uri, uri=True)) as database:
-        return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
 class ResultCommit(NamedTuple):

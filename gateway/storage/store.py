@@ -13,16 +13,17 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec.structs import astuple, replace
 
+from gateway.storage.database import open_database
 from gateway.storage.files import FileStore, disk_faults
 from gateway.storage.schema import (
     KEPT_SECONDS,
+    MIGRATIONS,
     NEXT,
     Batch,
     File,
     ResultCommit,
     Status,
     now,
-    open_database,
 )
 from shared.errors import ErrorCode, RequestError, invalid
 
@@ -83,7 +84,7 @@ class Store:
             except Timeout:
                 message = "Another server holds the stored batches. Use another --state-dir."
                 raise RequestError(ErrorCode.STORAGE_UNAVAILABLE, message) from None
-            self._db = open_database(self.folder / DATABASE)
+            self._db = open_database(self.folder / DATABASE, MIGRATIONS, "stored batches")
             stack.callback(self._db.close)
             self.contents = FileStore(self.folder / "files", *self._limits)
             self.contents.tidy(self._db.execute("SELECT id, owner, bytes FROM files").fetchall())

@@ -1,1 +1,1 @@
-"""Starts, watches and replaces worker processes."""
+"""Starts, watches and replaces fronts and workers. It reads none of their requests or tokens."""

@@ -1,4 +1,4 @@
-"""A worker process, and everything that it starts."""
+"""A front or a worker as a process, and everything that it starts."""
 
 import asyncio
 import contextlib
@@ -8,15 +8,12 @@ import subprocess
 import sys
 import sysconfig
 import threading
-from pathlib import Path
 from typing import Any, Self
 
-import msgspec
 import psutil
 
 from gateway import log
-from gateway.supervisor.worker_log import WorkerLog
-from shared.settings import WorkerSettings
+from gateway.supervisor.child_log import ChildLog
 
 STOP_GRACE_SECONDS = 3
 # A killed process can take a while to give its device back, and its successor needs that.
@@ -27,31 +24,33 @@ _FROM_OUTSIDE = {0, -signal.SIGKILL, -signal.SIGTERM, -signal.SIGINT, -signal.SI
 LOOK_SECONDS = 1
 
 
-class WorkerProcess:
+class ChildProcess:
     def __init__(
-        self, pid: int, exit: asyncio.Future[int], parent_pipe: int, output: WorkerLog | None
+        self, pid: int, exit: asyncio.Future[int], parent_pipe: int, output: ChildLog | None
     ) -> None:
         self.pid = pid
         self.exit = exit
+        self.output = output
         self._parent_pipe = parent_pipe
-        self._output = output
         self._family: set[psutil.Process] = set()
 
     @classmethod
-    async def start(cls, settings: WorkerSettings, environment: dict[str, str]) -> Self:
-        settings_file = Path(settings.socket_dir, "settings.json")
-        settings_file.write_bytes(msgspec.json.encode(settings))  # noqa: ASYNC240
-        # The worker watches this pipe, which closes when the front dies in any way.
-        worker_end, parent_pipe = os.pipe()
-        output = WorkerLog() if settings.logs_json else None
+    async def start(
+        cls, module: str, descriptors: list[int], environment: dict[str, str], log_name: str | None
+    ) -> Self:
+        """The module's arguments are the descriptors. With a `log_name`, its output is logged."""
+        # The child may watch this pipe, which closes when the supervisor dies in any way.
+        child_end, parent_pipe = os.pipe()
+        output = ChildLog(log_name) if log_name else None
         sink, pid = output.write_end if output else sys.stderr.fileno(), 0
         try:
             pid, exit = await spawn(
                 # Without -P, a `shared` folder in the working directory would be taken for ours.
-                [sys.executable, "-P", "-m", "engine_worker", str(settings_file)],
-                stdin=worker_end,
+                [sys.executable, "-P", "-m", module, *map(str, descriptors)],
+                stdin=child_end,
                 stdout=sink,
                 stderr=sink,
+                pass_fds=descriptors,
                 env=environment | {"PATH": _path_with_own_programs()},
                 start_new_session=True,  # its own process group, which Ctrl-C does not reach
             )
@@ -59,7 +58,7 @@ class WorkerProcess:
             os.close(parent_pipe)
             raise
         finally:
-            os.close(worker_end)
+            os.close(child_end)
             if output:
                 output.follow(pid)
         return cls(pid, exit, parent_pipe, output)
@@ -107,10 +106,10 @@ class WorkerProcess:
                 while any(map(_is_alive, self._family)):  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
         except TimeoutError:
-            log.error("The worker process %d, or a child of it, does not die", self.pid)
+            log.error("The process %d, or a child of it, does not die", self.pid)
         os.close(self._parent_pipe)
-        if self._output:
-            await asyncio.to_thread(self._output.thread.join, LAST_LINES_SECONDS)
+        if self.output:
+            await asyncio.to_thread(self.output.thread.join, LAST_LINES_SECONDS)
 
 
 def _path_with_own_programs() -> str:
@@ -145,7 +144,7 @@ async def spawn(command: list[str], **options: Any) -> tuple[int, asyncio.Future
                 loop.call_soon_threadsafe(started.set_result, process.pid)
                 loop.call_soon_threadsafe(ended.set_result, process.wait())
 
-    threading.Thread(target=run, name="worker process", daemon=True).start()
+    threading.Thread(target=run, name="child process", daemon=True).start()
     while not (await asyncio.wait([started], timeout=LOOK_SECONDS))[0]:
         _kill_stopped_copies()
     return started.result(), ended
@@ -153,10 +152,10 @@ async def spawn(command: list[str], **options: Any) -> tuple[int, asyncio.Future
 
 def _kill_stopped_copies() -> None:
     """Before exec, a child still has its parent's command line."""
-    front = psutil.Process()
-    for child in front.children():
+    parent = psutil.Process()
+    for child in parent.children():
         with contextlib.suppress(psutil.Error):
-            if child.status() == psutil.STATUS_STOPPED and child.cmdline() == front.cmdline():
+            if child.status() == psutil.STATUS_STOPPED and child.cmdline() == parent.cmdline():
                 child.kill()
 
 

@@ -25,7 +25,7 @@ MAX_REASON_LENGTH = 2000
 
 def main() -> None:
     spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=RayLaunchSpec)
-    threading.Thread(target=_exit_with_front, daemon=True).start()
+    threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     failures = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # Ray prints the workers' logs
 
@@ -72,7 +72,7 @@ def _reachable(address: str) -> str:
     return address
 
 
-def _exit_with_front() -> None:
+def _exit_with_supervisor() -> None:
     os.read(0, 1)
     os._exit(0)
 

@@ -7,14 +7,13 @@ import asyncio
 import contextlib
 import importlib.util
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import msgspec
 
 from gateway import log
-from gateway.supervisor.pool import Pool
+from gateway.supervisor.child_log import ChildLog
 from gateway.supervisor.process import child_environment
-from gateway.supervisor.worker_log import WorkerLog
 from gateway.workers.keys import LinkKey
 from shared.errors import StartError
 
@@ -37,7 +36,7 @@ class RayLaunchSpec(msgspec.Struct, frozen=True):
     model: str
     name: str
     log_level: str
-    logs_json: bool  # for the front to read
+    logs_json: bool  # for the supervisor to read
 
 
 class LaunchFailure(msgspec.Struct):
@@ -50,19 +49,21 @@ def require_ray() -> None:
         raise StartError("--ray-address needs the `ray` extra")
 
 
-async def keep_placed(spec: RayLaunchSpec, pool: Pool) -> None:
-    """Until cancelled. What has never worked is a wrong setting, so then the pool gives up."""
+async def keep_placed(
+    spec: RayLaunchSpec, secret_variables: frozenset[str], give_up: Callable[[str], None]
+) -> None:
+    """Until cancelled. `give_up` is told of each failure once every replica has had one."""
     failed: set[int] = set()
 
     def note(failure: LaunchFailure) -> None:
         failed.update(range(spec.replicas) if failure.replica is None else [failure.replica])
         log.error("Ray will try again in %d s: %s", RETRY_SECONDS, failure.reason)
-        if len(failed) == spec.replicas and not pool.first_ready.done():
-            pool.give_up(failure.reason)
+        if len(failed) == spec.replicas:
+            give_up(failure.reason)
 
     while True:
         last = LaunchFailure(None, f"the connection to Ray at {spec.address} has ended")
-        async with _driver(spec, pool.settings.secret_variables) as lines:
+        async with _driver(spec, secret_variables) as lines:
             async for line in lines:
                 if (failure := msgspec.json.decode(line, type=LaunchFailure)).replica is None:
                     last = failure
@@ -76,7 +77,7 @@ async def keep_placed(spec: RayLaunchSpec, pool: Pool) -> None:
 async def _driver(
     spec: RayLaunchSpec, secret_variables: frozenset[str]
 ) -> AsyncIterator[asyncio.StreamReader]:
-    output = WorkerLog() if spec.logs_json else None
+    output = ChildLog() if spec.logs_json else None
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "gateway.supervisor.ray_driver"),
         stdin=asyncio.subprocess.PIPE,

@@ -1,74 +1,113 @@
 """Keeps one replica supplied with a worker."""
 
 import asyncio
-from collections.abc import Callable
 
 from gateway import log
-from gateway.scheduler.replica import Replica, ReplicaState
+from gateway.scheduler.crashes import Death
+from gateway.scheduler.replica import ReplicaState
 from gateway.supervisor.backoff import Backoff
+from gateway.supervisor.devices import Devices
+from gateway.supervisor.machine import Machine
 from gateway.supervisor.worker import Worker
+from gateway.workers.status import ReplicaStatus, SessionEnd, SessionUse, WorkerSpec
+from shared.control import OpenSession
 from shared.errors import StartError
+
+# A status goes out after each death, so only the latest are ever asked about.
+REMEMBERED_DEATHS = 8
 
 
 class ReplicaSupervisor:
-    def __init__(
-        self,
-        number: int,
-        model: str | None,
-        new_worker: Callable[[], Worker],
-        loading: asyncio.Lock,
-        on_change: Callable[[], None],
-    ) -> None:
-        """`loading` is shared with replicas on the same device, which must load in turn."""
-        self.number = number
-        self.host: str | None = None
-        self.name = f"{number} of {model!r}" if model else str(number)
+    def __init__(self, label: str, spec: WorkerSpec, devices: Devices, machine: Machine) -> None:
+        """`label` is its number, with its model where there are several."""
+        self.label = label
+        self.spec = spec
+        self.devices = devices
         self.failure: str | None = None  # once it has given up
         self.restarts = self.deaths = 0
-        self._new_worker = new_worker
-        self._loading = loading
-        self._on_change = on_change
+        self._past_deaths: dict[int, Death] = {}  # by worker
+        self.workers: dict[int, Worker] = {}  # the newest last
+        self._machine = machine
+        self._loading = machine.loading_lock(devices)
         self._backoff = Backoff()
         self._worker: Worker | None = None  # the last one that was ready
+        self._counted: set[int] = set()  # the workers that have been that one
         self._started = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
 
     @property
-    def worker(self) -> Worker | None:
-        """While it serves."""
-        return self._worker if self.replica else None
+    def name(self) -> str:
+        return f"replica {self.label}"
 
     @property
-    def replica(self) -> Replica | None:
-        return self._worker.replica if self._worker else None
+    def is_running(self) -> bool:
+        return self._task is not None
 
     @property
-    def state(self) -> ReplicaState:
-        if self.failure:
-            return ReplicaState.FAILED
-        if replica := self.replica:
-            return replica.state
-        return ReplicaState.RESTARTING if self._worker else ReplicaState.LOADING
+    def has_loaded(self) -> bool:
+        return self._worker is not None
 
-    async def run(self) -> None:
+    def statuses(self) -> list[ReplicaStatus]:
+        serving = self._worker if self._worker and self._worker.is_loaded else None
+        state = ReplicaState.RESTARTING if self._worker or self.restarts else ReplicaState.LOADING
+        state = serving.status(is_counted=True).state if serving else state
+        newest = serving or next(reversed(self.workers.values()), None)
+        status = ReplicaStatus(
+            0,
+            ReplicaState.FAILED if self.failure else state,
+            self.restarts,
+            self.deaths,
+            [w.status(w.id in self._counted) for w in self.workers.values() if w.is_loaded],
+            serving.id if serving else None,
+            newest.process.pid if newest and newest.process and not newest.death else None,
+        )
+        return [status]
+
+    def open_session(self, worker: int, opening: OpenSession) -> None:
+        self.workers[worker].open_session(opening)
+
+    def note_use(self, session: int, use: SessionUse) -> None:
+        for worker in self.workers.values():
+            if session in worker.sessions:
+                worker.note_use(session, use)
+
+    def close_session(self, worker: int, session: int) -> SessionEnd:
+        if worker in self.workers:
+            self.workers[worker].close_session(session)
+        return SessionEnd(self.recent_deaths().get(worker))
+
+    def recent_deaths(self) -> dict[int, Death]:
+        return self._past_deaths | {w.id: w.death for w in self.workers.values() if w.death}
+
+    def start(self) -> None:
+        self._task = self._task or asyncio.create_task(self._run())
+
+    async def stop(self) -> None:
+        if task := self._task:
+            self._task = None
+            task.cancel()
+        for worker in self.workers.values():
+            worker.stop()
+        await asyncio.gather(*(w.retire(finish_jobs=False) for w in self.workers.values()))
+
+    async def replace(self) -> None:
+        old = self._worker
+        if old and old.is_loaded and not old.leaves_room:
+            await old.retire(finish_jobs=old.has_other_weights_than_disk)
+        new = await self._start(instead_of=old)
+        if old:
+            await old.retire(finish_jobs=old.is_trained or old.weights_epoch != new.weights_epoch)
+
+    async def _run(self) -> None:
         while True:
             if worker := self._worker:
                 await asyncio.wait([worker.life])
                 worker.life.result()
-                self.deaths += worker.has_died
                 if worker is not self._worker:
                     continue
                 delay = self._backoff.after_death(worker.served_seconds, worker.has_finished_a_job)
                 await asyncio.sleep(delay)
             await self._start_with_retries(instead_of=worker)
-
-    async def replace(self) -> None:
-        """Raises `StartError` if the new worker fails. The old one then stays, if it could."""
-        old = self._worker
-        if old and old.replica and not old.leaves_room:
-            await old.retire(finish_jobs=old.has_other_weights_than_disk)
-        new = await self._start(instead_of=old)
-        if old:
-            await old.retire(finish_jobs=old.is_trained or old.weights_epoch != new.weights_epoch)
 
     async def _start_with_retries(self, instead_of: Worker | None) -> None:
         while True:
@@ -77,7 +116,7 @@ class ReplicaSupervisor:
             except StartError as error:
                 if (delay := self._backoff.after_failed_start()) is None:
                     return await self._give_up(str(error))
-                log.error("Replica %s will try again in %g s: %s", self.name, delay, error)
+                log.error("Replica %s will try again in %g s: %s", self.label, delay, error)
                 await asyncio.sleep(delay)
             else:
                 return None
@@ -86,22 +125,34 @@ class ReplicaSupervisor:
         """Until the operator asks for a restart."""
         self.failure = reason
         self._started.clear()
-        self._on_change()
+        self._machine.note_change()
         await self._started.wait()
 
     async def _start(self, instead_of: Worker | None) -> Worker:
         async with self._loading:
             if self._worker and self._worker is not instead_of:
                 return self._worker  # a death and a restart have both asked for one
-            worker = self._new_worker()
+            worker = self._machine.start_worker(self.spec, self.devices)
+            self.workers[worker.id] = worker
+            worker.life.add_done_callback(lambda _: self._forget(worker))
             await asyncio.wait([worker.ready, worker.life], return_when=asyncio.FIRST_COMPLETED)
             if not worker.ready.done():
                 raise StartError(worker.life.result())
             if instead_of:
                 self.restarts += 1
-                log.info("Replica %s has a new worker", self.name)
+                log.info("Replica %s has a new worker", self.label)
             self._worker, self.failure = worker, None
+            self._counted.add(worker.id)
             self._backoff.on_start()
             self._started.set()
-            self._on_change()
+            self._machine.note_change()
             return worker
+
+    def _forget(self, worker: Worker) -> None:
+        del self.workers[worker.id]
+        if worker.death and worker.id in self._counted:
+            self.deaths += 1
+            deaths = [*self._past_deaths.items(), (worker.id, worker.death)]
+            self._past_deaths = dict(deaths[-REMEMBERED_DEATHS:])
+        self._counted.discard(worker.id)
+        self._machine.note_change()

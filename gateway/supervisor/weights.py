@@ -2,50 +2,49 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-from shared.settings import EngineSettings
+from typing import Any
 
 HASHING_THREADS = 4
 PIECE_BYTES = 2**22
 
-_SUFFIXES = {".safetensors", ".bin", ".gguf", ".pt", ".pth"}
+WEIGHTS = frozenset({".safetensors", ".bin", ".gguf", ".pt", ".pth"})
 _CONFIGS = {"config.json", "adapter_config.json"}
 
 # For each file, what it looked like when it was last read, and its hash.
 _hashes: dict[Path, tuple[object, bytes]] = {}
 
 
-def stamp_weights(engine: EngineSettings) -> str:
+def stamp_weights(engine: dict[str, Any], suffixes: Set[str] = WEIGHTS) -> str:
     """On one machine, the files' sizes and times can stand for them."""
     facts = []
-    for name, file in _files(engine).items():
+    for name, file in _files(engine, suffixes).items():
         with contextlib.suppress(OSError):  # it has just gone
             status = file.stat()
             facts.append((name, status.st_size, status.st_mtime_ns))
     return _digest(facts)
 
 
-def hash_weights(engine: EngineSettings, should_stop: Callable[[], bool]) -> str:
+def hash_weights(engine: dict[str, Any], should_stop: Callable[[], bool]) -> str:
     """Copies on two machines differ in their times, so every byte is read, once."""
-    files = _files(engine)
+    files = _files(engine, WEIGHTS)
     with ThreadPoolExecutor(HASHING_THREADS) as threads:
         hashes = threads.map(lambda file: _hash(file, should_stop), files.values())
         return _digest(zip(files, hashes, strict=True))
 
 
-def _files(engine: EngineSettings) -> dict[tuple[str, str], Path]:
+def _files(engine: dict[str, Any], suffixes: Set[str]) -> dict[tuple[str, str], Path]:
     """By adapter and name. A name on the hub has none."""
     files = {}
-    for adapter, name in {"": engine.model, **engine.adapters}.items():
+    for adapter, name in {"": engine["model"], **engine["adapters"]}.items():
         source = Path(name)
         with contextlib.suppress(OSError):
             # sentence-transformers keeps its later layers in numbered folders.
             listed = [*source.glob("*"), *source.glob("[0-9]*_*/*")] if source.is_dir() else []
             for file in listed or filter(Path.is_file, [source]):
-                if file.suffix in _SUFFIXES or file.name in _CONFIGS:
+                if file.suffix in suffixes or file.name in _CONFIGS:
                     files[adapter, str(file.relative_to(source))] = file
     return dict(sorted(files.items()))
 

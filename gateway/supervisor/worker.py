@@ -1,31 +1,28 @@
 """One worker, from the start of its process until the last of its children is gone."""
 
 import asyncio
-import contextlib
-from pathlib import Path
+import socket
+from collections.abc import Callable
 from typing import Any
 
 import psutil
-from msgspec.structs import replace
 
 from gateway import log
 from gateway.scheduler.crashes import Death
-from gateway.scheduler.replica import Replica
-from gateway.supervisor.process import WorkerProcess
+from gateway.scheduler.replica import ReplicaState
+from gateway.supervisor.child_log import ENGINE_LOG
+from gateway.supervisor.process import ChildProcess
+from gateway.supervisor.sources import stamp_sources
 from gateway.supervisor.weights import hash_weights, stamp_weights
-from gateway.workers.outbox import Outbox
-from gateway.workers.protocols import WorkerListener
-from gateway.workers.reader import ReportReader
-from shared import wire
-from shared.channels import Sender
-from shared.settings import WorkerSettings
-from shared.weight_sync import Sync, SyncCommand, Synced
+from gateway.workers.status import SessionUse, WorkerStatus
+from shared import control
+from shared.control import WorkerSettings
+from shared.frames import Frames
 
-# A worker's reason for failing travels apart from the news of its exit, and may come later.
-LAST_MESSAGE_SECONDS = 0.2
 # Past this share of --stall-timeout, a worker gets no new jobs and does not count as healthy.
 UNRESPONSIVE_SHARE = 1 / 3
-CONNECTING_SECONDS = 2
+LAST_MESSAGE_SECONDS = 1
+DRAIN_POLL_SECONDS = 0.05
 
 
 class Worker:
@@ -33,35 +30,39 @@ class Worker:
         self,
         settings: WorkerSettings,
         environment: dict[str, str],
-        reader: ReportReader,
-        reports_to: WorkerListener,
         is_spread: bool,
+        on_change: Callable[[], None],
     ) -> None:
         self.id = settings.worker
-        self.replica: Replica | None = None  # while it serves
-        self.weights_epoch = ""
-        self.gpu_uuids: list[str] = []
-        self.has_finished_a_job = self.has_died = False
+        self.process: ChildProcess | None = None
+        self.sessions: dict[int, SessionUse] = {}
+        self.sources = self.weights_epoch = ""
+        self.is_loaded = self.on_accelerator = self.has_finished_a_job = False
+        self.death: Death | None = None
         self.served_seconds = 0.0
         self._settings = settings
-        self._reports_to = reports_to
-        self._is_spread = is_spread
+        self._on_change = on_change
         self._stamp = self._weights_mark = stamp_weights(settings.engine)
-        self._on_accelerator = self._has_had_commands = False
-        self._process: WorkerProcess | None = None
-        self._outbox: Outbox | None = None  # until it is too late to begin serving
+        self._frames: Frames[control.FromWorker, WorkerSettings | control.ToWorker] | None = None
+        self._is_retiring = self._is_stalled = False
         self._silent_seconds = self._stuck_seconds = 0.0
         self._start_failure: str | None = None
-        self._synced: asyncio.Future[Synced] | None = None
         loop = asyncio.get_running_loop()
         self._stopping: asyncio.Future[None] = loop.create_future()
-        self.ready: asyncio.Future[Any] = loop.create_future()
+        self.ready: asyncio.Future[Any] = loop.create_future()  # once a front has accepted it
         # Its result says how the worker ended.
-        self.life = asyncio.create_task(self._live(environment, reader))
+        self.life = asyncio.create_task(self._live(environment, is_spread))
+
+    def status(self, is_counted: bool) -> WorkerStatus:
+        state = ReplicaState.STALLED if self._is_stalled else ReplicaState.READY
+        state = ReplicaState.RESTARTING if self._is_retiring else state
+        return WorkerStatus(
+            self.id, state if is_counted else ReplicaState.LOADING, self.weights_epoch
+        )
 
     @property
     def is_trained(self) -> bool:
-        return self.replica is not None and self.replica.weights_epoch != self.weights_epoch
+        return any(use.is_trained for use in self.sessions.values())
 
     @property
     def has_other_weights_than_disk(self) -> bool:
@@ -70,8 +71,26 @@ class Worker:
     @property
     def leaves_room(self) -> bool:
         """Whether a second copy of the model can be loaded while this one serves."""
-        memory = self._process.memory() if self._process else 0
-        return not self._on_accelerator and memory < psutil.virtual_memory().available
+        memory = self.process.memory() if self.process else 0
+        return not self.on_accelerator and memory < psutil.virtual_memory().available
+
+    def open_session(self, opening: control.OpenSession) -> None:
+        assert self._frames
+        self.sessions[opening.session] = SessionUse()
+        self._frames.send(opening)
+
+    def close_session(self, session: int) -> None:
+        assert self._frames
+        del self.sessions[session]
+        self._frames.send(control.CloseSession(session))
+
+    def note_use(self, session: int, use: SessionUse) -> None:
+        self.sessions[session] = use
+        if use.refusal:
+            self._start_failure = use.refusal
+            self.stop()
+        elif use.is_accepted and not self.ready.done():
+            self.ready.set_result(None)
 
     def stop(self) -> None:
         if not self._stopping.done():
@@ -79,126 +98,93 @@ class Worker:
 
     async def retire(self, finish_jobs: bool) -> None:
         """Without `finish_jobs`, its jobs are resumed elsewhere."""
-        while finish_jobs and self.replica and self._reports_to.has_jobs_on(self.id):
-            self.replica.update(retire=True)
-            await asyncio.sleep(self._settings.heartbeat_seconds)
+        if finish_jobs:
+            self._is_retiring = True
+            self._on_change()
+            while self.is_loaded and not all(use.is_drained for use in self.sessions.values()):  # noqa: ASYNC110
+                await asyncio.sleep(DRAIN_POLL_SECONDS)
         self.stop()
         await asyncio.wait([self.life])
 
-    async def sync(self, command: SyncCommand, seconds: float) -> Synced | None:
-        """None if it is gone. One that is stuck in a collective can only be replaced."""
-        if self._outbox is None:
-            return None
-        self._synced = answer = asyncio.Future[Synced]()
-        self._outbox.send(Sync(command))
-        ends: list[asyncio.Future[Any]] = [answer, self.life]
-        await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if answer.done():
-            return answer.result()
-        await self.retire(finish_jobs=False)
-        return None
+    async def _live(self, environment: dict[str, str], is_spread: bool) -> str:
+        engine = self._settings.engine
+        self.sources = await asyncio.to_thread(stamp_sources, engine)
+        if is_spread:
+            self._weights_mark = await asyncio.to_thread(hash_weights, engine, self._stopping.done)
+        log_name = ENGINE_LOG if self._settings.logs_json else None
+        try:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                self._frames = await Frames.on(ours, control.FromWorker)
+                self.process = process = await ChildProcess.start(
+                    "engine_worker", [theirs.fileno()], environment, log_name
+                )
+        except OSError as error:
+            if self._frames:
+                self._frames.close()
+            return f"cannot start a worker process: {error}"
+        self._frames.send(self._settings)
+        reading = asyncio.create_task(self._read())
+        try:
+            ending = await self._serve(process)
+            await asyncio.wait([reading], timeout=LAST_MESSAGE_SECONDS)  # it may say why it failed
+        finally:
+            reading.cancel()
+            self._frames.close()
+        return self._start_failure or f"the worker process {process.pid} {ending}"
 
-    def on_report(self, report: wire.Report) -> None:
-        self._silent_seconds = 0
-        match report:
-            case wire.Step():
-                if not self.has_finished_a_job:
-                    self.has_finished_a_job = any(output.finish for output in report.outputs)
-                self._reports_to.on_step(report)
-            case wire.PrepareResults():
-                self._has_had_commands = True
-                self._reports_to.on_prepared(report)
-            case wire.Heartbeat():
-                self._stuck_seconds = report.stuck_seconds
-            case Synced() if self._synced:
-                self._synced.set_result(report)
-            case wire.Hello():
-                self._on_hello(report)
-            case wire.StartFailed():
-                self._start_failure = report.reason
-                self.stop()
-
-    def _on_hello(self, hello: wire.Hello) -> None:
-        engine, known = hello.capabilities, self._reports_to.capabilities or hello.capabilities
-        if hello.protocol != wire.PROTOCOL_VERSION:
-            versions = f"protocol {hello.protocol}, and the front {wire.PROTOCOL_VERSION}"
-            self._start_failure = f"the worker speaks {versions}"
-        elif (engine.vocab_size, engine.eos_token_ids) != (known.vocab_size, known.eos_token_ids):
-            self._start_failure = "the model now has another vocabulary, and needs a new server"
-        if self._start_failure:
-            self.stop()
-        elif self._outbox:
-            self._on_accelerator = engine.on_accelerator
-            self.gpu_uuids = engine.trainable.devices if engine.trainable else []
-            self.weights_epoch = f"{engine.revision} {self._weights_mark}"
-            self.replica = Replica(engine.max_num_seqs, self.weights_epoch, self._outbox.send)
-            self._reports_to.on_hello(self.id, self.replica, engine)
-            self.ready.set_result(None)
-
-    async def _live(self, environment: dict[str, str], reader: ReportReader) -> str:
-        if self._is_spread:
-            engine, is_stopping = self._settings.engine, self._stopping.done
-            self._weights_mark = await asyncio.to_thread(hash_weights, engine, is_stopping)
-        with contextlib.ExitStack() as stack:
-            try:
-                folder = stack.enter_context(reader.socket_folder())
-                self._settings = replace(self._settings, socket_dir=folder)
-                self._process = await WorkerProcess.start(self._settings, environment)
-            except OSError as error:
-                return f"cannot start a worker process: {error}"
-            return await self._serve(self._process)
-
-    async def _serve(self, process: WorkerProcess) -> str:
-        sender: Sender[list[wire.Command]] = Sender(self._settings.command_address)
-        self._outbox = outbox = Outbox(sender.send)
+    async def _serve(self, process: ChildProcess) -> str:
         death, ending = None, "was stopped"
         try:
             await self._watch(process, until=self.ready)
             await process.note_family()
             death, ending = await self._watch(process) or (death, ending)
         finally:
-            if death and self.replica:
-                resumed = len(self.replica.running)
-                log.warning("Worker process %d %s, with %d jobs", process.pid, ending, resumed)
-            self.replica = self._outbox = None
-            self.has_died = death is not None
-            self._reports_to.on_worker_gone(self.id, death)
-            outbox.close()
-            sender.close()
+            if death and self.ready.done():
+                log.warning("Worker process %d %s", process.pid, ending)
+            self.death, self.is_loaded = death, False
+            self.stop()
+            self._on_change()
             await process.stop(gently=death is None)
-        if death and not self.ready.done():
-            await asyncio.sleep(LAST_MESSAGE_SECONDS)
-        return self._start_failure or f"the worker process {process.pid} {ending}"
+        return ending
+
+    async def _read(self) -> None:
+        assert self._frames
+        while message := await self._frames.receive():
+            self._silent_seconds = 0
+            match message:
+                case control.Heartbeat():
+                    self._stuck_seconds = message.stuck_seconds
+                case control.FinishedAJob():
+                    self.has_finished_a_job = True
+                case control.Loaded() if not self._stopping.done():
+                    self.weights_epoch = f"{message.revision} {self._weights_mark}"
+                    self.is_loaded, self.on_accelerator = True, message.on_accelerator
+                    self._on_change()
+                case control.StartFailed():
+                    self._start_failure = message.reason
+                    self.stop()
 
     async def _watch(
-        self, process: WorkerProcess, until: asyncio.Future[None] | None = None
+        self, process: ChildProcess, until: asyncio.Future[None] | None = None
     ) -> tuple[Death, str] | None:
         tick, limit = self._settings.heartbeat_seconds, self._settings.stall_timeout
-        ends: list[asyncio.Future[Any]] = [
-            process.exit,
-            self._stopping,
-            *([until] if until else []),
-        ]
+        ends: list[asyncio.Future[Any]] = [process.exit, self._stopping, *filter(None, [until])]
         while max(self._silent_seconds, self._stuck_seconds) < limit:
             if (await asyncio.wait(ends, timeout=tick, return_when=asyncio.FIRST_COMPLETED))[0]:
                 if not process.exit.done():
                     return None
                 return Death.CRASHED if process.has_crashed else Death.KILLED, process.ending
-            if self._is_cut_off():
-                return Death.KILLED, "lost its temporary folder before it was connected"
-            # Ticks are counted, as a clock would also count the time that the front was held up.
-            if self.replica:
+            # Ticks are counted, as a clock would also count the time that this process was held up.
+            if self.is_loaded:
                 self.served_seconds += tick
                 self._silent_seconds += tick
                 lag = max(self._silent_seconds, self._stuck_seconds)
-                self.replica.update(is_responsive=lag < UNRESPONSIVE_SHARE * limit)
+                if (lag >= UNRESPONSIVE_SHARE * limit) != self._is_stalled:
+                    self._is_stalled = not self._is_stalled
+                    self._on_change()
             else:  # loading can be silent for hours
                 self._silent_seconds = self._silent_seconds + tick if process.is_frozen else 0
         if self._stuck_seconds >= limit:
             return Death.CRASHED, f"made no progress for {limit:g} s"
         return Death.KILLED, f"did not answer for {limit:g} s"
-
-    def _is_cut_off(self) -> bool:
-        """Sockets that are connected outlast their folder. Others would wait for ever."""
-        is_connected = self._has_had_commands or self.served_seconds > CONNECTING_SECONDS
-        return not is_connected and not Path(self._settings.socket_dir, "settings.json").exists()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 MAX_WAITING_CHARS = 8 * 2**20
 # Lines wait this long for company, or each would take the GIL from the event loop.
 GATHER_SECONDS = 0.01
+COPIED_BYTES = 2**16
 
 
 class LogQueue(logging.Handler):
@@ -34,11 +35,18 @@ class LogQueue(logging.Handler):
         """Have `write` called with the text, in its turn."""
         with self._changed:
             if self._unwritten_chars >= MAX_WAITING_CHARS:
-                self.dropped += 1
+                self.dropped += 1 + text.count("\n")
                 return
             self._waiting.append((write, text))
             self._unwritten_chars += len(text) + 1
             self._changed.notify_all()
+
+    def copy_from(self, descriptor: int) -> None:
+        """Take another process's finished lines, until it closes its end of the pipe."""
+        with open(descriptor, "rb") as pipe:
+            while lines := pipe.read1(COPIED_BYTES):
+                lines += b"" if lines.endswith(b"\n") else pipe.readline()
+                self.put(self._write, lines.decode(errors="replace").removesuffix("\n"))
 
     def drain(self, seconds: float) -> bool:
         """False if lines are still unwritten after that time."""

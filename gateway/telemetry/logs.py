@@ -5,12 +5,15 @@ import logging
 import os
 import stat
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from functools import partial
 from io import TextIOWrapper
 from logging.handlers import TimedRotatingFileHandler
 from pathlib import Path
 from typing import NoReturn
+
+from msgspec.structs import replace
 
 from gateway import log
 from gateway.config.schema import LogConfig
@@ -20,20 +23,22 @@ from shared.logs import JsonFormatter, TextFormatter
 
 ROTATIONS = {"hourly": "H", "daily": "midnight", "weekly": "W6"}
 LAST_LINES_SECONDS = 2
+DROPPED_LINES = "dropped lines"  # the name of that count, as fronts hand it over
 
 
 _config = LogConfig()
 _queue: LogQueue | None = None
+_file: "_LogFile | None" = None
+_stdout = 1
 
 
 def start_logging(
     config: LogConfig, write: Callable[[str], None] | None = None, has_prompts: bool = False
 ) -> None:
     """`write` takes the place of standard error."""
-    global _config, _queue
-    _queue = LogQueue(
-        _open_file(config, has_prompts).write if config.log_file else write or _to_stderr
-    )
+    global _config, _file, _queue
+    _file = _open_file(config, has_prompts) if config.log_file else None
+    _queue = LogQueue(_file.write if _file else write or _to_stderr)
     _queue.setFormatter(JsonFormatter() if config.is_json else TextFormatter())
     _config = config
     logging.basicConfig(handlers=[_queue])
@@ -42,11 +47,39 @@ def start_logging(
     logging.getLogger("headrace.requests").setLevel(logging.INFO)  # it has a flag of its own
 
 
-def gathers_worker_logs(config: LogConfig) -> bool:
-    """Otherwise workers write to standard error themselves, with their progress bars."""
+def gathers_logs(config: LogConfig) -> bool:
+    """Otherwise children write to standard error themselves, with their progress bars."""
     mode = os.fstat(2).st_mode
     can_fill_up = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
     return bool(config.is_json or config.log_file or can_fill_up)
+
+
+@contextlib.contextmanager
+def child_log_descriptors() -> Iterator[list[int]]:
+    """For `start_child_logging` in a front. Only one process can rotate a file or share a pipe."""
+    if _queue and gathers_logs(_config):
+        read_end, for_log = os.pipe()
+        threading.Thread(target=_queue.copy_from, args=[read_end], daemon=True).start()
+    else:
+        for_log = os.dup(2)
+    for_output = os.dup(1)
+    try:
+        yield [for_log, for_output]
+    finally:
+        os.close(for_log)
+        os.close(for_output)
+
+
+def start_child_logging(config: LogConfig, for_log: int, for_output: int) -> None:
+    global _stdout
+    _stdout = for_output
+    start_logging(replace(config, log_file=None), partial(_write_line, for_log))
+
+
+def hide_log_file() -> None:
+    """From other users, as it is to hold prompts."""
+    if _file:
+        _file.hide()
 
 
 def dropped_lines() -> int:
@@ -56,7 +89,7 @@ def dropped_lines() -> int:
 def show(text: str) -> None:
     """Print to standard output, without waiting for whoever reads it."""
     assert _queue
-    _queue.put(partial(_write_line, 1), text)
+    _queue.put(partial(_write_line, _stdout), text)
 
 
 def flush_log() -> bool:
@@ -101,6 +134,12 @@ class _LogFile(TimedRotatingFileHandler):
         assert self.stream
         _write_line(self.stream.fileno(), text)
 
+    def hide(self) -> None:
+        self._mode = 0o600
+        with contextlib.suppress(OSError):  # its owner has chosen who may read it
+            if (path := Path(self.baseFilename)).is_file():
+                path.chmod(0o600)
+
     def _open(self) -> TextIOWrapper:
         return open(self.baseFilename, "a", opener=partial(os.open, mode=self._mode))
 
@@ -112,7 +151,6 @@ def _open_file(config: LogConfig, has_prompts: bool) -> _LogFile:
         file = _LogFile(config.log_file, config, has_prompts)
     except OSError as error:
         raise StartError(f"cannot write --log-file {config.log_file}: {error.strerror}") from error
-    if has_prompts and config.log_file.is_file():
-        with contextlib.suppress(PermissionError):  # its owner has chosen who may read it
-            config.log_file.chmod(0o600)
+    if has_prompts:
+        file.hide()
     return file

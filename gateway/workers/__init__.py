@@ -1,1 +1,1 @@
-"""How a worker attaches to a front, over a local socket or an encrypted link."""
+"""How a worker attaches to a front, and the link that carries that to another machine."""

@@ -1,4 +1,4 @@
-"""The front's socket for workers on other machines."""
+"""The server's socket for workers on other machines."""
 
 import asyncio
 import itertools
@@ -8,6 +8,7 @@ import socket
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 from urllib.parse import urlsplit
 
 import msgspec
@@ -19,15 +20,29 @@ from zmq.utils.monitor import parse_monitor_message
 from gateway import log
 from gateway.workers.keys import LinkKey
 from gateway.workers.messages import Dropped, Refused, Register, ToFront, ToNode
-from gateway.workers.remote_node import RemoteNode, Send
 from gateway.workers.sockets import MESSAGES_PER_TURN, open_socket, try_to_send
+from shared.control import CONTROL_VERSION
 from shared.errors import StartError
-from shared.wire import PROTOCOL_VERSION
 
 TICK_SECONDS = 0.2
-MAX_REMEMBERED_WORKERS = 4096
 # Anyone can fail a handshake, and must not fill the log by it.
 SECONDS_BETWEEN_COMPLAINTS = 10
+
+
+Send = Callable[[ToNode], bool]  # false if the connection has ended
+
+
+class Peer(Protocol):
+    """What takes one connection's messages."""
+
+    instance: str
+
+    def take(self, message: ToFront) -> None: ...
+
+    def tick(self, seconds: float) -> bool:
+        """False if the connection is to be dropped."""
+
+    def leave(self) -> None: ...
 
 
 class Hub:
@@ -38,12 +53,11 @@ class Hub:
         address: str,
         timeout: float,
         key: LinkKey,
-        admit: Callable[[Register, Send], RemoteNode],
+        admit: Callable[[Register, Send], Peer],
     ) -> None:
         """`admit` raises `StartError` with the reason for a refusal."""
         self._admit = admit
-        self._nodes: dict[bytes, RemoteNode] = {}
-        self._latest: dict[str, tuple[bytes, RemoteNode]] = {}  # by instance, oldest first
+        self._nodes: dict[bytes, Peer] = {}
         self._encode = msgspec.msgpack.Encoder().encode
         self._decode = msgspec.msgpack.Decoder(ToFront).decode
         self._context = zmq.asyncio.Context()
@@ -97,22 +111,18 @@ class Hub:
         if node := self._nodes.get(peer):
             node.take(message)
         elif isinstance(message, Register):
-            if message.protocol != PROTOCOL_VERSION:
+            if message.protocol != CONTROL_VERSION:
                 raise StartError(
                     f"the worker speaks protocol {message.protocol}, and the front "
-                    f"{PROTOCOL_VERSION}: install the same version on both"
+                    f"{CONTROL_VERSION}: install the same version on both"
                 )
             self._let_in(peer, message)
 
     def _let_in(self, peer: bytes, register: Register) -> None:
-        if earlier := self._latest.pop(register.instance, None):
-            old_peer, old_node = earlier
-            self._drop(old_peer)
-            old_node.on_return()
-        self._nodes[peer] = node = self._admit(register, partial(self._send, peer))
-        self._latest[register.instance] = peer, node
-        if len(self._latest) > MAX_REMEMBERED_WORKERS:
-            del self._latest[next(iter(self._latest))]
+        for earlier, node in list(self._nodes.items()):
+            if node.instance == register.instance:
+                self._drop(earlier)
+        self._nodes[peer] = self._admit(register, partial(self._send, peer))
 
     def _refuse(self, peer: bytes, reason: str) -> None:
         log.warning("A worker was refused: %s", reason)

@@ -1,21 +1,25 @@
-"""What a front and `headrace worker` tell each other, beside the engines' own messages.
-
-An engine gets a new session id each time that it attaches. So what it reports about jobs from
-before a disconnect is known to be late.
-"""
+"""What the supervisors of `headrace serve` and `headrace worker` tell each other over the link."""
 
 from msgspec import Struct
 
 from gateway.scheduler.crashes import Death
-from gateway.scheduler.replica import ReplicaState
-from shared.capabilities import Capabilities
-from shared.settings import EngineSettings
-from shared.wire import Command, PrepareResults, Step
+from gateway.workers.status import ReplicaStatus, SessionUse, WorkerSpec
 
 MAX_MESSAGE_BYTES = 2**30
 
 
-# From a worker to the front.
+class Tunnelled(Struct, array_like=True, tag=True):
+    """A message between a front and a worker, which neither supervisor reads."""
+
+    session: int
+    data: bytes
+
+
+class Probe(Struct, array_like=True, tag=True):
+    """The server sends it to a silent node, which sends it back."""
+
+
+# From a node to the server.
 
 
 class Register(Struct, array_like=True, tag="Knock"):
@@ -28,29 +32,11 @@ class Register(Struct, array_like=True, tag="Knock"):
     instance: str  # the same for as long as its process lives
 
 
-class ReplicaReady(Struct, array_like=True, tag=True):
-    session: int
-    capabilities: Capabilities
-    weights_epoch: str
-
-
-class ReplicaGone(Struct, array_like=True, tag=True):
-    session: int
-    death: Death | None
-
-
-class ReplicaStatus(Struct, array_like=True):
-    state: ReplicaState
-    restarts: int
-    deaths: int
-    session: int | None
-
-
 class NodeStatus(Struct, array_like=True, tag=True):
     """Sent when it changes."""
 
     replicas: list[ReplicaStatus]
-    engines: dict[int, ReplicaState]  # by session; during a restart, a replica has two
+    deaths: dict[int, Death]  # of the latest workers that died
 
 
 class Restarted(Struct, array_like=True, tag=True):
@@ -61,44 +47,33 @@ class GivingUp(Struct, array_like=True, tag=True):
     reason: str
 
 
-class Probe(Struct, array_like=True, tag=True):
-    """The front sends it to a silent worker, which sends it back."""
+ToFront = Register | NodeStatus | Restarted | GivingUp | Probe | Tunnelled
 
 
-ToFront = (
-    Register
-    | ReplicaReady
-    | ReplicaGone
-    | NodeStatus
-    | Restarted
-    | GivingUp
-    | Probe
-    | Step
-    | PrepareResults
-)
-
-
-# From the front to a worker.
+# From the server to a node.
 
 
 class Welcome(Struct, array_like=True, tag=True):
-    engine: EngineSettings
-    stall_timeout: float
-    first_worker: int = 0  # the id of its first engine, far from those of any other machine
+    spec: WorkerSpec
+    first_worker: int  # the id of its first engine, far from those of any other machine
 
 
 class Refused(Struct, array_like=True, tag=True):
     reason: str
 
 
-class Commands(Struct, array_like=True, tag=True):
+class OpenTunnel(Struct, array_like=True, tag=True):
     session: int
-    commands: list[Command]
+    front: int
+    worker: int
 
 
-class Drained(Struct, array_like=True, tag=True):
-    """A retiring engine has finished its jobs."""
+class Use(Struct, array_like=True, tag=True):
+    session: int
+    use: SessionUse
 
+
+class CloseTunnel(Struct, array_like=True, tag=True):
     session: int
 
 
@@ -107,7 +82,7 @@ class Restart(Struct, array_like=True, tag=True):
 
 
 class Dropped(Struct, array_like=True, tag=True):
-    """The front no longer listens on this connection, and the worker should make another."""
+    """The server no longer listens on this connection, and the node should make another."""
 
 
-ToNode = Welcome | Refused | Commands | Drained | Restart | Probe | Dropped
+ToNode = Welcome | Refused | OpenTunnel | Use | CloseTunnel | Tunnelled | Restart | Probe | Dropped

@@ -4,22 +4,18 @@ import asyncio
 import contextlib
 import itertools
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import zmq
 from msgspec import Struct
 
 from shared.channels import Receiver, Sender
-from shared.settings import report_address
+from shared.control import report_address
 from shared.wire import Report
 
 # The thread gives the GIL up for each message, and waits this long to get it back from a busy
 # event loop. At Python's default it could take only 200 steps a second, from all workers together.
 SWITCH_SECONDS = 0.0005
-# A Unix socket's whole path must fit in about 100 bytes.
-MAX_TEMP_DIR_BYTES = 60
 
 _numbers = itertools.count()
 
@@ -44,19 +40,9 @@ class ReportReader:
         sys.setswitchinterval(SWITCH_SECONDS)
         self._thread.start()
 
-    @contextlib.contextmanager
-    def socket_folder(self) -> Iterator[str]:
-        """For one worker's sockets. No other user can enter it.
-
-        Each worker gets a new one, as a cleaner of temporary files may have removed any other.
-        """
-        parent = None if len(tempfile.gettempdirb()) <= MAX_TEMP_DIR_BYTES else "/tmp"
-        with tempfile.TemporaryDirectory(prefix="headrace-", dir=parent) as folder:
-            self._control.send(_Listen(report_address(folder), True))
-            try:
-                yield folder
-            finally:
-                self._control.send(_Listen(report_address(folder), False))
+    def listen(self, folder: str, is_wanted: bool) -> None:
+        """Begin or cease to receive from the session that has this folder."""
+        self._control.send(_Listen(report_address(folder), is_wanted))
 
     def close(self) -> None:
         self._control.send(None)
@@ -70,8 +56,7 @@ class ReportReader:
             with contextlib.closing(receiver):
                 while (message := receiver.receive()) is not None:
                     if isinstance(message, _Listen):
-                        with contextlib.suppress(zmq.ZMQError):  # its worker then fails to start
-                            receiver.listen(message.address, message.is_wanted)
+                        receiver.listen(message.address, message.is_wanted)
                     else:
                         self._loop.call_soon_threadsafe(self._on_report, message)
         except Exception as error:

@@ -2,7 +2,6 @@
 
 import json
 
-import psutil
 import pytest
 import torch
 import transformers
@@ -117,5 +116,5 @@ def test_a_vllm_plug_in_registers_a_class(cpu_vllm, speech, launch, tmp_path):
     server = launch(speech[0], *FLAGS, engine="vllm", env=environment).wait_until_ready()
     assert generate(server, prompt_token_ids=[3187])["code"] == 0
     assert "--enable-mm-embeds" in generate(server, prompt_embeds=sound(1).tolist())["msg"]
-    front = psutil.Process(server.process.pid)
+    front = server.front
     assert not [part.path for part in front.memory_maps() if "torch" in part.path]

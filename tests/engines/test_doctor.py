@@ -4,7 +4,6 @@ import json
 import re
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.server import Command, is_gone, wait_for
@@ -76,7 +75,7 @@ def test_an_interruption_leaves_nothing_behind(tmp_path):
     flags = ["--engine", "tests.support.echo_engine:EchoEngine", "--gate", tmp_path / "never"]
     with Command("doctor", "echo", *flags, env={"TMPDIR": str(tmp_path)}) as command:
         command.wait_for_log("Starting echo")
-        [worker] = wait_for(psutil.Process(command.process.pid).children)
+        [worker] = wait_for(lambda: command.workers)
         command.process.terminate()
         assert (command.process.wait(60), is_gone(worker)) == (130, True)
     assert not list(tmp_path.glob("headrace-*"))

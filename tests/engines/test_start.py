@@ -23,14 +23,16 @@ def test_the_port_opens_while_the_model_loads(launch, tmp_path):
 
 def test_the_front_is_small_and_has_no_model_library(server):
     ask(server, max_tokens=1)
-    front = psutil.Process(server.process.pid)
-    assert not [m.path for m in front.memory_maps() if "torch" in m.path or "tokenizers" in m.path]
+    maps = [*psutil.Process(server.process.pid).memory_maps(), *server.front.memory_maps()]
+    assert not [m.path for m in maps if "torch" in m.path or "tokenizers" in m.path]
     assert any("torch" in m.path for m in server.worker.memory_maps())
 
 
-def test_the_front_idles_under_100_mib(launch):
+def test_the_supervisor_and_the_front_together_idle_under_100_mib(launch):
     server = launch("echo").wait_until_ready()
-    assert psutil.Process(server.process.pid).memory_info().rss < 100 * 2**20
+    supervisor = psutil.Process(server.process.pid)
+    own = {supervisor, *supervisor.children()} - {server.worker}
+    assert sum(process.memory_info().rss for process in own) < 100 * 2**20
 
 
 def test_auto_says_which_engine_it_took_and_why(launch, tmp_path):

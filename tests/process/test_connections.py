@@ -6,7 +6,6 @@ import sys
 import time
 
 import h11
-import psutil
 import pytest
 
 from tests.support.asking import COMPLETIONS, ask
@@ -31,7 +30,7 @@ def strict():
 
 
 def tcp_sockets(server):
-    return len(psutil.Process(server.process.pid).net_connections("tcp")) - 1
+    return len(server.front.net_connections("tcp")) - 1
 
 
 def text_of(body):

@@ -1,13 +1,14 @@
-"""Faults that need no restart, and the death of the front."""
+"""Faults that need no restart, and the death of the supervisor."""
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 
 from engine_worker.runtime.intake import LONG_PROMPT_CHARS
+from gateway.supervisor.folders import socket_folders
+from gateway.supervisor.record_folder import SHARED_MEMORY
 from tests.support.asking import COMPLETIONS, ask, refusal
 from tests.support.generate import ENDLESS_IDS, generate, held
 from tests.support.readings import load
@@ -61,21 +62,26 @@ def test_an_abort_that_overtakes_slow_work_still_holds(launch, tmp_path):
 
 
 @pytest.mark.parametrize("state", ["loading", "stuck", "frozen"])
-def test_a_killed_front_leaves_nothing_behind(launch, tmp_path, state):
+def test_a_killed_supervisor_leaves_nothing_behind(launch, tmp_path, state):
     gate = ["--gate", str(tmp_path / "never")] if state == "loading" else []
-    server = launch("echo", "--child", *gate).wait_until_listening()
-    front = psutil.Process(server.process.pid)
-    wait_for(lambda: any(child.name() == "sleep" for child in front.children(recursive=True)))
-    family = front.children(recursive=True)
-    [folder] = {Path(c.laddr).parent for c in front.net_connections("unix") if c.laddr}
+    server = launch("echo", "--child", "--records-in-memory", *gate).wait_until_listening()
+    root = psutil.Process(server.process.pid)
+    wait_for(lambda: any(child.name() == "sleep" for child in root.children(recursive=True)))
+    family = root.children(recursive=True)
+    folders = [
+        f
+        for place in (socket_folders(), SHARED_MEMORY)
+        for f in place.glob(f"headrace-{root.pid}-*")
+    ]
     if state != "loading":
         with server.wait_until_ready().stream(COMPLETIONS, {"prompt": "stuck in step"}):
             pass
     if state == "frozen":
         server.worker.send_signal(signal.SIGSTOP)
-    front.kill()
+        server.front.suspend()
+    root.kill()
     wait_for(lambda: all(map(is_gone, family)), 5)
-    assert not folder.exists()
+    assert [folder.exists() for folder in folders] == [False, False]
 
 
 def test_abort_keeps_the_tokens_so_far_and_reaches_an_unprepared_prompt(launch):

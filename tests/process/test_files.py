@@ -146,7 +146,7 @@ def test_at_the_storage_limit_a_batch_waits_for_room_and_can_be_cancelled(launch
 @pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs Linux")
 def test_a_disk_that_refuses_writes_loses_nothing(launch):
     server = launch("sim", "--step-seconds", "0.001", engine=SIMULATED).wait_until_ready()
-    api, front = Batches(server), psutil.Process(server.process.pid)
+    api, front = Batches(server), server.front
     rows = [row(number) for number in range(5000)]
     file = api.upload(rows)
     # The kernel then cuts a write short and fails the next, as on a full disk.

@@ -9,7 +9,6 @@ from functools import partial
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from tests.support.asking import CHAT, COMPLETIONS, HELLO
@@ -166,7 +165,7 @@ def test_a_body_counts_until_its_request_has_ended(shared):
 def test_all_at_once_at_the_default_limits_and_under_a_cap_on_memory(shared):
     """Only storage has a lower limit. test_structured.py has slow grammars on the real engines."""
     server = shared("--max-storage-bytes", "64M", "--max-num-seqs", "8")
-    front = psutil.Process(server.process.pid)
+    front = server.front
     front.rlimit(resource.RLIMIT_DATA, (1800 * MB,) * 2)
     light, stops = Batches(server, "light"), threading.Event()
     kept = turn(server, "light", headers={"idempotency-key": "a"}).json()["id"]

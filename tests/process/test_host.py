@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.asking import COMPLETIONS, ask
@@ -107,7 +108,7 @@ def test_as_the_first_process_it_reaps_orphans_and_obeys_signals(launch):
         pytest.skip("this kernel allows no process namespaces")
     command = [*first, Path(sys.executable).with_name("headrace")]
     server = launch("echo", "--child", command=command).wait_until_ready()
-    [init] = server.workers
+    [init] = psutil.Process(server.process.pid).children()
     try:
         [orphan] = [child for child in init.children(True) if child.name() == "sleep"]
         orphan.parent().kill()

@@ -3,7 +3,6 @@
 import http.client
 import json
 
-import psutil
 import pytest
 
 from gateway import VERSION
@@ -45,7 +44,7 @@ def test_a_client_that_reads_only_after_sending_sees_its_413(echo, chunked):
 
 def test_unfinished_uploads_leave_no_connection_open(launch):
     server = launch("echo").wait_until_ready()
-    front = psutil.Process(server.process.pid)
+    front = server.front
     before = len(front.net_connections())
     for path, length in [(CHAT, 10**12), (CHAT, 2**24), ("/nowhere", 2**24)]:
         with server.connect() as connection:

@@ -43,7 +43,7 @@ def test_every_line_is_json_and_an_id_links_front_and_worker(launch):
     for name in ("one", "two"):
         own = {e["logger"]: e for e in entries(server.log) if e.get("request_id") == name}
         access, fault = own["headrace.access"], own["headrace.worker"]
-        assert (access["pid"], access["status"]) == (server.process.pid, 500)
+        assert (access["pid"], access["status"]) == (server.front.pid, 500)
         assert (fault["pid"], fault["level"]) == (worker.pid, "ERROR")
         assert fault["exception"].endswith("RuntimeError: on purpose")
 

@@ -94,7 +94,7 @@ def test_wrong_settings_end_the_start_and_a_lost_driver_is_replaced(launch):
         flags = ["--ray-address", ADDRESS]
         assert "--mistyped" in launch("echo", *flags, "--mistyped", env=ENVIRONMENT).fatal_error()
         server = launch("echo", *flags, env=ENVIRONMENT).wait_until_ready()
-        server.worker.kill()
+        server.children("gateway.supervisor.ray_driver")[0].kill()
         server.wait_for_log("Ray will try again")
         assert ask(server, max_tokens=5).only.text == "Hello"
 

@@ -16,8 +16,8 @@ import msgspec
 import pytest
 
 from gateway.workers.keys import make_keys, read_key, write_keys
+from shared.control import CONTROL_VERSION
 from shared.errors import StartError
-from shared.wire import PROTOCOL_VERSION
 from tests.support.asking import COMPLETIONS, ask, ask_whole, refusal
 from tests.support.interrupting import are_whole, ask_through, questions
 from tests.support.namespaces import machine
@@ -275,9 +275,9 @@ def test_a_wrong_key_is_refused(spread, wrong):
 def test_a_wrong_model_protocol_or_engine_is_refused_with_the_reason(spread):
     front = spread.front(engine="bench.simulated:SimulatedEngine")
     assert "'other', and the front serves 'echo'" in spread.worker(model="other").fatal_error()
-    later = "import shared.wire as w; w.PROTOCOL_VERSION = 99; from gateway.cli.main import main"
+    later = "import shared.control as c; c.CONTROL_VERSION = 99; from gateway.cli.main import main"
     worker = spread.worker(command=[sys.executable, "-c", f"{later}; exit(main())"])
-    assert f"speaks protocol 99, and the front {PROTOCOL_VERSION}" in worker.fatal_error()
+    assert f"speaks protocol 99, and the front {CONTROL_VERSION}" in worker.fatal_error()
     assert "--no-such-flag" in spread.worker("--no-such-flag").fatal_error()
     front.wait_for_log("No engine can start in .*--no-such-flag")
     first = spread.worker()

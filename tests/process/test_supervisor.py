@@ -107,7 +107,9 @@ def test_a_worker_that_is_frozen_while_it_loads_is_replaced(launch, tmp_path):
     gate.unlink()
     (first := server.worker).kill()
     second = wait_for(lambda: set(server.workers) - {first}).pop()
-    wait_for(lambda: "engine_worker" in second.cmdline())  # until then, the front waits in its fork
+    wait_for(
+        lambda: "engine_worker" in second.cmdline()
+    )  # until then, the supervisor waits in its fork
     second.suspend()
     gate.touch()
     assert ask(server, max_tokens=5).only.text == "Hello"
@@ -116,7 +118,7 @@ def test_a_worker_that_is_frozen_while_it_loads_is_replaced(launch, tmp_path):
 def test_loading_reading_compiling_idling_and_a_paused_front_are_no_stalls(launch, tmp_path):
     gate = tmp_path / "gate"
     server = launch("echo", "--gate", str(gate), "--stall-timeout", "1.5").wait_until_listening()
-    front = psutil.Process(server.process.pid)
+    supervisor, front = psutil.Process(server.process.pid), server.front
 
     def pause():
         with pytest.raises(psutil.TimeoutExpired):
@@ -128,11 +130,12 @@ def test_loading_reading_compiling_idling_and_a_paused_front_are_no_stalls(launc
     for prompt in (LONG_TO_READ, "compile"):
         assert ask_whole(server, prompt=prompt, max_tokens=1).only.text == prompt[0]
     pause()
-    front.suspend()
-    pause()
-    front.resume()
+    for process in (supervisor, front):
+        process.suspend()
+        pause()
+        process.resume()
     assert ask(server, max_tokens=5).only.text == "Hello"
-    assert server.replicas == [("ready", 0)]
+    assert (server.replicas, server.front) == ([("ready", 0)], front)
 
 
 @pytest.mark.parametrize("poison", ["fault in step", "crash in prepare", "stuck in step"])

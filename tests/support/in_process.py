@@ -8,6 +8,7 @@ import socket
 import tempfile
 import threading
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 
 import httpx
@@ -18,10 +19,12 @@ from engine_worker.engines.choose import load_engine
 from engine_worker.runtime.intake import prepare
 from engine_worker.runtime.loop import EngineLoop, stage
 from gateway.api.app import create_app
+from gateway.api.core.recorded import revive
 from gateway.config.load import load_config
-from gateway.models.served_model import ServedModel
 from gateway.scheduler.replica import Replica
-from gateway.supervisor.pool import NO_ENGINE
+from gateway.supervisor.client import SupervisorClient
+from gateway.supervisor.messages import RecordPlace
+from gateway.workers.replica_set import NO_ENGINE
 from shared.wire import Ask, Command, Prepare, PrepareResults, Run, Step
 from tests.support.server import ECHO, HttpClient
 
@@ -60,8 +63,11 @@ class InProcessServer(HttpClient):
     async def _serve(self, config, listener):
         options = hypercorn.Config.from_mapping(bind=f"fd://{listener.detach()}", loglevel="error")
         options.graceful_timeout = 1
-        models = [ServedModel(model, config) for model in config.models]
-        app, batches = create_app(config, models, is_loopback=True)
+        records = RecordPlace(f"{self._state.name}/records.sqlite", is_on_disk=True)
+        app, state = create_app(config, SupervisorClient(1, print), records, is_loopback=True)
+        models = state.models
+        await state.records.database.open()
+        maintaining = asyncio.create_task(state.records.maintain(partial(revive, state)))
         workers = [_Worker(model) for model in models]
 
         async def until_stopped():
@@ -75,7 +81,10 @@ class InProcessServer(HttpClient):
         try:
             await hypercorn.asyncio.serve(app, options, shutdown_trigger=until_stopped)
         finally:
-            await batches.close()
+            maintaining.cancel()
+            await state.records.close(NO_ENGINE)
+            await state.records.database.close()
+            await state.batches.close()
             for worker in workers:
                 worker.stop()
 
@@ -84,7 +93,7 @@ class _Worker:
     """The worker's own loop and processing, with a queue in place of ZeroMQ."""
 
     def __init__(self, model):
-        self._engine = engine = load_engine(model.pool.settings.engine)
+        self._engine = engine = load_engine(model.settings)
         self._dispatcher, self._commands = model.dispatcher, SimpleQueue()
         self._report = asyncio.get_running_loop().call_soon_threadsafe
         replica = Replica(engine.capabilities.max_num_seqs, "", self._send)
@@ -106,7 +115,7 @@ class _Worker:
                 if (command := self._commands.get()) is None:
                     return
                 self._handle(loop, command)
-            step = Step(0, loop.step(), loop.load, loop.take_abort_count())
+            step = Step(0, loop.step(), loop.load, len(loop.take_aborted()))
             self._report(self._dispatcher.on_step, step)
 
     def _handle(self, loop, command):

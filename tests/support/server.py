@@ -15,7 +15,7 @@ import httpx
 import psutil
 import pytest
 
-from bench.servers import CPU_ENVIRONMENT, STAY_LOCAL
+from bench.servers import CPU_ENVIRONMENT, STAY_LOCAL, children_running
 
 ROOT = Path(__file__).parents[2]
 CPU_VLLM = ROOT / ".venv-vllm"
@@ -88,7 +88,19 @@ class Command:
 
     @property
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return self.children("engine_worker")
+
+    @property
+    def fronts(self):
+        return self.children("gateway.front")
+
+    @property
+    def front(self):
+        [front] = self.fronts
+        return front
+
+    def children(self, module):
+        return children_running(psutil.Process(self.process.pid), module)
 
     @property
     def worker(self):

@@ -12,6 +12,8 @@ from starlette.responses import Response
 
 from gateway import log
 from gateway.api.core.body_stream import body_of
+from gateway.api.core.context import RequestContext
+from gateway.api.core.route import Model
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -28,8 +30,27 @@ Body = TypeVar("Body", bound=msgspec.Struct)
 _logged_fields: set[str] = set()
 
 
+class FrontReplaced(BaseException):
+    """The request belongs to a newer front. It passes every handler of errors on its way there."""
+
+    def __init__(self, body: bytes) -> None:
+        self.body = body
+
+
 async def read_fields(request: Request) -> dict[str, Any]:
-    return decode_fields(await _read(request))
+    return (await read_body(request))[1]
+
+
+async def read_body(request: Request) -> tuple[bytes, dict[str, Any]]:
+    """As it came, and its fields. A request counts as new until its body has arrived."""
+    fields = decode_fields(raw := await _read(request))
+    context: RequestContext = request.scope["context"]
+    is_for_a_model = Model in request.scope["route"].body
+    if is_for_a_model and any([served.replicas.is_awaited for served in context.app.models]):  # noqa: C419
+        await context.until_model_is_back(fields.get("model"))
+    if context.app.supervisor.is_released:
+        raise FrontReplaced(raw)
+    return raw, fields
 
 
 def decode_fields(raw: bytes) -> dict[str, Any]:

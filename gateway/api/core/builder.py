@@ -52,7 +52,7 @@ class GenerationBuilder:
         sampling = settle_sampling(options, engine, without_defaults | disabled, body)
         if observer := self.context.observer:
             observer.name_model(self.model)
-        if config.requests.enable_log_requests:
+        if config.requests.enable_log_requests and not self.context.is_repeat:
             n = getattr(self.body, "n", 1)
             _log_request(self.request_id, self.prompts, sampling, n, config.requests.max_log_len)
         context = self.context

@@ -1,6 +1,9 @@
 """The server as one request may see it: through its key."""
 
+import asyncio
 import hashlib
+import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -9,8 +12,9 @@ from gateway.api.core.keyring import Key, Keyring
 from gateway.batches.manager import BatchManager
 from gateway.config.schema import ServerConfig
 from gateway.models.served_model import ServedModel
-from gateway.requests.records import RecordStore
+from gateway.requests.records.store import RecordStore
 from gateway.scheduler.tenant import QueueContext, Tenant
+from gateway.supervisor.client import SupervisorClient
 from gateway.telemetry.timeline import Observer
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
     from gateway.api.core.route import InferenceRoute, RouteSpec
 
 MAX_NAME_LENGTH = 1024
+POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -28,6 +33,7 @@ class AppState:
     routes: "list[RouteSpec]"  # those that are enabled
     inference_routes: "dict[str, InferenceRoute]"  # by path
     records: RecordStore
+    supervisor: SupervisorClient
     batches: BatchManager = field(init=False)  # its rows have contexts, so it is made last
 
 
@@ -40,7 +46,16 @@ class RequestContext:
     observer: Observer | None = None
     is_batch_row: bool = False
     default_models: Sequence[str] = ()  # those that a row of a batch may get if it names none
-    retry_key: str = ""  # under which this request's reply is recorded
+    created_at: int = field(default_factory=lambda: int(time.time()))
+    model: tuple[ServedModel, str] | None = None  # once `take_model` has chosen it
+    recorded_as: str = ""
+    is_repeat: bool = False  # the request has been accepted before, and has a record
+
+    @property
+    def record_id(self) -> str:
+        """That its record has, or will have."""
+        self.recorded_as = self.recorded_as or secrets.token_hex(16)
+        return self.recorded_as
 
     @property
     def keep_alive_seconds(self) -> float:
@@ -89,14 +104,35 @@ class RequestContext:
             paths = ", ".join(route.path for route in routes if served.can(route.task))
             message = f"This `model`, {name[:200]!r}, cannot serve this route. It serves {paths}."
             raise unsupported("model", message)
+        self.model = served, name
         return served, name
+
+    def can_resolve(self, name: str) -> bool:
+        return name in self.models or self._with_profiles(name) is not None
+
+    async def until_model_is_back(self, name: Any) -> None:
+        """After a reload or a crash, a request waits for its model's first worker in this front."""
+        named = self.models.get(name) if isinstance(name, str) else None
+        started = time.monotonic()
+        for served in [named] if named else self.visible_models:
+            deadline = started + served.config.queue.resume_timeout
+            while served.replicas.is_awaited and time.monotonic() < deadline:
+                if self.app.supervisor.is_released or served.dispatcher.is_closing:
+                    return
+                await asyncio.sleep(POLL_SECONDS)
 
     def queue_context(
         self, is_flex: bool = False, client_priority: int = 0, queue_timeout: float | None = None
     ) -> QueueContext:
         tenant, is_bulk = self.key.tenant, self.key.is_bulk or is_flex
         return QueueContext(
-            tenant, is_bulk, client_priority, queue_timeout, self.request_id, self.observer
+            tenant,
+            is_bulk,
+            client_priority,
+            queue_timeout,
+            self.request_id,
+            self.observer,
+            self.created_at,
         )
 
     def cache_salt(self, asked: str | None) -> str | None:

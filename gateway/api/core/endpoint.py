@@ -12,7 +12,7 @@ from starlette.websockets import WebSocketClose
 from gateway import log
 from gateway.api.core.body_stream import Bodies, BodyStream
 from gateway.api.core.context import AppState, RequestContext
-from gateway.api.core.idempotency import call_or_replay
+from gateway.api.core.recorded import call_or_replay
 from gateway.api.core.route import InferenceRoute, RouteSpec
 from gateway.quota import Quota
 from shared.errors import failure_of
@@ -31,6 +31,7 @@ class Endpoint:
         route: RouteSpec = scope["route"]
         key, request_id, has_begun = scope["key"], scope["request_id"], False
         context = RequestContext(self._app, key, request_id, route.task, scope.get("observer"))
+        scope["context"] = context
         scope["body"] = body = BodyStream(self._bodies, key.tenant)
 
         def send_and_note(message: Message) -> Awaitable[None]:
@@ -51,5 +52,6 @@ class Endpoint:
                 body.release()  # sending the refusal waits for the rest of the body
             await route.errors.response(failure_of(error, log), request_id)(scope, receive, send)
         finally:
+            del scope["context"]
             if "body" in scope:  # or a job that outlives its connection has taken it
                 body.release()

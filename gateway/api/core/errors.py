@@ -30,6 +30,7 @@ _STATUS = {
     ErrorCode.CLIENT_LEFT: 499,
     ErrorCode.INTERNAL_ERROR: 500,
     ErrorCode.ENGINE_ERROR: 500,
+    ErrorCode.RELOAD_FAILED: 500,
     ErrorCode.RESTART_FAILED: 500,
     ErrorCode.STORAGE_DAMAGED: 500,
     ErrorCode.WEIGHTS_CHANGED: 503,

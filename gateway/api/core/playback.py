@@ -1,104 +1,96 @@
-"""Makes a reply into its record's recording, and plays that to a client."""
+"""Sends a reply from its record, to a client that may already have part of it."""
 
-import asyncio
 import contextlib
-from collections.abc import Awaitable, Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from gateway import log
 from gateway.api.core.connection import COMMENT_BETWEEN_IDS, KeepAlive, OnDisconnect
-from gateway.api.core.reply import EventStream, Reply
-from gateway.requests.records import Cursor, RecordStore, RequestRecord
-from shared.errors import RequestError, failure_of
+from gateway.api.core.reply import CLIENT_LEFT, EventStream, Reply
+from gateway.requests.records.cursor import Cursor, CutOffError
+from shared.errors import RequestError
+
+_EVENT_END = b"\n\n"
 
 
-async def record_reply(
-    records: RecordStore, record: RequestRecord, making_reply: Awaitable[Reply]
-) -> None:
-    recording = record.recording
+class Place(NamedTuple):
+    """Of an event. A record encodes to the same events each time."""
 
-    async def send(message: Message) -> None:
-        if message["type"] == "http.response.start":
-            recording.head = message
-            recording.write(b"", is_last=False)
-            return
-        is_kept = records.grow(record, len(message["body"]))
-        recording.write(message["body"], is_last=not message.get("more_body"))
-        if not is_kept:
-            if not recording.cursors:
-                raise asyncio.CancelledError
-            await recording.discard_when_read()
+    id: str  # the record, the entry that the event came from, and which of its events it is
+    number: int  # among all of the stream's
 
-    # A failure is not kept, so that a retry gets a new try.
-    try:
-        reply = await making_reply
-        recording.is_stream = isinstance(reply, EventStream)
-        if not await reply.send_to(send) and not record.is_persistent:
-            records.forget(record)
-    except Exception as error:
-        recording.refusal = failure_of(error, log)
-        recording.write(b"", is_last=True)
-        records.forget(record)
-    finally:
-        records.on_task_end(record)
+
+class LastSeen(NamedTuple):
+    is_at: Callable[[Place], bool]
+    if_unknown: RequestError
 
 
 class Playback(Response):
     def __init__(
-        self, records: RecordStore, record: RequestRecord, position: int, keep_alive_seconds: float
+        self,
+        reply: Reply,
+        cursor: Cursor,
+        keep_alive_seconds: float,
+        has_ids: bool = False,
+        last_seen: LastSeen | None = None,
     ) -> None:
+        reply.source = cursor
+        self._reply = reply
+        self._cursor = cursor
         self._keep_alive_seconds = keep_alive_seconds
-        self._records = records
-        self._record = record
-        self._cursor = Cursor(position, wants_ids=not record.is_persistent)
-        self._has_all = self._has_left = False
+        self._has_ids = has_ids
+        self._last_seen = last_seen  # until it has been passed
+        self._head: Message | None = None  # it waits for that, so that a wrong place is refused
+        self._count = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        keep_alive = KeepAlive(send, self._keep_alive_seconds, COMMENT_BETWEEN_IDS)
+        if not isinstance(reply := self._reply, EventStream):
+            if self._last_seen:
+                raise self._last_seen.if_unknown
+            await reply(scope, receive, send)
+            return
+        filler = COMMENT_BETWEEN_IDS if self._has_ids else reply.filler
+        keep_alive = KeepAlive(send, self._keep_alive_seconds, filler)
         try:
-            with self._reading(), OnDisconnect(receive, self._leave):
-                self._has_all = await self._play(send, keep_alive.send)
+            with (
+                contextlib.suppress(CutOffError),
+                OnDisconnect(receive, lambda: self._cursor.cancel(CLIENT_LEFT)),
+            ):
+                await reply.send_to(lambda message: self._send(message, keep_alive.send))
         finally:
             keep_alive.stop()
 
-    def _leave(self) -> None:
-        self._has_left = True
-        self._cursor.has_news.set()
+    async def _send(self, message: Message, send: Send) -> None:
+        if message["type"] == "http.response.start":
+            self._head = message
+            return
+        if self._has_ids or self._last_seen:
+            message = {**message, "body": b"".join(self._unseen(message["body"]))}
+        if last_seen := self._last_seen:
+            if not message.get("more_body") or not await self._cursor.is_behind():
+                raise last_seen.if_unknown
+            return
+        if head := self._head:
+            self._head = None
+            await send(head)
+        await send(message)
 
-    async def copy_to(self, send: Send) -> None:
-        """For another recording. That is no client, so the record stays unread."""
-        with self._reading():
-            await self._play(send, send)
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        record = self._record
-        record.recording.cursors.add(self._cursor)
-        self._records.cancel_expiry(record)
-        try:
-            yield
-        finally:
-            record.recording.leave(self._cursor)
-            self._records.on_reader_gone(record, self._has_all)
-
-    async def _play(self, send: Send, send_stream: Send) -> bool:
-        recording, cursor, has_begun = self._record.recording, self._cursor, False
-        while not self._has_left:
-            cursor.has_news.clear()
-            if recording.head and not has_begun:
-                has_begun = True
-                send = send_stream if recording.is_stream else send
-                await send(recording.head)
-            elif cursor.position < recording.length:
-                piece = recording.read(cursor)
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-            elif recording.refusal:
-                raise RequestError.of(recording.refusal)
-            elif recording.is_complete:
-                await send({"type": "http.response.body", "body": b""})
-                return True
+    def _unseen(self, body: bytes) -> list[bytes]:
+        cursor, events = self._cursor, []
+        name = short_name(cursor.record) if cursor.can_be_resumed else "gone"
+        for index, event in enumerate(body.split(_EVENT_END)[:-1]):
+            place = Place(f"{name}-{cursor.position}.{index}", self._count)
+            self._count += 1
+            if self._last_seen:
+                self._last_seen = None if self._last_seen.is_at(place) else self._last_seen
+            elif self._has_ids and not cursor.has_broken_off:
+                events.append(b"id: %b\n%b\n\n" % (place.id.encode(), event))
             else:
-                await cursor.has_news.wait()
-        return False
+                events.append(event + _EVENT_END)
+        return events
+
+
+def short_name(record: str) -> str:
+    return record[:12]

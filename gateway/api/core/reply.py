@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -10,7 +10,9 @@ from starlette.types import Receive, Scope, Send
 from gateway.api.core.connection import COMMENT, KeepAlive, OnDisconnect
 from gateway.json_lines import escape_line_breaks
 from gateway.requests.generation import Generation, TokenUsage
+from gateway.requests.records.cursor import Cursor
 from gateway.scheduler.events import Delta
+from gateway.storage.record_schema import Part
 from shared.errors import ErrorCode, Failure, RequestError
 
 # Encoding more logprobs than this would hold up the other streams, so a thread does it.
@@ -18,7 +20,7 @@ MANY_POSITIONS = 500
 VECTOR_BYTES_PER_POSITION = 400
 
 
-_CLIENT_LEFT = Failure(ErrorCode.CLIENT_LEFT, "The client left.")
+CLIENT_LEFT = Failure(ErrorCode.CLIENT_LEFT, "The client left.")
 
 
 class Encoder(Protocol):
@@ -45,35 +47,48 @@ class StreamEncoder(Encoder, Protocol):
         """Ends the stream, in place of `closing`."""
 
 
+class Storing(NamedTuple):
+    """For a reply that is a stored response."""
+
+    parts: Callable[[], dict[Part, bytes]]  # called once the request is accepted
+    parent: str | None  # the record that it continues
+    is_background: bool
+
+
 class Reply(Response):
     """One body, when every job has finished."""
 
     content_type = b"application/json"
+    storing: Storing | None = None
 
-    def __init__(self, generation: Generation, encoder: Encoder) -> None:
-        self._generation = generation
+    def __init__(self, source: Generation | Cursor, encoder: Encoder) -> None:
+        self.source = source  # a recorded request's reply gets a cursor in place of its generation
         self._encoder = encoder
 
+    @property
+    def generation(self) -> Generation:
+        assert isinstance(self.source, Generation)
+        return self.source
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with OnDisconnect(receive, lambda: self._generation.cancel(_CLIENT_LEFT)):
+        with OnDisconnect(receive, lambda: self.source.cancel(CLIENT_LEFT)):
             await self.send_to(send)
 
-    async def send_to(self, send: Send) -> bool:
-        """False if a stream ended with an error event. An earlier failure is raised."""
+    async def send_to(self, send: Send) -> None:
+        """A failure before the headers is raised."""
         body, _ = await self.whole()
         headers = [*self._own_headers(), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await send({"type": "http.response.body", "body": body})
-        return True
 
     @property
     def sequences(self) -> int:
-        return self._generation.job_count
+        return self.generation.job_count
 
     async def whole(self) -> tuple[bytes, TokenUsage]:
-        with self._generation:
-            await self._generation.accepted()
-            body = await _encode(self._encoder.whole, await self._generation.read_to_end())
+        with self.source:
+            await self.source.accepted()
+            body = await _encode(self._encoder.whole, await self.source.read_to_end())
             return body, self._encoder.usage()
 
     def _own_headers(self) -> list[tuple[bytes, bytes]]:
@@ -84,20 +99,20 @@ class Stream(Reply):
     content_type = b"application/octet-stream"
     _encoder: StreamEncoder
 
-    def __init__(self, generation: Generation, encoder: StreamEncoder) -> None:
-        super().__init__(generation, encoder)
-        generation.stream()
+    def __init__(self, source: Generation | Cursor, encoder: StreamEncoder) -> None:
+        super().__init__(source, encoder)
+        source.stream()
 
-    async def send_to(self, send: Send) -> bool:
-        with self._generation:
-            await self._generation.accepted()
+    async def send_to(self, send: Send) -> None:
+        with self.source:
+            await self.source.accepted()
             headers = [
                 (b"content-type", self.content_type),
                 (b"cache-control", b"no-cache"),
                 (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
             ]
             await send({"type": "http.response.start", "status": 200, "headers": headers})
-            generation, encoder = self._generation, self._encoder
+            generation, encoder = self.source, self._encoder
             body = escape_line_breaks(encoder.opening())
             try:
                 if generation.is_buffered:
@@ -110,10 +125,9 @@ class Stream(Reply):
             except RequestError as error:
                 body = escape_line_breaks(encoder.failure(error.failure))
                 await send({"type": "http.response.body", "body": body})
-                return False
+                return
             body += escape_line_breaks(encoder.closing())
             await send({"type": "http.response.body", "body": body})
-            return True
 
 
 class EventStream(Stream):
@@ -121,9 +135,9 @@ class EventStream(Stream):
     filler = COMMENT
 
     def __init__(
-        self, generation: Generation, encoder: StreamEncoder, keep_alive_seconds: float
+        self, source: Generation | Cursor, encoder: StreamEncoder, keep_alive_seconds: float
     ) -> None:
-        super().__init__(generation, encoder)
+        super().__init__(source, encoder)
         self._keep_alive_seconds = keep_alive_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

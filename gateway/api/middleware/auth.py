@@ -27,7 +27,7 @@ _WRONG_KEY = Failure(ErrorCode.INVALID_API_KEY, "This server does not know that 
 
 
 class AuthMiddleware:
-    """Leaves the client's `Key` in the scope."""
+    """Leaves the client's `Key` in the scope, and a way to tell whether the client is an admin."""
 
     def __init__(self, app: ASGIApp, keyring: Keyring, admin_networks: list[Network]) -> None:
         self._app = app
@@ -38,10 +38,13 @@ class AuthMiddleware:
         key = self._authorize(scope)
         if isinstance(key, Failure):
             return refusal(scope, key)(scope, receive, send)
-        scope["key"] = key
+        scope["key"], scope["is_admin"] = key, self._is_admin
         if key.tenant.buckets():
             send = _with_rate_limits(send, key.tenant)
         return self._app(scope, receive, send)
+
+    def _is_admin(self, scope: Scope) -> bool:
+        return scope["key"].is_admin or self._objection_to_address(scope) is None
 
     def _authorize(self, scope: Scope) -> Key | Failure:
         access = scope["route"].access

@@ -7,6 +7,7 @@ from gateway.api.core.context import AppState
 from gateway.api.core.route import RouteSpec
 from gateway.api.middleware.auth import RATE_LIMIT_HEADERS, AuthMiddleware
 from gateway.api.middleware.browser_guard import BrowserGuard
+from gateway.api.middleware.forwarding import Forwarding
 from gateway.api.middleware.proxies import Forwarded, RootPath
 from gateway.api.middleware.request_logs import AccessLog, RequestId
 from gateway.api.middleware.routing import FindRoute
@@ -38,7 +39,7 @@ def wrap(app: ASGIApp, routes: list[RouteSpec], state: AppState, is_loopback: bo
         app = _traced(app, telemetry.otlp_traces_endpoint)
     if not telemetry.disable_access_log and config.log.log_level in ("debug", "info"):
         app = AccessLog(app, frozenset(telemetry.disable_access_log_for_endpoints))
-    return RequestId(app)
+    return Forwarding(RequestId(app), state.supervisor)
 
 
 def _traced(app: ASGIApp, endpoint: str) -> ASGIApp:

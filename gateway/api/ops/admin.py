@@ -1,6 +1,4 @@
-"""POST /admin/restart."""
-
-import asyncio
+"""POST /admin/reload and /admin/restart."""
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
@@ -10,15 +8,23 @@ from gateway.api.core.route import Access, Model, route
 from shared.errors import ErrorCode, RequestError
 
 
+@route("POST", "/admin/reload", Access.ADMIN)
+async def reload(context: RequestContext, request: Request) -> JSONResponse:
+    """Take the config file and the code that are now on disk."""
+    outcome = await context.app.supervisor.reload(restarts=[])
+    if outcome.trouble:
+        raise RequestError(ErrorCode.RELOAD_FAILED, f"The reload failed: {outcome.trouble}")
+    return JSONResponse({"status": "ok", **outcome.changes})
+
+
 @route("POST", "/admin/restart", Access.ADMIN, query=(Model,))
 async def restart(context: RequestContext, request: Request) -> JSONResponse:
-    """Replace the workers."""
+    """Reload, and then replace the workers."""
     name = request.query_params.get("model")
     served_models = [context.resolve(name)[0]] if name else context.visible_models
-    pools = [served.pool for served in served_models if served.pool.can_restart]
-    if not pools:
+    if not any(served.is_settled or served.replicas.is_awaited for served in served_models):
         served_models[0].dispatcher.require_engine()
-    troubles = await asyncio.gather(*(asyncio.shield(pool.restart()) for pool in pools))
-    if trouble := "; ".join(filter(None, troubles)):
-        raise RequestError(ErrorCode.RESTART_FAILED, f"The restart stopped, as {trouble}")
-    return JSONResponse({"status": "ok"})
+    outcome = await context.app.supervisor.reload([served.name for served in served_models])
+    if outcome.trouble:
+        raise RequestError(ErrorCode.RESTART_FAILED, f"The restart stopped, as {outcome.trouble}")
+    return JSONResponse({"status": "ok", **outcome.changes})

@@ -26,8 +26,8 @@ async def health(context: RequestContext, request: Request) -> Response:
         served_models = [served for served in served_models if name in served.config.names]
     if not served_models:  # the route is public, so this does not list the models
         raise RequestError(ErrorCode.MODEL_NOT_FOUND, "There is no such model.", "model")
-    handles = [handle for served in served_models for handle in served.pool.handles]
-    replicas = [{"state": s.state, "restarts": s.restarts} for s in handles]
+    handles = [handle for served in served_models for handle in served.replicas.handles]
+    replicas = [{"state": s.state, "restarts": s.status.restarts} for s in handles]
     troubles = list(filter(None, [served.dispatcher.trouble for served in served_models]))
     if len(troubles) == len(served_models):
         return error_response(troubles[0], error_body(troubles[0], replicas=replicas))

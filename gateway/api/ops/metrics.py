@@ -19,7 +19,7 @@ from gateway.api.ops.status import CLASSES
 from gateway.models.served_model import ServedModel
 from gateway.scheduler.replica import ReplicaState
 from gateway.scheduler.tenant import Tenant
-from gateway.telemetry.logs import dropped_lines
+from gateway.telemetry.logs import DROPPED_LINES, dropped_lines
 from gateway.telemetry.metrics import Histogram
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -68,7 +68,9 @@ class _Readings(Collector):
             for reading in _of_key(tenant):
                 _add(families, reading, key=tenant.name)
         meaning = "Lines of the log that could not be written."
-        _add(families, ("headrace_log_lines_dropped_total", meaning, dropped_lines(), {}))
+        by_supervisor = self._context.app.supervisor.predecessors.counters.get(DROPPED_LINES, 0)
+        dropped = dropped_lines() + by_supervisor
+        _add(families, ("headrace_log_lines_dropped_total", meaning, dropped, {}))
         return families.values()
 
 
@@ -77,7 +79,7 @@ def _of_queue(served: ServedModel) -> Iterator[_Reading]:
     for name, (attribute, meaning) in _MEASURES.items():
         yield name, meaning, getattr(metrics, attribute), {}
     yield "vllm:generation_tokens_total", "Tokens made.", sum(metrics.generated_tokens), {}
-    running = sum(s.replica.load.running for s in served.pool.handles if s.replica)
+    running = sum(s.replica.load.running for s in served.replicas.handles if s.replica)
     slotless = max(0, sum(depth.jobs for depth in admission.depths) - running)
     yield "vllm:num_requests_waiting", "Sequences that have no slot.", slotless, {}
     for reason, count in metrics.finishes.items():
@@ -99,8 +101,8 @@ def _of_queue(served: ServedModel) -> Iterator[_Reading]:
 
 
 def _of_replicas(served: ServedModel) -> Iterator[_Reading]:
-    for handle in served.pool.handles:
-        labels, replica = {"engine": str(handle.number)}, handle.replica
+    for handle in served.replicas.handles:
+        labels, replica = {"engine": str(handle.status.number)}, handle.replica
         running, usage = (replica.load.running, replica.load.kv_usage) if replica else (0, 0)
         yield "vllm:num_requests_running", "Sequences that have a slot.", running, labels
         yield "vllm:kv_cache_usage_perc", "KV memory in use, from 0 to 1.", usage, labels
@@ -110,12 +112,22 @@ def _of_replicas(served: ServedModel) -> Iterator[_Reading]:
             handle.state is ReplicaState.READY,
             labels,
         )
-        yield "headrace_restarts_total", "Workers replaced.", handle.restarts, labels
-        yield "headrace_worker_deaths_total", "Workers that died or hung.", handle.deaths, labels
+        yield "headrace_restarts_total", "Workers replaced.", handle.status.restarts, labels
+        yield (
+            "headrace_worker_deaths_total",
+            "Workers that died or hung.",
+            handle.status.deaths,
+            labels,
+        )
 
 
 def _of_key(tenant: Tenant) -> Iterator[_Reading]:
-    yield "headrace_key_open_requests", "Requests in progress.", tenant.open_requests, {}
+    yield (
+        "headrace_key_open_requests",
+        "Requests in progress.",
+        tenant.open_requests + tenant.open_elsewhere,
+        {},
+    )
     yield "headrace_key_requests_total", "Requests let in.", tenant.requests, {}
     yield "headrace_key_refusals_total", "Requests refused by a limit.", tenant.refusals, {}
     yield "headrace_key_prompt_tokens_total", "Prompt tokens.", tenant.prompt_tokens, {}

@@ -1,5 +1,6 @@
 """GET /status: the queues, the replicas, the batches and the use of each key, as they stand."""
 
+import os
 from typing import Any
 
 from starlette.requests import Request
@@ -8,10 +9,10 @@ from starlette.responses import JSONResponse
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
 from gateway.models.served_model import ServedModel
-from gateway.scheduler.tenant import Tenant
+from gateway.scheduler.tenant import TENANT_COUNTERS, Tenant
 from gateway.storage.schema import Batch
 from gateway.telemetry.metrics import Histogram
-from gateway.workers.protocols import ReplicaHandle
+from gateway.workers.replica_set import ReplicaHandle
 
 CLASSES = ("interactive", "bulk")
 
@@ -20,16 +21,19 @@ CLASSES = ("interactive", "bulk")
 async def status(context: RequestContext, request: Request) -> JSONResponse:
     """Show queues, replicas, batches and keys."""
     key, batches = context.key, context.app.batches.unfinished
+    shows_pids = request.scope["is_admin"](request.scope)
+    draining = len(context.app.supervisor.predecessors.draining)
     return JSONResponse(
         {
-            "models": list(map(_model, context.visible_models)),
+            **({"front": {"pid": os.getpid(), "draining": draining}} if shows_pids else {}),
+            "models": [_model(served, shows_pids) for served in context.visible_models],
             "keys": list(map(_key, context.visible_tenants)),
             "batches": [_batch(b) for b in batches if key.is_admin or b.owner == key.owner],
         }
     )
 
 
-def _model(served: ServedModel) -> dict[str, Any]:
+def _model(served: ServedModel, shows_pids: bool) -> dict[str, Any]:
     trouble, admission = served.dispatcher.trouble, served.dispatcher.admission
     classes = {
         name: {
@@ -39,7 +43,7 @@ def _model(served: ServedModel) -> dict[str, Any]:
         }
         for name, depth, waiting in zip(CLASSES, admission.depths, admission.waiting(), strict=True)
     }
-    replicas = list(map(_replica, served.pool.handles))
+    replicas = [_replica(handle, shows_pids) for handle in served.replicas.handles]
     state = trouble.code if trouble else "ok"
     metrics = served.dispatcher.metrics
     return {
@@ -62,12 +66,12 @@ def _batch(batch: Batch) -> dict[str, Any]:
     return {"id": batch.id, "status": batch.status, "request_counts": batch.request_counts}
 
 
-def _replica(handle: ReplicaHandle) -> dict[str, Any]:
-    replica = handle.replica
+def _replica(handle: ReplicaHandle, shows_pid: bool) -> dict[str, Any]:
+    replica, own = handle.replica, handle.status
     return {
-        **({"host": handle.host} if handle.host else {}),
+        **({"host": own.host} if own.host else {"pid": own.pid} if shows_pid else {}),
         "state": handle.state,
-        "restarts": handle.restarts,
+        "restarts": own.restarts,
         "slots": replica.slots if replica else 0,
         "running": replica.load.running if replica else 0,
         "kv_cache_usage": replica.load.kv_usage if replica else 0,
@@ -75,5 +79,6 @@ def _replica(handle: ReplicaHandle) -> dict[str, Any]:
 
 
 def _key(tenant: Tenant) -> dict[str, Any]:
-    counts = ("open_requests", "requests", "refusals", "prompt_tokens", "generated_tokens")
-    return {"name": tenant.name, **{name: getattr(tenant, name) for name in counts}}
+    counts = {name: getattr(tenant, name) for name in TENANT_COUNTERS}
+    open_requests = tenant.open_requests + tenant.open_elsewhere
+    return {"name": tenant.name, "open_requests": open_requests, **counts}

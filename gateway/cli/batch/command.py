@@ -22,6 +22,7 @@ from gateway.cli.batch.progress import cannot_run, summary
 from gateway.cli.batch.workspace import Workspace
 from gateway.cli.private import (
     INTERRUPTED,
+    PrivateServer,
     ServerError,
     interruptible,
     private_config,
@@ -29,7 +30,6 @@ from gateway.cli.private import (
 )
 from gateway.config.load import load_config
 from gateway.config.schema import DEFAULT_MODEL, LogConfig, ServerConfig
-from gateway.server import Server
 from gateway.telemetry.logs import flush_log, start_logging
 from shared.errors import StartError
 
@@ -114,7 +114,7 @@ def _models_in(config: ServerConfig) -> str:
 
 
 async def _on_own_server(config: ServerConfig, work: _Work, workspace: Workspace) -> RemoteBatch:
-    server = Server(config, private_store=workspace.store)
+    server = PrivateServer(config, workspace.store)
     client = ApiClient(server.url, config.keys[0].key, uses_proxies=False)
     try:
         return await serve_during(server, work(client))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gateway.config.flags import CommandParser, with_dashes
-from gateway.config.values import from_home
+from gateway.config.values import from_home, server_root
 from shared.errors import StartError
 
 _EPILOG = """\
@@ -56,7 +56,7 @@ def parse_options(arguments: list[str]) -> Options:
         input=_path(args.input_file),
         output=_path(args.output_file),
         overwrite=args.overwrite,
-        url=None if args.url is None else _root_of(args.url),
+        url=None if args.url is None else server_root(args.url),
         api_key=(args.api_key or os.environ.get("HEADRACE_API_KEY", "")).strip() or None,
         serve_flags=rest,
     )
@@ -66,8 +66,3 @@ def _path(name: str) -> Path:
     if name.lower().startswith(("http://", "https://")):
         raise StartError(f"{name} is a URL, and only files can be read or written")
     return from_home(name)
-
-
-def _root_of(url: str) -> str:
-    root = url.strip().rstrip("/").removesuffix("/v1")
-    return root if "://" in root else f"http://{root}"

@@ -141,10 +141,11 @@ class DoctorClient:
 
 
 def signal_worker(number: int) -> None:
-    """The server runs in this process, so its worker is the only child."""
+    """The server runs in this process, so its worker is a child."""
     for worker in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            worker.send_signal(number)
+            if "engine_worker" in worker.cmdline():
+                worker.send_signal(number)
 
 
 async def until(condition: Callable[[], object]) -> None:

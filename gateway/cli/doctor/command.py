@@ -15,12 +15,17 @@ from gateway import log
 from gateway.cli.doctor.checks import run_checks
 from gateway.cli.doctor.client import DoctorClient
 from gateway.cli.doctor.report import DoctorReport
-from gateway.cli.private import INTERRUPTED, ServerError, private_config, serve_during
+from gateway.cli.private import (
+    INTERRUPTED,
+    PrivateServer,
+    ServerError,
+    private_config,
+    serve_during,
+)
 from gateway.config.flags import CommandParser
 from gateway.config.load import load_config
 from gateway.config.profiles import Profiles
 from gateway.config.schema import DEFAULT_MODEL, ServerConfig
-from gateway.server import Server
 from gateway.telemetry.logs import flush_log, start_logging
 from shared.errors import StartError
 
@@ -79,7 +84,7 @@ def _own_config(given: ServerConfig, folder: Path) -> ServerConfig:
 
 
 async def _examine(config: ServerConfig, folder: Path, report: DoctorReport) -> None:
-    server = Server(config, private_store=folder / "batches")
+    server = PrivateServer(config, folder / "batches")
     try:
         await serve_during(server, _check(server, config.keys[0].key, report))
     except ServerError as error:
@@ -87,7 +92,7 @@ async def _examine(config: ServerConfig, folder: Path, report: DoctorReport) -> 
         report.add("restart" if server.has_loaded_a_model else "start", "failed", str(error))
 
 
-async def _check(server: Server, key: str, report: DoctorReport) -> None:
+async def _check(server: PrivateServer, key: str, report: DoctorReport) -> None:
     began = time.monotonic()
     [engine] = await server.loaded()
     seconds = time.monotonic() - began

@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.requests.generation import Generation, TokenUsage
+from gateway.requests.generation import TokenUsage
+from gateway.requests.records.cursor import Facts
 from gateway.scheduler.events import Delta
 from shared.outputs import CallDelta, Finish, Output, Position
 
@@ -27,8 +28,8 @@ class Block:
 class BlockEncoder(ABC):
     """One block is open at a time. The three hooks give the events of a stream."""
 
-    def __init__(self, generation: Generation, shows_reasoning: bool = True) -> None:
-        self._generation = generation
+    def __init__(self, facts: Facts, shows_reasoning: bool = True) -> None:
+        self._facts = facts
         self._shows_reasoning = shows_reasoning
         self._blocks: list[Block] = []
         self._calls: dict[int, Block] = {}
@@ -55,7 +56,7 @@ class BlockEncoder(ABC):
 
     def usage(self) -> TokenUsage:
         counts = self._cached_tokens, self._generated_tokens, self._reasoning_tokens
-        return TokenUsage(self._generation.prompt_tokens, *counts)
+        return TokenUsage(self._facts.prompt_tokens, *counts)
 
     def _read(self, output: Output) -> None:
         self._cached_tokens += output.cached_tokens

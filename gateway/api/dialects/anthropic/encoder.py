@@ -41,6 +41,7 @@ class MessageEncoder(BlockEncoder):
         stop_sequences: list[str],
     ) -> None:
         super().__init__(generation, shows_reasoning=thinking.is_on)
+        self._generation = generation
         self._request_id = request_id
         self._model = model
         self._hides_thinking = thinking.display == "omitted"

@@ -105,6 +105,7 @@ async def file_content(context: RequestContext, request: Request) -> Response:
     opened = await on_disk(
         (await context.app.batches.store()).contents.open, file.id, start, file.bytes
     )
+    context.app.batches.done_with_store()  # or a slow download would hold up a reload
     return _Download(opened, file.bytes - start, 206 if wanted else 200, headers)
 
 

@@ -1,6 +1,5 @@
 """The envelope that chat and completions put round their choices, streamed or not."""
 
-import time
 from abc import abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar
@@ -37,7 +36,11 @@ class ChoiceEncoder(StreamEncoder):
     ) -> None:
         self._generation = generation
         self._body = body
-        self._header = {"id": request_id, "created": int(time.time()), "model": model}
+        self._header = {
+            "id": request_id,
+            "created": generation.queue_context.created_at,
+            "model": model,
+        }
         if body.service_tier or generation.queue_context.is_bulk:
             self._header["service_tier"] = "flex" if generation.queue_context.is_bulk else "default"
         asked = body.stream_options or StreamOptions()

@@ -1,6 +1,5 @@
 """What the pooling routes share: their inputs, their jobs and the envelope of their replies."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -80,7 +79,7 @@ class PoolingEncoder:
         self.generation = Generation(request)
         self._header = {
             "id": builder.request_id,
-            "created": int(time.time()),
+            "created": request.queue_context.created_at,
             "model": builder.model,
         }
         self._present = present

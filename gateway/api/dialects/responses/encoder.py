@@ -13,8 +13,10 @@ from gateway.api.core.chat.tools import free_text
 from gateway.api.core.errors import status_of
 from gateway.api.dialects.responses.request import ResponseRequest
 from gateway.api.dialects.responses.tools import Callee, Toolbox
-from gateway.requests.generation import Generation
+from gateway.requests.generation import ValidRequest
+from gateway.requests.records.cursor import Facts
 from gateway.scheduler.events import Delta
+from gateway.storage.record_schema import Entry
 from shared.errors import ErrorCode, Failure
 from shared.outputs import Position
 
@@ -28,46 +30,54 @@ def response_id_in(item_id: str) -> str:
     return "resp_" + item_id.partition("_")[2].partition("_")[0]
 
 
-def event_ending(sequence_number: int) -> bytes:
-    return b'"sequence_number":%d}\n\n' % sequence_number
+class ResponseHead(msgspec.Struct):
+    """All of a response but its output. It is stored, so it may gain only fields with defaults."""
+
+    settled: dict[str, msgspec.Raw]  # fields of the API's object
+    callees: dict[str, Callee]
+    shows_reasoning: bool
+    prompt_tokens: int = 0
+    ended_at: int | None = None
+
+
+def head_of(
+    response_id: str, model: str, body: ResponseRequest, toolbox: Toolbox, request: ValidRequest
+) -> ResponseHead:
+    settled = {
+        "id": response_id,
+        "object": "response",
+        "created_at": request.queue_context.created_at,
+        "model": model,
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "tools": toolbox.offered,
+        "tool_choice": body.tool_choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "text": {"format": body.text.format or {"type": "text"}},
+        "reasoning": body.reasoning,
+        "max_output_tokens": body.max_output_tokens,
+        "truncation": body.truncation,
+        "top_logprobs": body.top_logprobs,
+        "store": body.store,
+        "background": body.background,
+        "metadata": body.metadata,
+        "user": body.user,
+        "service_tier": "flex" if request.queue_context.is_bulk else "default",
+        "temperature": request.sampling.temperature,
+        "top_p": request.sampling.top_p,
+    }
+    encoded = {name: msgspec.Raw(encode(value)) for name, value in settled.items()}
+    return ResponseHead(encoded, toolbox.callees, body.include_reasoning)
 
 
 class ResponseEncoder(BlockEncoder):
-    def __init__(
-        self,
-        generation: Generation,
-        response_id: str,
-        model: str,
-        body: ResponseRequest,
-        toolbox: Toolbox,
-    ) -> None:
-        super().__init__(generation, shows_reasoning=body.include_reasoning)
+    def __init__(self, head: ResponseHead, facts: Facts) -> None:
+        super().__init__(facts, head.shows_reasoning)
         self.failure_met: Failure | None = None
-        self._key = response_id.removeprefix("resp_")
-        self._callees = toolbox.callees
+        self._key = msgspec.json.decode(head.settled["id"]).removeprefix("resp_")
+        self._callees = head.callees
+        self._settled = head.settled
         self._numbers = itertools.count()
-        self._completed_at: int | None = None
-        self._settled = {
-            "id": response_id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model,
-            "instructions": body.instructions,
-            "previous_response_id": body.previous_response_id,
-            "tools": msgspec.Raw(encode(toolbox.offered)),
-            "tool_choice": body.tool_choice,
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "text": {"format": body.text.format or {"type": "text"}},
-            "reasoning": body.reasoning,
-            "max_output_tokens": body.max_output_tokens,
-            "truncation": body.truncation,
-            "top_logprobs": body.top_logprobs,
-            "store": body.store,
-            "background": body.background,
-            "metadata": body.metadata,
-            "user": body.user,
-            "service_tier": "flex" if generation.queue_context.is_bulk else "default",
-        }
 
     @property
     def status(self) -> str:
@@ -78,15 +88,11 @@ class ResponseEncoder(BlockEncoder):
         return "in_progress"
 
     def response(self) -> Json:
-        status, sampling = self.status, self._generation.prepared_for(0).sampling
-        if status == "completed":
-            self._completed_at = self._completed_at or int(time.time())
+        status, ended_at = self.status, self._facts.ended_at or int(time.time())
         return {
             **self._settled,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
             "status": status,
-            "completed_at": self._completed_at,
+            "completed_at": ended_at if status == "completed" else None,
             "error": _error(self.failure_met) if self.failure_met and status == "failed" else None,
             "incomplete_details": {"reason": "max_output_tokens"}
             if status == "incomplete"
@@ -94,9 +100,6 @@ class ResponseEncoder(BlockEncoder):
             "output": [self._item(block, self._status_of(block)) for block in self._blocks],
             "usage": None if status == "in_progress" else self._usage(),
         }
-
-    def without_output(self, failure: Failure) -> Json:
-        return self.response() | {"status": "failed", "error": _error(failure), "output": []}
 
     def whole(self, deltas: list[Delta]) -> bytes:
         self.chunks(deltas)
@@ -148,8 +151,8 @@ class ResponseEncoder(BlockEncoder):
 
     def _event(self, name: str, /, **fields: Any) -> bytes:
         kind = f"response.{name}"
-        start = b"event: %b\ndata: %b," % (kind.encode(), encode({"type": kind, **fields})[:-1])
-        return start + event_ending(next(self._numbers))
+        data = encode({"type": kind, **fields, "sequence_number": next(self._numbers)})
+        return b"event: %b\ndata: %b\n\n" % (kind.encode(), data)
 
     def _about(self, block: Block, event: str, /, **fields: Any) -> bytes:
         if block.kind != "call":
@@ -193,6 +196,25 @@ class ResponseEncoder(BlockEncoder):
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         }
+
+
+class _WithoutEvents(ResponseEncoder):
+    def _began(self, block: Block) -> bytes:
+        return b""
+
+    _ended = _began
+
+    def _grew(self, block: Block, piece: str) -> bytes:
+        return b""
+
+
+def response_of(head: ResponseHead, entries: list[Entry]) -> Json:
+    """As it stands after these entries of its record."""
+    encoder = _WithoutEvents(head, head)
+    for entry in entries:
+        encoder.chunks([Delta(index, output) for index, output in entry.outputs])
+        encoder.failure_met, head.ended_at = entry.failure, entry.ended_at
+    return encoder.response()
 
 
 def _logprobs(positions: list[Position]) -> list[Json]:

@@ -1,10 +1,10 @@
 """/v1/responses."""
 
-import secrets
+from functools import partial
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
-from msgspec.json import encode
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -13,21 +13,24 @@ from gateway.api.core.chat.conversation import Conversation
 from gateway.api.core.chat.turn import validate_turn
 from gateway.api.core.context import RequestContext
 from gateway.api.core.options import check_raw_fields, refuse_not_built
-from gateway.api.core.playback import Playback
-from gateway.api.core.reply import EventStream, Reply
+from gateway.api.core.playback import LastSeen, Playback
+from gateway.api.core.reply import EventStream, Reply, Storing
 from gateway.api.core.route import JSON_OR_EVENTS, Access, inference_route, route
-from gateway.api.dialects.responses.background import Receipt, RecordedStream
-from gateway.api.dialects.responses.encoder import ResponseEncoder, event_ending
+from gateway.api.dialects.responses.encoder import ResponseEncoder, ResponseHead, head_of
 from gateway.api.dialects.responses.items import Item, messages_of, without_hosted_fields
 from gateway.api.dialects.responses.request import NOT_BUILT, ResponseRequest
 from gateway.api.dialects.responses.stored import (
-    ResponseGeneration,
-    StoredResponse,
+    PREFIX,
+    Receipt,
+    body_of,
     find,
-    key_of,
-    whole_history,
+    first_parts,
+    with_history,
 )
 from gateway.api.dialects.responses.tools import Toolbox, chat_choice
+from gateway.requests.generation import Generation
+from gateway.requests.records.cursor import Cursor
+from gateway.storage.record_schema import Part
 from shared.errors import invalid, unsupported
 
 
@@ -44,10 +47,10 @@ async def create_response(context: RequestContext, fields: dict[str, Any]) -> Re
     check_raw_fields(fields, served.disabled_options)
     body = _body(context, fields)
     given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    items = whole_history(context, body.previous_response_id, given)
-    body.take_changes(items)
+    history, given = await with_history(context, body.previous_response_id, given)
+    body.take_changes(items := history + given)
     toolbox = Toolbox(body.tools)
-    response_id = f"resp_{secrets.token_hex(16)}"
+    response_id = PREFIX + context.record_id
     conversation = Conversation(
         messages=messages_of(body.instructions, items, served.takes_images),
         tools=toolbox.functions(),
@@ -57,61 +60,60 @@ async def create_response(context: RequestContext, fields: dict[str, Any]) -> Re
         chat_template_kwargs=body.chat_template_kwargs,
     )
     request = await validate_turn(context, served, model, response_id, body, conversation)
-    generation = ResponseGeneration(request)
-    encoder = ResponseEncoder(generation, response_id, model, body, toolbox)
-    if body.store:
-        generation.stored = stored = StoredResponse(
-            context.key.tenant,
-            key_of(context, response_id),
-            retry_key=context.retry_key,
-            store=context.app.records,
-            history=encode(items),
-            is_background=body.background,
-            running=(generation, encoder),
-        )
-        if body.background and body.stream:
-            return RecordedStream(generation, encoder, context.keep_alive_seconds, stored)
-        if body.background:
-            return Receipt(generation, encoder, stored)
+    generation = Generation(request)
+    head = head_of(response_id, model, body, toolbox, request)
+    encoder = ResponseEncoder(head, generation)
     if body.stream:
-        return EventStream(generation, encoder, context.keep_alive_seconds)
-    return Reply(generation, encoder)
+        reply: Reply = EventStream(generation, encoder, context.keep_alive_seconds)
+    else:
+        reply = (
+            Receipt(generation, encoder, context) if body.background else Reply(generation, encoder)
+        )
+    if body.store:
+        parent = (
+            body.previous_response_id.removeprefix(PREFIX) if body.previous_response_id else None
+        )
+        reply.storing = Storing(
+            partial(first_parts, head, generation, given), parent, body.background
+        )
+    return reply
 
 
 @route("GET", "/v1/responses/{id}", Access.KEY, query=(Retrieval,), gives=JSON_OR_EVENTS)
 async def retrieve_response(context: RequestContext, request: Request) -> Response:
     """Get a stored response, or its events."""
-    stored = find(context, request.path_params["id"])
+    response_id, records = request.path_params["id"], context.app.records
     query = take(dict(request.query_params), Retrieval)
+    row = await find(context, response_id, *[Part.HEAD] * query.stream)
     if not query.stream:
-        if not stored.is_in_progress:
-            stored.store.on_reader_gone(stored, has_all=True)
-        return Response(stored.body, media_type="application/json")
-    if not stored.recording.head:
+        if not row.is_running:
+            records.note_read(row.id, has_all=True)
+        return Response(await body_of(context, response_id), media_type="application/json")
+    if not row.about.keeps_entries:
         message = "`stream` needs a response that was created with `background` and `stream`."
         raise invalid("stream", message)
     after = query.starting_after
-    position = 0 if after < 0 else stored.recording.position_after_text(event_ending(after))
-    if position is None:
-        raise invalid("starting_after", f"`starting_after` is {after}, which no event has had yet.")
-    return Playback(stored.store, stored, position, context.keep_alive_seconds)
+    unknown = invalid("starting_after", f"`starting_after` is {after}, which no event has had yet.")
+    seen = LastSeen(lambda place: place.number == after, unknown) if after >= 0 else None
+    head = msgspec.json.decode(row.parts[Part.HEAD], type=ResponseHead)
+    cursor = Cursor(records, row.id, head)
+    stream = EventStream(cursor, ResponseEncoder(head, head), context.keep_alive_seconds)
+    return Playback(stream, cursor, context.keep_alive_seconds, last_seen=seen)
 
 
 @route("POST", "/v1/responses/{id}/cancel", Access.KEY)
 async def cancel_response(context: RequestContext, request: Request) -> Response:
     """Stop a response."""
-    stored = find(context, request.path_params["id"])
-    stored.cancel()
-    return Response(stored.body, media_type="application/json")
+    row = await find(context, response_id := request.path_params["id"])
+    await context.app.records.cancel(row.id)
+    return Response(await body_of(context, response_id), media_type="application/json")
 
 
 @route("DELETE", "/v1/responses/{id}", Access.KEY)
 async def delete_response(context: RequestContext, request: Request) -> JSONResponse:
     """Delete a stored response."""
-    stored = find(context, response_id := request.path_params["id"])
-    stored.cancel()
-    for record in filter(None, (stored, stored.store.use(stored.retry_key))):
-        stored.store.forget(record)
+    row = await find(context, response_id := request.path_params["id"])
+    await context.app.records.delete(row.id)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
 

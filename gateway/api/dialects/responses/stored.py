@@ -1,134 +1,111 @@
-"""A response as it is kept, in the store that also holds answers for retries."""
-
-import asyncio
-from dataclasses import dataclass, field
+"""A response as it is kept: in its request's record, with only its own turn of the conversation."""
 
 import msgspec
 from msgspec.json import decode, encode
 
 from gateway.api.core.body import MAX_BODY_BYTES
 from gateway.api.core.context import RequestContext
-from gateway.api.dialects.responses.encoder import ResponseEncoder, response_id_in
+from gateway.api.core.reply import Encoder, Reply
+from gateway.api.dialects.responses.encoder import ResponseHead, response_id_in, response_of
 from gateway.api.dialects.responses.items import Item
-from gateway.requests.generation import Generation
-from gateway.requests.records import RecordStore, RequestRecord
-from shared.errors import INTERNAL_FAULT, ErrorCode, Failure, RequestError, failure_of, invalid
+from gateway.requests.generation import Generation, TokenUsage
+from gateway.requests.records.recorder import decode_entry
+from gateway.storage.record_schema import Entry, Part, Row
+from shared.errors import ErrorCode, RequestError, invalid
 
-_CANCELLED = Failure(ErrorCode.CLIENT_LEFT, "The response was cancelled.")
-_NO_ROOM = Failure(ErrorCode.STORAGE_FULL, "The store of responses had no room for the output.")
+PREFIX = "resp_"
 
-
-class _Output(msgspec.Struct):
-    output: list[Item]
+_decode_items = msgspec.json.Decoder(list[Item]).decode
 
 
-@dataclass(eq=False, kw_only=True)
-class StoredResponse(RequestRecord):
-    """It has the whole conversation, so that it can be continued when earlier ones have gone."""
+class Receipt(Reply):
+    """The reply to a request with `background: true`: the response as it stands."""
 
-    is_persistent = True
+    def __init__(self, generation: Generation, encoder: Encoder, context: RequestContext) -> None:
+        super().__init__(generation, encoder)
+        generation.stream()  # so that a poll or a cancel finds the text
+        self._context = context
 
-    store: RecordStore
-    history: bytes  # the items before the answer
-    retry_key: str  # of the copy that an `Idempotency-Key` made
-    is_background: bool
-    running: tuple[Generation, ResponseEncoder] | None
-    has_begun: asyncio.Event = field(default_factory=asyncio.Event)
-    _body: bytes = b""
-
-    @property
-    def body(self) -> bytes:
-        return encode(self.running[1].response()) if self.running else self._body
-
-    @property
-    def is_in_progress(self) -> bool:
-        return self.running is not None and self.running[1].status == "in_progress"
-
-    def output(self) -> list[Item]:
-        return decode(self.body, type=_Output).output
-
-    def cancel(self) -> None:
-        if self.running and self.is_in_progress:
-            generation, encoder = self.running
-            encoder.failure_met = _CANCELLED
-            generation.cancel(_CANCELLED)
-
-    def begin(self) -> None:
-        self._body = self.body
-        self.store.add(self, len(self.history) + len(self._body), instead="with `store: false`")
-        self.has_begun.set()
-
-    def end(self, error: BaseException | None) -> None:
-        assert self.running
-        encoder = self.running[1]
-        if self.store.holds(self):
-            if self.is_in_progress:
-                is_cancelled = isinstance(error, asyncio.CancelledError)
-                fault = _CANCELLED if is_cancelled else INTERNAL_FAULT
-                encoder.failure_met = failure_of(error, None, fault=fault) if error else fault
-            body = self.body
-            if not self.store.try_to_grow(self, len(body) - len(self._body)):
-                body = encode(encoder.without_output(_NO_ROOM))
-            self._body = body
-        self.running = None
-        self.store.on_reader_gone(self, has_all=not self.is_background)
+    async def whole(self) -> tuple[bytes, TokenUsage]:
+        with self.source:
+            body = await body_of(self._context, PREFIX + self._context.record_id)
+        return body, self._encoder.usage()
 
 
-class ResponseGeneration(Generation):
-    stored: StoredResponse | None = None
-
-    async def accepted(self) -> None:
-        await super().accepted()
-        if self.stored:
-            self.stored.begin()
-
-    def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
-        super().__exit__(kind, error, None)
-        if self.stored:
-            self.stored.end(error)
+def first_parts(head: ResponseHead, generation: Generation, items: list[Item]) -> dict[Part, bytes]:
+    head.prompt_tokens = generation.prompt_tokens
+    return {Part.HEAD: encode(head), Part.INPUT: encode(items)}
 
 
-def key_of(context: RequestContext, response_id: str) -> str:
-    """No `Idempotency-Key` has this form, and no other API key can reach it."""
-    return f"{context.key.tenant.name}\0\0{response_id}"
+def conclude(head: bytes, entries: list[Entry]) -> dict[Part, bytes]:
+    response = response_of(decode(head, type=ResponseHead), entries)
+    output = msgspec.convert(response["output"], list[Item])
+    return {Part.RESPONSE: encode(response), Part.OUTPUT: encode(output)}
 
 
-def find(context: RequestContext, response_id: str, field: str | None = None) -> StoredResponse:
-    stored = None if context.is_batch_row else context.app.records.use(key_of(context, response_id))
-    if not isinstance(stored, StoredResponse):
+async def find(
+    context: RequestContext, response_id: str, *parts: Part, field: str | None = None
+) -> Row:
+    owner, record = context.key.owner, response_id.removeprefix(PREFIX)
+    row = await context.app.records.database.run(lambda t: t.stored(owner, record, list(parts)))
+    if row is None or context.is_batch_row or record == response_id:
         where = f" of `{field}`" if field else ""
+        days = context.app.config.memory.stored_response_days
         raise RequestError(
             ErrorCode.NOT_FOUND,
             f"This server does not hold the response {response_id[:80]!r}{where}. Responses are "
-            "kept in memory until it is needed for others, and only with `store: true`.",
+            f"kept only with `store: true`, for {days:g} days or until their room is needed.",
             field,
         )
-    return stored
+    return row
 
 
-def whole_history(
-    context: RequestContext, previous_id: str | None, items: list[Item]
-) -> list[Item]:
-    """With what `previous_response_id` and references to items stand for."""
-    history: list[Item] = []
-    size = 0
-    if previous_id:
-        previous = find(context, previous_id, name := "previous_response_id")
-        if previous.is_in_progress:
+async def body_of(context: RequestContext, response_id: str) -> bytes:
+    row = await find(context, response_id, Part.HEAD, Part.RESPONSE)
+    if row.is_running:
+        entries = await context.app.records.entries(row.id)
+        row = await find(context, response_id, Part.HEAD, Part.RESPONSE)  # it may just have ended
+    if not row.is_running:
+        return row.parts[Part.RESPONSE]
+    head = decode(row.parts[Part.HEAD], type=ResponseHead)
+    return encode(response_of(head, list(map(decode_entry, entries))))
+
+
+async def conversation_of(
+    context: RequestContext, record: str
+) -> list[tuple[list[Item], list[Item]]]:
+    """The input and the output of each turn up to this one."""
+    turns = await context.app.records.database.run(lambda table: table.turns(record))
+    return [(_decode_items(given), _decode_items(output or b"[]")) for given, output in turns]
+
+
+async def with_history(
+    context: RequestContext, previous_id: str | None, given: list[Item]
+) -> tuple[list[Item], list[Item]]:
+    """What `previous_response_id` stands for, and the given items with no references among them."""
+    turns = await conversation_of(context, context.record_id) if context.is_repeat else []
+    if turns:  # what it referred to may have been deleted since
+        given, _ = turns.pop()
+    elif previous_id:
+        previous = await find(context, previous_id, field=(name := "previous_response_id"))
+        if previous.is_running:
             raise invalid(name, f"The response of `{name}` is still in progress.")
-        history = decode(previous.history, type=list[Item]) + previous.output()
-        size = len(previous.history)
+        context.app.records.note_read(previous.id, has_all=True)
+        turns = await conversation_of(context, previous.id)
+    history = [item for turn in turns for items in turn for item in items]
+    size, items = len(encode(history)), []
     outputs: dict[str, dict[str | None, Item]] = {}
-    for item in items:
+    for item in given:
         if item.is_reference:
             if (response_id := response_id_in(item.id or "")) not in outputs:
+                row = await find(context, response_id, Part.OUTPUT, field="input")
                 outputs[response_id] = {
-                    i.id: i for i in find(context, response_id, "input").output()
+                    i.id: i for i in _decode_items(row.parts.get(Part.OUTPUT, b"[]"))
                 }
             if (found := outputs[response_id].get(item.id)) is None:
                 raise invalid("input", f"`input` refers to an item that {response_id} lacks.")
             item = found
         if (size := size + len(encode(item))) > MAX_BODY_BYTES:
             raise invalid("input", f"With its history, `input` is over {MAX_BODY_BYTES} bytes.")
-        history.append(item)
-    return history
+        items.append(item)
+    return history, items

@@ -17,7 +17,7 @@ from gateway.api.core.options import logprob_count, refuse_disabled
 from gateway.api.core.reply import Reply, Stream, StreamEncoder
 from gateway.api.core.route import BYTES, JSON, Access, inference_route, route
 from gateway.api.core.sampling import Count, Int32, Phrase, SamplingRequest
-from gateway.requests.abortable import AbortableGeneration
+from gateway.requests.abortable import ABORT, AbortableGeneration, trace_name
 from gateway.requests.generation import TokenUsage
 from gateway.scheduler.events import Delta
 from shared.capabilities import Capabilities
@@ -76,10 +76,17 @@ async def abort(context: RequestContext, request: Request) -> Response:
     is_in_query = "trace_id" in request.query_params or request.method != "POST"
     fields = dict(request.query_params) if is_in_query else await read_fields(request)
     _require(fields, "trace_id")
-    aborts = list(context.key.tenant.aborts_by_trace.get(str(fields["trace_id"]), ()))
+    tenant, trace_id, supervisor = (
+        context.key.tenant,
+        str(fields["trace_id"]),
+        context.app.supervisor,
+    )
+    aborts = list(tenant.aborts_by_trace.get(trace_id, ()))
     for stop in aborts:
         stop()
-    return json_response({"code": SUCCESS, "msg": "success", "aborted": len(aborts)})
+    elsewhere = supervisor.held_by_predecessors(name := trace_name(tenant, trace_id))
+    supervisor.tell_predecessors(ABORT, name)
+    return json_response({"code": SUCCESS, "msg": "success", "aborted": len(aborts) + elsewhere})
 
 
 def _coded(failure: Failure) -> bytes:

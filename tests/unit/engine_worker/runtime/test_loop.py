@@ -4,9 +4,10 @@ from hypothesis import strategies as st
 from engine_worker.engines.protocol import Sampled
 from engine_worker.processing.attempt import GenerationAttempt
 from engine_worker.runtime.loop import EngineLoop, stage
+from shared.control import JOB_BITS
 from shared.sampling import Sampling
 from shared.settings import EngineSettings
-from shared.wire import Abort, PreparedRequest, ResetSession, Run
+from shared.wire import Abort, PreparedRequest, Run
 from tests.support.echo_engine import EchoEngine
 
 
@@ -78,7 +79,7 @@ def test_aborts_reach_the_engine_and_may_be_repeated():
     loop.step()
     for job in (1, 1, 2):
         loop.handle(Abort(job))
-    assert (loop.take_abort_count(), loop.idle) == (3, True)
+    assert (loop.take_aborted(), loop.idle) == ([1, 1, 2], True)
     assert (loop.load.running, engine.answers) == (0, {})
 
 
@@ -89,14 +90,14 @@ def test_steps_without_tokens_are_progress_only_while_a_prompt_could_be_read():
     assert advancing == [True] * len("never scheduled") + [False] * 2
 
 
-def test_a_new_session_leaves_nothing_of_the_old():
+def test_a_front_that_goes_takes_only_its_own_jobs():
     loop = EngineLoop(engine := EchoEngine(EngineSettings("echo", flags=["--max-num-seqs=1"])))
     for job, prompt in enumerate(["seated", "waiting", "fault in stage"]):
         loop.handle(stage(engine, Run(job, 1, prepared(prompt, 99))))
         if job == 0:
             loop.step()
     loop.handle(Abort(9))
-    loop.handle(ResetSession(session=5))
-    assert (loop.idle, loop.session, engine.answers) == (True, 5, {})
-    loop.handle(stage(engine, Run(0, 1, prepared("new", 99))))
+    loop.handle(stage(engine, Run(1 << JOB_BITS, 1, prepared("new", 99))))
+    loop.drop_jobs_of(front=0)
+    assert (loop.take_aborted(), engine.answers) == ([], {})
     assert [output.text for output in loop.step()] == ["n"]

@@ -2,6 +2,7 @@
 
 import os
 
+import msgspec
 import pytest
 
 from gateway.supervisor.backoff import LONGEST_DELAY_SECONDS, Backoff
@@ -63,7 +64,7 @@ def test_without_a_list_the_driver_is_asked(tmp_path):
 
 
 def test_only_weights_change_the_stamp(tmp_path):
-    engine = EngineSettings(str(tmp_path))
+    engine = msgspec.to_builtins(EngineSettings(str(tmp_path)))
     (tmp_path / "model.safetensors").write_bytes(b"one")
     stamp = stamp_weights(engine)
     (tmp_path / "training.log").write_text("step 1")

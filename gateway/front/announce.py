@@ -21,7 +21,7 @@ async def announce(
     listener: Listener | None, served_models: list[ServedModel], config: ServerConfig
 ) -> None:
     started = time.monotonic()
-    loading = {served.pool.first_ready: served for served in served_models}
+    loading = {served.replicas.first_ready: served for served in served_models}
     models = ", ".join(served.config.engine.model for served in served_models)
     if listener:
         log.info("Listening on %s while loading %s", listener.uds or listener.url, models)
@@ -36,8 +36,10 @@ async def announce(
         seconds = time.monotonic() - started
         if not done:
             for served in loading.values():
-                if not served.pool.failure:
-                    state = "Still loading" if served.pool.handles else "No worker has joined for"
+                if not served.replicas.failure:
+                    state = (
+                        "Still loading" if served.replicas.handles else "No worker has joined for"
+                    )
                     log.info("%s %s (%.0f s)", state, served.name, seconds)
             continue
         served = loading.pop(ready := done.pop())

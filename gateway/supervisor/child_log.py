@@ -1,4 +1,4 @@
-"""Takes what a worker prints into this process's log, so that one writer formats and rotates it."""
+"""Takes what a child prints into this process's log, so that one writer formats and rotates it."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ MAX_LINE_BYTES = 2**20  # a longer line is logged in pieces
 _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _RAY_SOURCE = re.compile(r"\(.*?pid=\d+[^)]*\) ")  # Ray puts it before each line of a task
 
-log = logging.getLogger("headrace.engine")
+ENGINE_LOG = "headrace.engine"
 
 
 class _Entry(msgspec.Struct):
@@ -22,14 +22,16 @@ class _Entry(msgspec.Struct):
     exception: str | None = None
 
 
-class WorkerLog:
-    def __init__(self) -> None:
+class ChildLog:
+    def __init__(self, name: str = ENGINE_LOG) -> None:
+        self.last_line = ""
+        self._log = logging.getLogger(name)
         self._read_end, self.write_end = os.pipe()
-        self.thread = threading.Thread(target=self._read, name="worker log", daemon=True)
+        self.thread = threading.Thread(target=self._read, name="child log", daemon=True)
         self._pid = 0
 
     def follow(self, pid: int) -> None:
-        """Until the worker and all its children have closed their ends."""
+        """Until the child and all its children have closed their ends."""
         os.close(self.write_end)
         self._pid = pid
         self.thread.start()
@@ -40,7 +42,8 @@ class WorkerLog:
                 # Of a progress bar, only its last state.
                 if text := line.decode(errors="replace").rstrip().rpartition("\r")[2]:
                     # Whatever --log-level is: a library's plain line may be its dying words.
-                    log.handle(self._record(text))
+                    self._log.handle(self._record(text))
+                    self.last_line = text
 
     def _record(self, line: str) -> logging.LogRecord:
         line = _COLOURS.sub("", line)
@@ -49,7 +52,7 @@ class WorkerLog:
             entry = msgspec.json.decode(line.removeprefix(source), type=_Entry)
             entry.message = source + entry.message
         except msgspec.DecodeError:
-            entry = _Entry("INFO", log.name, line)
+            entry = _Entry("INFO", self._log.name, line)
         return logging.makeLogRecord(
             {
                 "name": entry.logger,

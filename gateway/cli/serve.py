@@ -1,0 +1,56 @@
+"""`headrace serve`."""
+
+import asyncio
+import contextlib
+import json
+import signal
+
+import uvloop
+
+from gateway import log
+from gateway.config.flags import with_dashes
+from gateway.config.listing import without_secrets
+from gateway.config.load import load_config
+from gateway.config.schema import DEFAULT_MODEL, ServerConfig
+from gateway.http.listener import Listener
+from gateway.http.tls import Tls
+from gateway.supervisor.ray_placement import require_ray
+from gateway.supervisor.server import Supervisor
+from gateway.telemetry.logs import start_logging
+from gateway.workers.keys import read_key
+
+
+def run_serve(arguments: list[str]) -> str | None:
+    """Serve until a signal comes, or return why it cannot."""
+    flags = [word for word in arguments if with_dashes(word) != "--dry-run"]
+    config = load_config(flags)
+    if flags != arguments:
+        _check(config)
+        print(json.dumps(without_secrets(config), indent=2, ensure_ascii=False))
+        return None
+    start_logging(config.log, has_prompts=config.logs_prompts)
+    models = [model.engine.model for model in config.models]
+    if models == [DEFAULT_MODEL] and DEFAULT_MODEL not in arguments:
+        log.info("Serving a small model. For another: headrace serve HUB_NAME_OR_FOLDER")
+    network = config.network
+    with contextlib.closing(Listener(network.host, network.port, network.uds)) as listener:
+        return uvloop.run(_supervise(config, listener, flags))
+
+
+async def _supervise(config: ServerConfig, listener: Listener, flags: list[str]) -> str | None:
+    supervisor = Supervisor(config, listener.socket, flags)
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, supervisor.restart)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, supervisor.stop)
+    return await supervisor.run()
+
+
+def _check(config: ServerConfig) -> None:
+    """It takes no port and no folder, so it can run beside the server that it is about."""
+    if config.tls.ssl_certfile:
+        Tls(config.tls)
+    if config.link.link_key:
+        read_key(config.link.link_key, "front")
+    if any(model.replicas.ray_address for model in config.models):
+        require_ray()

@@ -1,0 +1,1 @@
+"""Requests that outlast their connection, and their front. Clients read them through cursors."""

@@ -1,0 +1,118 @@
+"""Every replica and node of a server, whichever config it was started for."""
+
+import asyncio
+import os
+from collections.abc import Collection
+
+from gateway import log
+from gateway.supervisor.devices import assign_devices
+from gateway.supervisor.hosts import ReplicaHost
+from gateway.supervisor.machine import Machine
+from gateway.supervisor.messages import PoolSpec
+from gateway.supervisor.pool import Plan, Pool
+from gateway.supervisor.remote_node import RemoteNode
+from gateway.supervisor.replica import ReplicaSupervisor
+from gateway.supervisor.sources import stamp_sources
+from gateway.workers.hub import Send
+from gateway.workers.messages import Register, Welcome
+from shared.errors import StartError
+
+MAX_REPLICAS = 512
+WORKER_IDS_PER_NODE = 100_000
+
+
+class Fleet:
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self.replicas: list[ReplicaSupervisor] = []  # until their last process has gone
+        self.nodes: list[RemoteNode] = []
+        self.current: Plan = {}
+        self.next: Plan | None = None  # while a reload prepares it
+        self.failed_nodes: dict[str, str] = {}  # the reasons by instance, since the last plan
+        self._stopping: dict[ReplicaHost, asyncio.Task[None]] = {}
+
+    async def plan(self, specs: list[PoolSpec]) -> Plan:
+        """It keeps each running replica that a new one would equal. It starts nothing."""
+        wants = [(spec.replicas, spec.gpus) for spec in specs]
+        assigned = await asyncio.to_thread(assign_devices, wants, os.environ)
+        stamps = [await asyncio.to_thread(stamp_sources, spec.worker.engine) for spec in specs]
+        serving = [replica for pool in self.current.values() for replica in pool.replicas]
+        spare = list(dict.fromkeys(r for r in (*serving, *self.replicas) if r.is_running))
+        plan, self.failed_nodes = {}, {}
+        for spec, all_devices, stamp in zip(specs, assigned, stamps, strict=True):
+            plan[spec.names[0]] = pool = Pool(spec, [], self.nodes)
+            before = self.current.get(pool.name)
+            pool.has_served = before.has_served if before else bool(self.current)
+            for number, devices in enumerate(all_devices):
+                label = f"{number} of {pool.name!r}" if len(specs) > 1 else str(number)
+                new = ReplicaSupervisor(label, spec.worker, devices, self.machine)
+                if kept := next((r for r in spare if _is_same(r, new, stamp)), None):
+                    spare.remove(kept)
+                elif before and number < len(before.replicas):
+                    old = before.replicas[number]
+                    new.restarts, new.deaths = old.restarts + 1, old.deaths
+                pool.replicas.append(kept or new)
+        return plan
+
+    def start(self, replica: ReplicaSupervisor) -> None:
+        replica.start()
+        if replica not in self.replicas:
+            self.replicas.append(replica)
+
+    def stop(self, host: ReplicaHost) -> asyncio.Task[None]:
+        if host not in self._stopping:
+            self._stopping[host] = task = asyncio.create_task(host.stop())
+            task.add_done_callback(lambda _: self._on_stopped(host))
+        return self._stopping[host]
+
+    def stop_unused(self, draining: Collection[Pool]) -> None:
+        """`draining` are the pools that fronts from before a reload still need."""
+        self.failed_nodes |= {node.instance: node.failure for node in self.nodes if node.failure}
+        self.nodes[:] = [node for node in self.nodes if node.is_connected]
+        pools = [*self.current.values(), *(self.next or {}).values(), *draining]
+        used = {host for pool in pools for host in pool.hosts}
+        hosts: list[ReplicaHost] = [*self.replicas, *self.nodes]
+        for host in hosts:
+            if host not in used:
+                self.stop(host)
+
+    async def close(self) -> None:
+        self.current, self.next = {}, None
+        await asyncio.gather(*map(self.stop, self.replicas))
+
+    def admit(self, register: Register, send: Send) -> RemoteNode:
+        """Raises `StartError` with the reason for a refusal."""
+        pools = (self.next or self.current).values()
+        named = [pool for pool in pools if register.model in pool.spec.names]
+        named = named or [pool for pool in pools if pool.is_named(register.model)]
+        if len(named) != 1:
+            names = ", ".join(repr(pool.name) for pool in pools)
+            raise StartError(
+                f"the worker has the model {register.model[:200]!r}, and the front serves {names}; "
+                "if it is one of these, give the worker that --served-model-name"
+            )
+        [pool] = named
+        # Numbers are used again, as they label metrics.
+        taken = {number for node in pool.nodes for number in node.numbers}
+        free = [n for n in range(MAX_REPLICAS - len(pool.replicas)) if n not in taken]
+        if not 0 < register.replicas <= len(free):
+            raise StartError(f"a model may have up to {MAX_REPLICAS} replicas")
+        spec, on_change = pool.spec.worker, self.machine.note_change
+        self.nodes.append(
+            node := RemoteNode(register, spec, free[: register.replicas], send, on_change)
+        )
+        log.info("Welcoming %s", node.name)
+        send(Welcome(spec, (next(self.machine.worker_ids) + 1) * WORKER_IDS_PER_NODE))
+        on_change()
+        return node
+
+    def _on_stopped(self, host: ReplicaHost) -> None:
+        del self._stopping[host]
+        if isinstance(host, ReplicaSupervisor):
+            self.replicas = [r for r in self.replicas if r is not host or r.is_running]
+
+
+def _is_same(running: ReplicaSupervisor, wanted: ReplicaSupervisor, sources: str) -> bool:
+    """The number of CPU threads is left out: it changes with every other model's replicas."""
+    is_fresh = all(worker.sources in ("", sources) for worker in running.workers.values())
+    return is_fresh and (running.spec, running.devices.gpus) == (wanted.spec, wanted.devices.gpus)

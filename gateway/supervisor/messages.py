@@ -1,0 +1,128 @@
+"""What a supervisor and its fronts tell each other. `CONTROL_VERSION` covers these."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from gateway.workers.status import PoolStatus, SessionUse, WorkerSpec
+
+# From the supervisor to a front.
+
+
+class RecordPlace(Struct, frozen=True):
+    database: str = ":memory:"
+    is_on_disk: bool = False
+
+
+class Launch(Struct, tag=True):
+    """The first message."""
+
+    control_version: int
+    number: int
+    is_first: bool
+    arguments: list[str]  # of `headrace serve`
+    files: dict[str, str]  # the texts to take in place of what is now on disk, by path
+    records: RecordPlace
+
+
+class Pools(Struct, tag=True):
+    by_model: dict[str, PoolStatus]
+
+
+class Predecessors(Struct, tag=True):
+    """What the fronts before this one hold, and what they have counted."""
+
+    draining: list[int] = []  # their numbers
+    gauges: dict[str, int] = {}  # of those
+    counters: dict[str, int | float] = {}  # of ended fronts too
+
+
+class Activate(Struct, tag=True):
+    """Begin to accept connections."""
+
+    state: bytes  # the last front's
+    address: str  # of the socket on which to take the requests that draining fronts forward
+
+
+class Release(Struct, tag=True):
+    """Cease to accept connections, and finish the requests that have begun."""
+
+
+class Successor(Struct, tag=True):
+    address: str
+
+
+class Stop(Struct, tag=True):
+    is_urgent: bool
+
+
+class Reloaded(Struct, tag=True):
+    id: int = 0
+    changes: dict[str, Any] = {}
+    trouble: str | None = None
+
+
+class Notice(Struct, tag=True):
+    """From a front to all those before it. The supervisor only passes it on."""
+
+    topic: str
+    subject: str
+
+
+ToFront = Pools | Predecessors | Activate | Release | Successor | Stop | Reloaded | Notice
+
+
+# From a front to the supervisor.
+
+
+class PoolSpec(Struct, frozen=True):
+    names: list[str]
+    worker: WorkerSpec
+    replicas: int  # on this machine
+    gpus: list[str]
+
+
+class Wanted(Struct, tag=True):
+    """The front has read its config, and is ready to serve."""
+
+    pools: list[PoolSpec]
+    files: dict[str, str]  # that the config came from
+    settings: dict[str, str]  # a hash of each, by name
+    keys: dict[str, str]  # likewise
+    environment_keys: list[str]
+    secret_variables: frozenset[str]
+    log_level: str
+    logs_prompts: bool
+    stall_timeout: float
+
+
+class CannotStart(Struct, tag=True):
+    reason: str
+
+
+class Uses(Struct, tag=True):
+    """Sent when it changes."""
+
+    sessions: dict[int, SessionUse]
+    models: list[str]  # whose workers it still needs
+
+
+class FrontStatus(Struct, tag=True):
+    """Its heartbeat. The supervisor adds up the numbers, and keeps the state for the next front."""
+
+    is_active: bool = False
+    counters: dict[str, int | float] = {}  # what it has counted itself
+    gauges: dict[str, int] = {}
+    state: bytes = b""
+
+
+class Reload(Struct, tag=True):
+    id: int = 0
+    restarts: list[str] | None = []  # the models whose workers to replace after it; none is all
+
+
+class EndPredecessors(Struct, tag=True):
+    """The draining fronts' answers may wait no longer."""
+
+
+FromFront = Wanted | CannotStart | Uses | FrontStatus | Reload | Notice | EndPredecessors

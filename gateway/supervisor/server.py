@@ -1,0 +1,125 @@
+"""The supervisor of `headrace serve`: it keeps one front and that front's workers running."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Coroutine
+from typing import Any
+
+from gateway import log
+from gateway.config.schema import ServerConfig
+from gateway.supervisor import messages
+from gateway.supervisor.control_socket import serve_control
+from gateway.supervisor.fleet import Fleet
+from gateway.supervisor.folders import PrivateFolder, socket_folders
+from gateway.supervisor.front import Front, Launcher, launch_process
+from gateway.supervisor.fronts import Fronts
+from gateway.supervisor.machine import Machine
+from gateway.supervisor.record_folder import hold_records
+from gateway.supervisor.reloader import Reloader
+from gateway.supervisor.remotes import Remotes
+from gateway.telemetry.logs import gathers_logs
+from shared.errors import StartError
+
+REVIEW_SECONDS = 1
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: ServerConfig,
+        listener: socket.socket,
+        arguments: list[str],
+        private_launcher: Launcher | None = None,
+    ) -> None:
+        """With a `private_launcher`, it serves only its own process, and is not reloaded."""
+        self._is_private = private_launcher is not None
+        machine = Machine(gathers_logs(config.log), config.secret_variables, self._review)
+        self._fleet = Fleet(machine)
+        has_remotes = any(map(config.has_remote_workers, config.models))
+        self._remotes = Remotes(config, self._fleet) if has_remotes else None
+        self._held = contextlib.ExitStack()
+        self._folder = PrivateFolder(socket_folders())
+        self._held.callback(self._folder.close)
+        records = messages.RecordPlace() if self._is_private else hold_records(config, self._held)
+        launch = private_launcher or launch_process
+        self._fronts = Fronts(launch, listener, self._folder, self._take, machine.note_change)
+        self._reloader = Reloader(self._fleet, self._fronts, self._folder, arguments, records)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._trouble: str | None = None
+        self._stopping = asyncio.Event()
+
+    def stop(self, trouble: str | None = None) -> None:
+        """Only a first call with no trouble lets open requests finish."""
+        is_urgent = self._stopping.is_set() or trouble is not None
+        self._trouble = self._trouble or trouble
+        self._stopping.set()
+        self._reloader.close()
+        for front in self._fronts.all:
+            if front.folder:
+                front.send(messages.Stop(is_urgent))
+            else:
+                front.stop()
+
+    def restart(self) -> None:
+        self._run_beside(self._reloader.request(messages.Reload(restarts=None)))
+
+    async def run(self) -> str | None:
+        """Until it is stopped. If every replica fails first, or the front, return the reason."""
+        with self._held:
+            self._run_beside(self._serve())
+            self._run_beside(self._keep_reviewing())
+            await self._stopping.wait()
+            while self._fronts.all:
+                await asyncio.wait([front.life for front in self._fronts.all])
+                await asyncio.sleep(0)
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(self._fleet.close(), *self._tasks, return_exceptions=True)
+        return self._trouble
+
+    async def _serve(self) -> None:
+        await self._reloader.start()
+        if self._remotes:
+            self._run_beside(self._remotes.run())
+        if not self._is_private:
+            self._run_beside(serve_control(self._folder, self._reloader.request))
+        await self._reloader.keep_a_front()
+
+    def _run_beside(self, work: Coroutine[None, None, object]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._on_task_done)
+
+    def _on_task_done(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.remove(task)
+        if task.cancelled() or (error := task.exception()) is None:
+            return
+        if not isinstance(error, StartError):
+            log.error("The supervisor met a fault", exc_info=error)
+        if not (self._stopping.is_set() and isinstance(error, StartError)):
+            self.stop(str(error) or type(error).__name__)
+
+    def _take(self, front: Front, message: messages.FromFront) -> None:
+        async def answer(request: messages.Reload) -> None:
+            front.send(await self._reloader.request(request))
+
+        if isinstance(message, messages.Reload):
+            self._run_beside(answer(message))
+        else:
+            self._fleet.machine.note_change()
+
+    async def _keep_reviewing(self) -> None:
+        while True:
+            await asyncio.sleep(REVIEW_SECONDS)
+            self._review()
+
+    def _review(self) -> None:
+        pools = list(self._fleet.current.values())
+        if not self._reloader.may_roll_back:
+            for pool in dict.fromkeys([*pools, *self._fronts.draining_pools()]):
+                pool.review(has_siblings=len(pools) > 1)
+        for front in self._fronts.all:
+            front.update_sessions()
+        self._fleet.stop_unused(self._fronts.draining_pools())
+        if pools and all(failures := [pool.failure or "" for pool in pools]) and not self._trouble:
+            self.stop("; ".join(failures))
