@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import signal
 import time
@@ -13,17 +14,16 @@ import aiohttp
 import psutil
 import uvloop
 
-from bench.checked_request import CheckedRequest
+from bench.checked_request import STALE_SECONDS, CheckedRequest
 from bench.servers import ServerProcess, running_simulated
 
 FORGETFUL = "bench.simulated:ForgetfulEngine"
-FAULTS = ("kill", "freeze", "reload", "disconnect")
+FAULTS = ("front kill", "reload", "worker kill", "worker freeze", "restart", "disconnect")
 REPLICAS = 2
 CLIENTS = 64
-KEY_SECONDS = 3
 SERVER_FLAGS = [
     *("--replicas", str(REPLICAS), "--max-num-seqs", "24", "--step-seconds", "0.004"),
-    *("--stall-timeout", "1", "--idempotency-timeout", str(KEY_SECONDS)),
+    *("--stall-timeout", "1"),
 ]
 # Python's allocator keeps some of what a burst has used.
 MEMORY_SLACK_MIB = 5
@@ -36,12 +36,11 @@ class Footprint(NamedTuple):
 
     @classmethod
     def at_rest(cls, server: ServerProcess) -> Self:
-        time.sleep(KEY_SECONDS + 1)
         server.wait_until_whole(REPLICAS)
         time.sleep(1)  # for the new workers' sockets to connect
-        front = server.front
-        family = front.children(recursive=True)
-        return cls(front.memory_info().rss / 2**20, front.num_fds(), len(family))
+        own, family = (server.root, server.front), server.root.children(recursive=True)
+        memory = sum(process.memory_info().rss for process in own)
+        return cls(memory / 2**20, sum(process.num_fds() for process in own), len(family))
 
     def __str__(self) -> str:
         return f"{self.mib:.1f} MiB, {self.descriptors} descriptors, {self.processes} processes"
@@ -51,6 +50,7 @@ class Footprint(NamedTuple):
 class Findings:
     requests: int = 0
     tokens: int = 0
+    resent: int = 0
     seconds: float = 0.0
     faults: Counter[str] = field(default_factory=Counter)
     problems: Counter[str] = field(default_factory=Counter)
@@ -60,8 +60,9 @@ class Findings:
         return (
             f"{self.requests:,} requests and {self.tokens:,} tokens checked in {self.seconds:.0f} s"
             f"\nFaults: {_listed(self.faults)}"
-            f"\nThe front at rest, before: {self.footprints[0]}"
-            f"\nThe front at rest, after:  {self.footprints[1]}"
+            f"\nSent again after a front kill, as they had no record: {self.resent:,}"
+            f"\nSupervisor and front at rest, before: {self.footprints[0]}"
+            f"\nSupervisor and front at rest, after:  {self.footprints[1]}"
             f"\nProblems: {_listed(self.problems) or 'none'}"
         )
 
@@ -92,6 +93,7 @@ class _Storm:
         self._chance = random.Random(seed)
         self._open: dict[int, CheckedRequest] = {}
         self._findings = Findings()
+        self._front_killed_at = -math.inf
 
     async def run(self, requests: int, faults: int) -> Findings:
         kinds = [FAULTS[number % len(FAULTS)] for number in range(faults)]
@@ -107,7 +109,7 @@ class _Storm:
         async def client(session: aiohttp.ClientSession) -> None:
             for number in numbers:
                 for kind in due.get(number, ()):
-                    await self._strike(kind)
+                    await self._strike(kind, session)
                 await self._request(session, number)
 
         started = time.monotonic()
@@ -118,22 +120,48 @@ class _Storm:
         return self._findings
 
     async def _request(self, session: aiohttp.ClientSession, number: int) -> None:
-        self._open[number] = request = CheckedRequest(number, self._seed)
+        self._open[number] = request = CheckedRequest(number, self._seed, self._front_died_since)
         if problem := await request.run(session):
             self._findings.problems[problem] += 1
         del self._open[number]
         self._findings.requests += 1
         self._findings.tokens += request.tokens
+        self._findings.resent += request.was_sent_again
 
-    async def _strike(self, kind: str) -> None:
-        if kind == "reload":
-            self._server.front.send_signal(signal.SIGHUP)
+    def _front_died_since(self, moment: float) -> bool:
+        return self._front_killed_at >= moment
+
+    async def _kill_front(self, session: aiohttp.ClientSession) -> None:
+        """The one that serves. Another fault may kill it first."""
+        while True:
+            with contextlib.suppress(aiohttp.ClientError, psutil.NoSuchProcess):
+                async with session.get("/status") as reply:
+                    front = psutil.Process((await reply.json())["front"]["pid"])
+                if front.status() != psutil.STATUS_ZOMBIE:
+                    self._front_killed_at = time.monotonic()
+                    return front.kill()
+
+    async def _reload(self, session: aiohttp.ClientSession) -> None:
+        began, is_done = time.monotonic(), False
+        with contextlib.suppress(aiohttp.ClientError):
+            async with session.post("/admin/reload") as reply:
+                is_done = reply.ok
+        if not (is_done or self._front_died_since(began - STALE_SECONDS)):
+            self._findings.problems["failed reloads"] += 1
+
+    async def _strike(self, kind: str, session: aiohttp.ClientSession) -> None:
+        if kind == "front kill":
+            await self._kill_front(session)
+        elif kind == "reload":
+            await self._reload(session)
+        elif kind == "restart":
+            self._server.root.send_signal(signal.SIGHUP)
         elif kind == "disconnect":
             for request in list(self._open.values())[::2]:
                 request.disconnect()
         else:
             number, draw = (
-                signal.SIGKILL if kind == "kill" else signal.SIGSTOP,
+                signal.SIGKILL if kind == "worker kill" else signal.SIGSTOP,
                 self._chance.random(),
             )
             while not self._signal_a_worker(number, draw):  # noqa: ASYNC110
@@ -144,7 +172,7 @@ class _Storm:
         """Any that is alive, even one that is still loading."""
         dead = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
         with contextlib.suppress(psutil.NoSuchProcess):
-            if workers := [w for w in self._server.front.children() if w.status() not in dead]:
+            if workers := [w for w in self._server.workers if w.status() not in dead]:
                 workers[int(draw * len(workers))].send_signal(number)
                 return True
         return False

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import random
+import time
+from collections.abc import Callable
 from typing import Any
 
 import aiohttp
@@ -10,6 +12,8 @@ import aiohttp
 from bench.simulated import answer_to
 
 HUNG_SECONDS = 120
+# For this long, a client may still take a killed front's connection from its pool.
+STALE_SECONDS = 1
 
 
 class _LostError(Exception):
@@ -17,7 +21,9 @@ class _LostError(Exception):
 
 
 class CheckedRequest:
-    def __init__(self, number: int, seed: int) -> None:
+    def __init__(self, number: int, seed: int, front_died_since: Callable[[float], bool]) -> None:
+        self.was_sent_again = False  # it had no record, and its front was killed
+        self._front_died_since = front_died_since
         chance = random.Random(f"{seed} {number}")
         self.tokens = 0
         self._key = f"{seed}-{number}" if chance.random() < 0.5 else None
@@ -36,7 +42,7 @@ class CheckedRequest:
             self._connection.cancel()
 
     async def run(self, session: aiohttp.ClientSession) -> str | None:
-        """What went wrong, if anything did. Only a disconnect of its own making is retried."""
+        """What went wrong, if anything did. It tries again only where a fault cut it off."""
         try:
             async with asyncio.timeout(HUNG_SECONDS):
                 while not await self._connect(session):
@@ -57,12 +63,17 @@ class CheckedRequest:
         self._has_ended = False
 
     async def _connect(self, session: aiohttp.ClientSession) -> bool:
+        began = time.monotonic()
         self._connection = connection = asyncio.create_task(self._fetch(session))
         try:
             await asyncio.wait([connection])
         finally:
             connection.cancel()
         if connection.cancelled():
+            return self._has_ended
+        is_broken = isinstance(connection.exception(), aiohttp.ClientError)
+        if is_broken and self._front_died_since(began - STALE_SECONDS):
+            self.was_sent_again |= not (self._key or self._has_ended)
             return self._has_ended
         connection.result()
         return True
@@ -78,6 +89,8 @@ class CheckedRequest:
                 return
             while event := await response.content.readuntil(b"\n\n"):
                 fields = dict(line.split(": ", 1) for line in event.decode().splitlines() if line)
+                if "data" not in fields:  # a comment, in a long pause
+                    continue
                 self._last_event = fields.get("id", "")
                 if fields["data"] == "[DONE]":
                     self._has_ended = True

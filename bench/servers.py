@@ -116,11 +116,16 @@ def started(
             process.wait()
 
 
-def running_simulated(
-    flags: list[str], engine: str = SIMULATED
-) -> contextlib.AbstractContextManager[ServerProcess]:
-    command = ["headrace", "serve", "simulated", "--engine", engine, "--disable-access-log", *flags]
-    return running(command, Path(sys.executable).parent, {})
+@contextlib.contextmanager
+def running_simulated(flags: list[str], engine: str = SIMULATED) -> Iterator[ServerProcess]:
+    command = ["headrace", "serve", "simulated", "--engine", engine, "--disable-access-log"]
+    with (
+        tempfile.TemporaryDirectory() as state,
+        running(
+            [*command, "--state-dir", state, *flags], Path(sys.executable).parent, {}
+        ) as server,
+    ):
+        yield server
 
 
 @contextlib.contextmanager

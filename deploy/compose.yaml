@@ -6,13 +6,18 @@ services:
     image: headrace:cpu
     pull_policy: build
     build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
-    command: [serve, "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --host, 0.0.0.0]
+    command:
+      - serve
+      - ${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
+      - --host=0.0.0.0
+      - --config=/etc/headrace/headrace.toml
     environment:
-      HEADRACE_API_KEY: ${HEADRACE_API_KEY:?set a key for clients}
-      HEADRACE_ADMIN_KEY: ${HEADRACE_ADMIN_KEY:?set a key for Prometheus and admins}
       HF_TOKEN:
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["headrace:/var/lib/headrace"]
+    volumes:
+      - headrace:/var/lib/headrace
+      # A folder, as a file that is mounted alone does not show the edits of most editors.
+      - ${HEADRACE_CONFIG:?name the folder of headrace.toml, which holds the API keys}:/etc/headrace:ro
     stop_grace_period: 45s  # --shutdown-timeout, and time to stop the engines
     restart: unless-stopped
     healthcheck:

@@ -20,6 +20,7 @@ spec:
           args:
             - serve
             - $(MODEL)
+            - --config=/etc/headrace-config/headrace.toml
             - --host=0.0.0.0
             - --replicas=0
             - --accept-workers=tcp://0.0.0.0:8001
@@ -29,7 +30,6 @@ spec:
             - --log-format=json
           envFrom:
             - configMapRef: {name: headrace}
-            - secretRef: {name: headrace-api-keys}
           ports:
             - {name: http, containerPort: 8000}
             - {name: workers, containerPort: 8001}
@@ -51,10 +51,12 @@ spec:
           volumeMounts:
             - {name: state, mountPath: /var/lib/headrace}
             - {name: link-key, mountPath: /etc/headrace, readOnly: true}
+            - {name: config, mountPath: /etc/headrace-config, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - {name: state, persistentVolumeClaim: {claimName: headrace-front}}
         - {name: tmp, emptyDir: {}}
+        - {name: config, secret: {secretName: headrace-config}}  # it holds the API keys
         - name: link-key
           secret: {secretName: headrace-link-keys, items: [{key: front.key, path: front.key}]}
 ---
@@ -65,7 +67,7 @@ metadata:
 spec:
   accessModes: [ReadWriteOnce]
   resources:
-    requests: {storage: 80Gi}  # --max-storage-bytes, and the database
+    requests: {storage: 80Gi}  # --max-storage-bytes, stored responses and the databases
 ---
 apiVersion: v1
 kind: Service

@@ -135,7 +135,7 @@ class MemoryConfig(Section, frozen=True):
     flag, it is 4G on disk, or 256M in memory."""
     idempotency_timeout: Seconds = 300
     """How long an answer with an `Idempotency-Key` is kept for a retry."""
-    stored_response_days: Annotated[float, Read(values.timeout, "DAYS")] = 30
+    stored_response_days: Annotated[float, Read(values.days, "DAYS")] = 30
     """How long a stored response is kept."""
     records_in_memory: bool = False
     """Keep stored responses, and answers for a retry, in memory and never on disk. They are then

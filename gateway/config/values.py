@@ -79,6 +79,12 @@ def timeout(text: str) -> float:
     return seconds(text)
 
 
+def days(text: str) -> float:
+    if not re.fullmatch(r"\d{1,5}(\.\d*)?|\.\d+", number := text.strip()) or not float(number):
+        raise ValueError(f"{text!r} is not a number of days above 0")
+    return float(number)
+
+
 def size(text: str) -> int:
     try:
         return read_size(text)

@@ -28,7 +28,7 @@ class ServedModel:
         self.dispatcher = Dispatcher(config.queue, max(1, len(server.keys)), is_spread)
         self.replicas = ReplicaSet(self.dispatcher)
         self.settings = engine_settings(config, state_dir(server.general.state_dir))
-        self.settings_hash = hashlib.sha256(msgspec.json.encode(self.settings)).hexdigest()
+        self.settings_hash = _hash(self.settings)
         self.weight_sync = None
         if timeout := self.settings.weight_sync_timeout:
             self.weight_sync = WeightSync(self.replicas, self.dispatcher, supervisor, timeout)
@@ -75,3 +75,10 @@ def engine_settings(config: ModelConfig, state_folder: Path) -> EngineSettings:
         chat_templates=list(filter(None, templates)),
         weight_sync_timeout=config.rl.weight_sync_timeout if config.rl.enable_rl else None,
     )
+
+
+def _hash(engine: EngineSettings) -> str:
+    """Of those settings under which a prepared job could go on differently."""
+    parsers = engine.parsers.tool_call_parser, engine.parsers.reasoning_parser
+    facts = engine.model, engine.engine, engine.flags, engine.adapters, parsers
+    return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()

@@ -42,7 +42,7 @@ class Fleet:
         for spec, all_devices, stamp in zip(specs, assigned, stamps, strict=True):
             plan[spec.names[0]] = pool = Pool(spec, [], self.nodes)
             before = self.current.get(pool.name)
-            pool.has_served = before.has_served if before else bool(self.current)
+            pool.has_served = bool(self.current)  # a reload returns only when a new model serves
             for number, devices in enumerate(all_devices):
                 label = f"{number} of {pool.name!r}" if len(specs) > 1 else str(number)
                 new = ReplicaSupervisor(label, spec.worker, devices, self.machine)
@@ -52,6 +52,8 @@ class Fleet:
                     old = before.replicas[number]
                     new.restarts, new.deaths = old.restarts + 1, old.deaths
                 pool.replicas.append(kept or new)
+            if before:
+                pool.follow(before)
         return plan
 
     def start(self, replica: ReplicaSupervisor) -> None:

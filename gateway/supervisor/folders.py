@@ -47,3 +47,4 @@ class PrivateFolder:
 
     def close(self) -> None:
         self._cleaner.communicate()
+        self.remove(str(self.path))  # someone may have killed the cleaner

@@ -53,6 +53,11 @@ class Pool:
         ]
         return sorted(numbered, key=lambda pair: pair[1].number)
 
+    def follow(self, before: "Pool") -> None:
+        """Take over what is known of the pool that this one replaces."""
+        self.has_served, self._failed = before.has_served, before._failed
+        self.failure = before.failure if self.replicas == before.replicas else None
+
     def review(self, has_siblings: bool) -> None:
         """Call when a replica has come, gone or changed."""
         failed = {replica for replica in self.replicas if replica.failure}

@@ -6,12 +6,12 @@ from tests.support.asking import ask_whole
 
 def test_nothing_is_lost_in_a_short_storm():
     report = run_chaos(SIMULATED, requests=1200, faults=12, seed=0)
-    assert (report.requests, report.faults) == (1200, dict.fromkeys(FAULTS, 3))
+    assert (report.requests, report.faults) == (1200, dict.fromkeys(FAULTS, 2))
     assert report.problems == {}
 
 
 def test_the_checker_fails_when_resume_is_broken():
-    assert run_chaos(FORGETFUL, requests=400, faults=8, seed=0).problems.keys() == {"wrong tokens"}
+    assert run_chaos(FORGETFUL, requests=400, faults=6, seed=0).problems.keys() == {"wrong tokens"}
 
 
 def test_the_simulated_engine_heeds_every_id_and_caches_prefixes(launch):

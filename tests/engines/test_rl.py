@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from bench.servers import STAY_LOCAL
+from gateway.api.ops.admin import reload
 from tests.support.asking import COMPLETIONS, ask_streamed, ask_whole
+from tests.support.reloading import kill_front
 from tests.support.server import CPU_VLLM, ROOT, Server, wait_for
 from tests.support.smollm import END, KIWI, force
 from tests.support.trainer import Trainer, save_tiny_model, tiny_model
@@ -294,6 +296,24 @@ def test_half_an_update_is_never_served(impatient, greedy, moment):
     assert error_of(roll(impatient)) == (503, "weights_stale")
     successor.update(model)
     assert rollout(impatient) == greedy(model)
+
+
+def test_the_next_front_knows_what_the_trainer_has_done(impatient, greedy):
+    trainer = Trainer(impatient).join()
+    trainer.update(tiny_model(1))
+    reload(impatient)
+    trainer.update(model := tiny_model(2))  # in the same group
+    assert rollout(impatient) == greedy(model)
+    wait_for(lambda: len(impatient.fronts) == 1)
+    trainer.send([next(tiny_model(3).named_parameters())])
+    wait_for(lambda: impatient.http.get("/health").is_error)  # the update is half done
+    kill_front(impatient)
+    assert error_of(chat(impatient)) == (503, "weights_stale")
+    Trainer(impatient).join().update(model)
+    kill_front(impatient)
+    assert rollout(impatient) == greedy(model)
+    impatient.worker.kill()
+    wait_for(lambda: impatient.replicas == [("stale", 1)], 300)
 
 
 def test_an_engine_that_cannot_be_trained_does_not_start(launch):

@@ -3,9 +3,7 @@
 import contextlib
 import itertools
 import random
-import re
 import sqlite3
-import sys
 import time
 
 import openai
@@ -15,7 +13,8 @@ import pytest
 from bench.servers import SIMULATED
 from tests.support.batches import ENDED, Batches, assert_each_is_answered_once, row
 from tests.support.readings import reading
-from tests.support.server import ROOT, Server, wait_for
+from tests.support.reloading import in_front
+from tests.support.server import Server, wait_for
 
 QUICK = ("--step-seconds", "0.001", "--prefill-tokens-per-second", "1e9")
 
@@ -30,8 +29,8 @@ def serve(tmp_path):
 
 
 def kill_all(server):
-    front = psutil.Process(server.process.pid)
-    for process in (*front.children(recursive=True), front)[::-1]:
+    supervisor = psutil.Process(server.process.pid)
+    for process in (supervisor, *supervisor.children(recursive=True)):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
     server.process.wait()
@@ -96,14 +95,14 @@ def test_a_kill_at_each_step_of_each_change_to_the_store(ending, tmp_path):
 
     moments = []
     for moment in itertools.count(1):
-        state = tmp_path / str(moment)
+        state, note = tmp_path / str(moment), tmp_path / f"moment {moment}"
         flags = ("sim", *QUICK, "--state-dir", str(state))
-        dying = [sys.executable, ROOT / "tests/support/dying.py", str(moment)]
-        with Server(*flags, engine=SIMULATED, command=dying) as server:
+        dying = f"from tests.support.dying import die_at; die_at({moment}, {str(note)!r})"
+        with Server(*flags, engine=SIMULATED, **in_front(dying, tmp_path)) as server:
             with contextlib.suppress(openai.APIConnectionError):
                 drive(Batches(server.wait_until_ready()))
                 break
-            moments += re.findall("Killed (.*)", server.log)
+            moments.append(note.read_text())
         with Server(*flags, engine=SIMULATED) as server:
             api = Batches(server.wait_until_listening())
             batch = drive(api)

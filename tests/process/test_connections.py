@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sys
 import time
 
 import h11
@@ -10,6 +9,7 @@ import pytest
 
 from tests.support.asking import COMPLETIONS, ask
 from tests.support.h2_client import H2Client
+from tests.support.reloading import in_front
 from tests.support.server import Server, wait_for
 
 ENDLESS = {"prompt": "abc", "max_tokens": 900_000, "stream": True}
@@ -126,12 +126,9 @@ def test_a_stream_reaches_an_http_1_0_client_without_chunks(strict):
     assert text_of(reply.partition(b"\r\n\r\n")[2]) == "abc" * 3
 
 
-def test_an_idle_connection_is_closed_and_a_busy_one_is_not(launch):
-    start = (
-        "from gateway.http.config import HttpConfig; HttpConfig.keep_alive_timeout = 1; "
-        "from gateway.cli.main import main; main()"
-    )
-    server = launch("echo", command=[sys.executable, "-c", start]).wait_until_ready()
+def test_an_idle_connection_is_closed_and_a_busy_one_is_not(launch, tmp_path):
+    start = "from gateway.http.config import HttpConfig; HttpConfig.keep_alive_timeout = 1"
+    server = launch("echo", **in_front(start, tmp_path)).wait_until_ready()
     with (
         server.connect() as silent,
         server.send_raw(COMPLETIONS, {**ENDLESS, "max_tokens": 3000}) as busy,

@@ -17,6 +17,7 @@ import trustme
 import yaml
 
 from gateway.config.load import load_config, load_worker_config
+from gateway.config.sources import remembering
 from tests.support.asking import COMPLETIONS, ask
 from tests.support.server import ROOT, wait_for
 
@@ -139,7 +140,9 @@ def test_the_pods_commands_are_understood_and_fit_together():
         return deployment["spec"]["template"]["spec"]
 
     front, worker = pod("front.yaml"), pod("workers.yaml")
-    serving = load_config(front["containers"][0]["args"][1:])
+    with remembering({"/etc/headrace-config/headrace.toml": 'api-key = "k"'}):
+        serving = load_config(front["containers"][0]["args"][1:])
+    assert serving.keys
     working = load_worker_config(worker["containers"][0]["args"][1:])
     assert (serving.models[0].engine_flags, working.engine_flags) == ([], [])
     assert (working.node.served_model_name or working.node.model) in serving.models[0].names

@@ -16,6 +16,7 @@ import pytest
 from tests.support.asking import COMPLETIONS, ask
 from tests.support.batches import Batches, row
 from tests.support.readings import load, reading
+from tests.support.reloading import in_front
 from tests.support.remote import wait_for_states
 from tests.support.server import ECHO, ROOT, is_gone, wait_for
 
@@ -154,15 +155,16 @@ def test_any_ipv6_address_takes_ipv4_clients_too(launch):
         assert httpx.post(f"http://{host}:{port}/admin/restart", trust_env=False).is_success
 
 
-def test_where_fsync_stops_at_the_drive_rows_get_a_full_sync(launch):
+def test_where_fsync_stops_at_the_drive_rows_get_a_full_sync(launch, tmp_path):
     like_macos = """
 import fcntl, os
 fcntl.F_FULLFSYNC, real = 51, fcntl.fcntl
 fcntl.fcntl = lambda *given: os.write(2, b"full\\n") if given[1] == 51 else real(*given)
 os.fsync = lambda file: os.write(2, b"partial\\n")"""
-    server = launch("echo", **after(like_macos)).wait_until_ready()
+    server = launch("echo", **in_front(like_macos, tmp_path)).wait_until_ready()
     assert Batches(server).run([row(1)]).status == "completed"
-    assert ("full\n" in server.log, "partial\n" in server.log) == (True, False)
+    server.wait_for_log("full\n")
+    assert "partial\n" not in server.log
 
 
 @pytest.mark.parametrize(

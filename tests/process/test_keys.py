@@ -5,6 +5,7 @@ from functools import partial
 import openai
 import pytest
 
+import gateway.api.app  # noqa: F401 (it declares the routes)
 from bench.servers import SIMULATED
 from gateway.api.core.route import ROUTES
 from tests.support.asking import COMPLETIONS

@@ -70,6 +70,8 @@ def test_status_shows_the_queue_by_class(launch):
         wait_for(lambda: load(server) == (1, 2))
         status = server.http.get("/status").json()
     replica = {"state": "ready", "restarts": 0, "slots": 1, "running": 1, "kv_cache_usage": 0}
+    replica["pid"] = server.worker.pid
+    assert status["front"] == {"pid": server.front.pid, "draining": 0}
     [model] = status["models"]
     gaps, first = model.pop("inter_token_latency"), model.pop("time_to_first_token")
     assert (first["count"], gaps["count"]) == (1, model.pop("generated_tokens") - 1)

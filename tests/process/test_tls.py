@@ -3,7 +3,6 @@
 import json
 import socket
 import ssl
-import sys
 import time
 
 import httpx
@@ -13,6 +12,7 @@ from cryptography.hazmat.primitives import serialization
 
 from tests.support.asking import COMPLETIONS, ask
 from tests.support.readings import load
+from tests.support.reloading import in_front
 from tests.support.server import wait_for
 
 OLD, NEW, CLIENTS = trustme.CA(), trustme.CA(), trustme.CA()
@@ -140,11 +140,10 @@ def test_a_slow_reader_gets_all_of_a_reply_on_a_connection_that_closes(launch, f
         "class Hasty(l.SSLProtocol):\n"
         "    def __init__(self, *a, **k):\n"
         "        super().__init__(*a, **{'ssl_shutdown_timeout': 0.5, **k})\n"
-        "l.SSLProtocol = Hasty\n"
-        "from gateway.cli.main import main; main()"
+        "l.SSLProtocol = Hasty"
     )
     flags = ["--ssl-certfile", files[0], "--ssl-keyfile", files[1]]
-    server = launch("echo", *flags, command=[sys.executable, "-c", hasty]).wait_until_ready()
+    server = launch("echo", *flags, **in_front(hasty, files[0].parent)).wait_until_ready()
     body = json.dumps({"prompt": "x" * 900_000, "echo": True, "n": 4, "max_tokens": 1}).encode()
     head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     with trusting(OLD).wrap_socket(server.connect(), server_hostname="127.0.0.1") as connection:

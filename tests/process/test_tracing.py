@@ -82,7 +82,8 @@ def test_failures_are_marked_and_spans_have_a_limit(traced):
 
 
 def test_a_server_without_the_flags_imports_neither_extra():
-    check = "import sys, gateway.cli.main; exit(bool({'opentelemetry', 'ray'} & set(sys.modules)))"
+    check = "import sys, gateway.cli.serve, gateway.front.run; "
+    check += "exit(bool({'opentelemetry', 'ray'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
 
 

@@ -4,7 +4,9 @@ It runs on Hypercorn as that comes, without Headrace's patches, so the app may u
 """
 
 import asyncio
+import contextlib
 import socket
+import sqlite3
 import tempfile
 import threading
 from concurrent.futures import Future
@@ -59,6 +61,12 @@ class InProcessServer(HttpClient):
         return self
 
     wait_until_listening = wait_until_ready
+
+    def stored_bytes(self):
+        """The contents of all its request records."""
+        query = "SELECT data FROM parts UNION ALL SELECT data FROM entries"
+        with contextlib.closing(sqlite3.connect(f"{self._state.name}/records.sqlite")) as database:
+            return b"".join(data for (data,) in database.execute(query))
 
     async def _serve(self, config, listener):
         options = hypercorn.Config.from_mapping(bind=f"fd://{listener.detach()}", loglevel="error")

@@ -1,6 +1,7 @@
 """Responses after their request: continued, fetched, run in the background, and forgotten."""
 
 import itertools
+import time
 
 import openai
 import pytest
@@ -200,3 +201,47 @@ def test_what_can_never_fit_is_refused_and_an_output_that_does_not_says_so(launc
     path = f"{RESPONSES}/{http.post(RESPONSES, json=body).json()['id']}"
     wait_for(lambda: http.get(path).json()["status"] != "in_progress")
     assert "no room" in http.get(path).json()["error"]["message"]
+
+
+def test_input_items_are_the_whole_conversation_in_pages(responses):
+    first = create(responses, "one")
+    second = create(responses, [{"role": "user", "content": "two"}], previous_response_id=first.id)
+    items = list(responses.input_items.list(second.id, order="asc", limit=2))
+    said = [(item.role, item.content[0].text) for item in items]
+    assert said == [("user", "one"), ("assistant", first.output_text), ("user", "two")]
+    assert list(responses.input_items.list(second.id, limit=1)) == items[::-1]
+    with pytest.raises(openai.BadRequestError, match="`after`"):
+        responses.input_items.list(second.id, after="msg_unknown")
+
+
+def test_a_chain_takes_room_in_step_with_its_length_until_its_last_turn_goes(launch):
+    server = launch(
+        "m", "--step-seconds", "0", "--prefill-tokens-per-second", "1e9", engine=SIMULATED
+    )
+    with openai_client(server) as client:
+        chain, sizes = [None], []
+        for turn in range(40):
+            text = f"turn {turn:02} " * 50
+            chain.append(create(client.responses, text, previous_response_id=chain[-1]).id)
+            sizes.append(len(server.stored_bytes()))
+        assert sizes[39] < 2.1 * sizes[19]
+        for response_id in chain[1:-1]:
+            client.responses.delete(response_id)
+        assert b"turn 00" in server.stored_bytes()
+        assert len(list(client.responses.input_items.list(chain[-1]))) == 79
+        client.responses.delete(chain[-1])
+    assert server.stored_bytes() == b""
+
+
+def test_a_response_expires_and_its_answer_for_a_retry_does_so_sooner(launch):
+    server = launch("echo", "--stored-response-days", "0.00005", "--idempotency-timeout", "0.1")
+    body, headers = {"input": "abc", "max_output_tokens": 3}, {"Idempotency-Key": "k"}
+
+    def answer():
+        return server.http.post(RESPONSES, json=body, headers=headers).json()["id"]
+
+    first = answer()
+    wait_for(lambda: answer() != first or time.sleep(0.2))
+    assert server.http.get(f"{RESPONSES}/{first}").is_success
+    wait_for(lambda: not server.stored_bytes())
+    assert server.http.get(f"{RESPONSES}/{first}").status_code == 404

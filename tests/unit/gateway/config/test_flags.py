@@ -179,3 +179,11 @@ def test_a_mistake_in_the_config_file(tmp_path, text, cause):
     (path := tmp_path / "a.toml").write_text(text)
     with pytest.raises(StartError, match=cause):
         serve("--config", path)
+
+
+def test_a_flag_wins_over_a_template_in_the_file_that_cannot_be_read(tmp_path):
+    (file := tmp_path / "a.toml").write_text(f'chat-template = "{tmp_path}/missing"')
+    [model] = load_config(["--config", str(file), "--chat-template", "{{ 1 }}"]).models
+    assert model.chat.chat_template == "{{ 1 }}"
+    with pytest.raises(StartError, match="cannot read the chat template"):
+        load_config(["--config", str(file)])
