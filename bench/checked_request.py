@@ -20,6 +20,10 @@ class _LostError(Exception):
     pass
 
 
+class _FrontLostError(_LostError):
+    """What an old front says in place of breaking the connection, when the new one dies."""
+
+
 class CheckedRequest:
     def __init__(self, number: int, seed: int, front_died_since: Callable[[float], bool]) -> None:
         self.was_sent_again = False  # it had no record, and its front was killed
@@ -71,7 +75,7 @@ class CheckedRequest:
             connection.cancel()
         if connection.cancelled():
             return self._has_ended
-        is_broken = isinstance(connection.exception(), aiohttp.ClientError)
+        is_broken = isinstance(connection.exception(), aiohttp.ClientError | _FrontLostError)
         if is_broken and self._front_died_since(began - STALE_SECONDS):
             self.was_sent_again |= not (self._key or self._has_ended)
             return self._has_ended
@@ -99,7 +103,8 @@ class CheckedRequest:
 
     def _take(self, payload: dict[str, Any]) -> None:
         if "error" in payload:
-            raise _LostError(payload["error"]["code"])
+            code = payload["error"]["code"]
+            raise (_FrontLostError if code == "front_lost" else _LostError)(code)
         self._reply_ids.add(payload["id"])
         self._usage = payload["usage"] or self._usage
         for choice in payload["choices"]:

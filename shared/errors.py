@@ -40,6 +40,7 @@ class ErrorCode(StrEnum):
     WEIGHTS_STALE = "weights_stale"
     ENGINE_STALLED = "engine_stalled"
     ENGINE_LOST = "engine_lost"
+    FRONT_LOST = "front_lost"
     MODEL_LOADING = "model_loading"
     SHUTTING_DOWN = "shutting_down"
     STORAGE_FULL = "storage_full"

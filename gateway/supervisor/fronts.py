@@ -58,6 +58,11 @@ class Fronts:
 
     async def switch_to(self, new: Front) -> None:
         """Connections wait in the socket while neither front accepts them."""
+        try:
+            folder = self._folder.add()
+        except OSError as error:
+            new.stop()
+            raise StartError(f"cannot make a temporary folder: {error}") from None
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(new.until(lambda: new.is_attached), ATTACH_SECONDS)
         if (old := self.current) and old in self.all:
@@ -65,7 +70,7 @@ class Fronts:
             with contextlib.suppress(StartError):
                 await old.until(lambda: not old.status.is_active)
                 self.draining += [old] * (old in self.all)
-        self.current, new.folder = new, self._folder.add()
+        self.current, new.folder = new, folder
         self.share()
         new.send(messages.Activate(self._state, address := f"{new.folder}/http"))
         with contextlib.suppress(StartError):  # another is started in its place

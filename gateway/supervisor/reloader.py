@@ -150,9 +150,8 @@ class Reloader:
             self.may_roll_back = False
             self._fleet.machine.note_change()
         if troubles:
-            is_undone = self._wanted is not front.wanted
-            outcome = "" if is_undone else "; the rest of the new config is in use"
-            raise StartError("; ".join(troubles) + outcome)
+            config = "the new config" if self._wanted is front.wanted else "the earlier config"
+            raise StartError("; ".join([*troubles, f"{config} is in use"]))
         return changes.describe(before, front.wanted, rollout.restarted), rollout
 
     async def _roll_out(self, front: Front, is_checked: bool = True) -> tuple[Rollout, list[str]]:

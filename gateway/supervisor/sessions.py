@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from gateway import log
 from gateway.supervisor.folders import PrivateFolder
 from gateway.supervisor.hosts import ReplicaHost
 from gateway.supervisor.pool import Pool
@@ -62,8 +63,8 @@ class Sessions:
         for host, status in statuses:
             workers = []
             for worker in status.workers:
-                session = self._open.get((host, worker.id)) or self._begin(host, worker.id)
-                workers.append(replace(worker, session=session.id, folder=session.folder))
+                if session := self._open.get((host, worker.id)) or self._begin(host, worker.id):
+                    workers.append(replace(worker, session=session.id, folder=session.folder))
             replicas.append(replace(status, workers=workers))
         return PoolStatus(replicas, ended, self.pool.failure, self.pool.has_served)
 
@@ -71,8 +72,12 @@ class Sessions:
         ended = {session.id: self._close(*key) for key, session in list(self._open.items())}
         return PoolStatus([], ended, "its workers have been replaced", is_awaited=False)
 
-    def _begin(self, host: ReplicaHost, worker: int) -> _Session:
-        self._open[host, worker] = session = _Session(self._folder.add())
+    def _begin(self, host: ReplicaHost, worker: int) -> _Session | None:
+        try:
+            self._open[host, worker] = session = _Session(self._folder.add())
+        except OSError as error:  # the next update tries again
+            log.error("No front can attach to %s without a temporary folder: %s", host.name, error)
+            return None
         host.open_session(worker, OpenSession(session.id, self._front, session.folder))
         return session
 

@@ -44,9 +44,9 @@ def test_sixteen_unseeded_streams_each_equal_their_record(server):
         ThreadPoolExecutor(17) as threads,
     ):
         whole = threads.submit(
-            client.completions.create,
+            client.chat.completions.create,
             model=MODEL,
-            prompt="a",
+            messages=[{"role": "user", "content": "a"}],
             max_tokens=LENGTH,
             extra_body={"ignore_eos": True},
         )

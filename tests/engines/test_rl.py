@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from bench.servers import STAY_LOCAL
-from gateway.api.ops.admin import reload
 from tests.support.asking import COMPLETIONS, ask_streamed, ask_whole
-from tests.support.reloading import kill_front
+from tests.support.reloading import kill_front, reload
 from tests.support.server import CPU_VLLM, ROOT, Server, wait_for
 from tests.support.smollm import END, KIWI, force
 from tests.support.trainer import Trainer, save_tiny_model, tiny_model

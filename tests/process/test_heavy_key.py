@@ -163,8 +163,8 @@ def test_a_body_counts_until_its_request_has_ended(shared):
 
 
 def test_all_at_once_at_the_default_limits_and_under_a_cap_on_memory(shared):
-    """Only storage has a lower limit. test_structured.py has slow grammars on the real engines."""
-    server = shared("--max-storage-bytes", "64M", "--max-num-seqs", "8")
+    """Only the disk has lower limits. test_structured.py has slow grammars on the real engines."""
+    server = shared("--max-storage-bytes=64M", "--max-idempotency-bytes=256M", "--max-num-seqs=8")
     front = server.front
     front.rlimit(resource.RLIMIT_DATA, (1800 * MB,) * 2)
     light, stops = Batches(server, "light"), threading.Event()

@@ -141,15 +141,15 @@ def test_the_sdks_own_retries_get_an_answer(launch, headers):
         ThreadPoolExecutor() as threads,
     ):
         answer = threads.submit(
-            client.completions.create,
+            client.chat.completions.create,
             model="echo",
-            prompt="ab",
+            messages=[{"role": "user", "content": "ab"}],
             max_tokens=1500,
             extra_headers=headers,
         )
         wait_for(lambda: held(server))
         kill_front(server)
-        assert answer.result().choices[0].text == "ab" * 750
+        assert answer.result().choices[0].message.content == "ab" * 750
 
 
 def test_a_batch_goes_on(simulated):

@@ -37,6 +37,7 @@ _STATUS = {
     ErrorCode.WEIGHTS_STALE: 503,
     ErrorCode.ENGINE_STALLED: 503,
     ErrorCode.ENGINE_LOST: 503,
+    ErrorCode.FRONT_LOST: 503,
     ErrorCode.MODEL_LOADING: 503,
     ErrorCode.SHUTTING_DOWN: 503,
     ErrorCode.STORAGE_UNAVAILABLE: 503,

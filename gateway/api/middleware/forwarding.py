@@ -25,7 +25,7 @@ _OF_THE_REQUEST = (
     *("root_path", "headers", "client", "server"),
 )
 _CLOSE = (b"connection", b"close")
-_NO_FRONT = Failure(ErrorCode.SHUTTING_DOWN, "The server was restarting. Try again.")
+_NO_FRONT = Failure(ErrorCode.FRONT_LOST, "The front has stopped. Send this again.", retry_after=1)
 
 _Frames = Frames[dict[str, Any], Message]
 

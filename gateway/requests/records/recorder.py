@@ -80,6 +80,8 @@ class Recorder:
     async def record(self, generation: Generation) -> Entry:
         """Until the generation's end. Gives the last entry, which is for `end`."""
         self._generation = generation
+        if self.cancellation:
+            generation.cancel(self.cancellation)
         try:
             await generation.accepted()
             while True:

@@ -47,20 +47,23 @@ class RecordStore:
         self, new: NewRecord, generation: Generation, running: contextlib.ExitStack
     ) -> bool:
         """Record an accepted request, and take over `running`. False if its retry key is taken."""
-        try:
-            if not await self.database.run(lambda table: table.insert(new)):
-                return False
-        except NoRoomError as error:
-            raise _no_room(new, error) from None
         recorder, held = Recorder(new, self.database, self._conclude), running.pop_all()
+        inserting = self.database.run(lambda table: table.insert(new))
 
         async def record() -> None:
+            """It sees the record to its end even if the caller is cancelled."""
             with held:
+                await asyncio.wait([inserting])
+                if inserting.exception() or not inserting.result():
+                    return
                 last = await recorder.record(generation)
             await recorder.end(last)
 
         self._start(recorder, record())
-        return True
+        try:
+            return await asyncio.shield(inserting)
+        except NoRoomError as error:
+            raise _no_room(new, error) from None
 
     async def entries(self, record: str) -> list[bytes]:
         """All that it has so far."""
