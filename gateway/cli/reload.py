@@ -82,7 +82,7 @@ def _reload_at(url: str, key: str) -> dict[str, Any]:
         body = reply.json()
         if reply.is_success and body["models"]:
             return dict(body)
-        hint = " Set HEADRACE_ADMIN_KEY." if reply.status_code in (401, 403) else ""
+        hint = " Set HEADRACE_ADMIN_KEY." if reply.status_code in (401, 403) and not key else ""
         raise StartError(body["error"]["message"] + hint)
     except (ValueError, LookupError, TypeError):
         raise StartError(f"{url} answered {reply.status_code}, and not as Headrace would") from None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import signal
+import sys
 
 import uvloop
 
@@ -27,6 +28,8 @@ def run_serve(arguments: list[str]) -> str | None:
     if flags != arguments:
         _check(config)
         print(json.dumps(without_secrets(config), indent=2, ensure_ascii=False))
+        if any(model.engine_flags for model in config.models):
+            print("Only the engine can check those under `engine-flags`.", file=sys.stderr)
         return None
     start_logging(config.log, has_prompts=config.logs_prompts)
     models = [model.engine.model for model in config.models]

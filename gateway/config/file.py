@@ -35,10 +35,17 @@ def read_file(path: Path) -> ConfigFile:
         entries = _by_name("", loaded)
         if "config" in entries:
             raise StartError("`config` cannot name another file")
+        if "key" in entries:  # or its secrets would go to the engine, and the server be open
+            raise StartError("there is no setting `key`: write [[keys]], or `api-key`")
         _refuse_unfilled("", {name: entries[name] for name in _GUARDS if name in entries})
         keys = _tables("keys", entries.pop("keys", None))
         for place, key in enumerate(keys):
             _refuse_unfilled(f"keys[{place}].", key)
+            for name in key.keys() & options_of(ServerConfig, ModelConfig):
+                raise StartError(
+                    f"`{name}` is in `keys[{place}]`, and is no setting of a key: "
+                    "in TOML, put it above the first [[table]]"
+                )
         tables = _tables("models", entries.pop("models", None))
         models = [_model(f"models[{place}].", table) for place, table in enumerate(tables)]
         return ConfigFile(_layer("", entries), models, _convert("keys", keys, KeyConfig))

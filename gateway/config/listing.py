@@ -11,9 +11,7 @@ from gateway.config.schema import KeyConfig, ModelConfig, Section, ServerConfig
 
 HIDDEN = "(hidden)"
 
-_SECRET_NAME = re.compile(
-    r"secret|passw|credential|(api|access|admin)[-_]?key|token(?![a-z-])", re.I
-)
+_SECRET_NAME = re.compile(r"secret|passw|credential|key|token(?![a-z-])", re.I)
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=\?)\S*")
 
 

@@ -52,7 +52,9 @@ def load_config(words: list[str], default_model: str = DEFAULT_MODEL) -> ServerC
     given = file.top.under(flags)
     if file.models and "model" in given.values:
         model = given.values["model"]
-        raise StartError(f"{model!r} is named as the model, but {path} lists `models`")
+        raise StartError(
+            f"{model!r} is named as the model, but {path} lists `models`: list it there"
+        )
     if len(file.models) > MAX_MODELS:
         raise StartError(f"{path} lists more than {MAX_MODELS} `models`")
     models = [] if file.models else [_model(Layer({"model": default_model}).under(given))]

@@ -69,9 +69,12 @@ class RecordTable:
         where = "owner = ? AND retry_key = ? AND (front NOT NULL OR retry_until > ?)"
         return self._row(where, [owner, key, time.time()], [Part.PREPARED])
 
-    def stored(self, owner: str, record: str, parts: list[Part]) -> Row | None:
+    def stored(self, owner: str | None, record: str, parts: list[Part]) -> Row | None:
+        """An `owner` of None is any."""
         return self._row(
-            "owner = ? AND id = ? AND kept_until > ?", [owner, record, time.time()], parts
+            "owner = coalesce(?, owner) AND id = ? AND kept_until > ?",
+            [owner, record, time.time()],
+            parts,
         )
 
     def is_running(self, record: str) -> bool:

@@ -26,8 +26,8 @@ def require_reloadable(old: Wanted, new: Wanted) -> None:
         )
 
 
-def describe(old: Wanted, new: Wanted, restarted: list[str]) -> dict[str, Any]:
-    """`restarted` are the models that get new workers."""
+def describe(old: Wanted, new: Wanted, reasons: dict[str, str]) -> dict[str, Any]:
+    """`reasons` are by model, for those that get new workers."""
     before, after = ([pool.names[0] for pool in wanted.pools] for wanted in (old, new))
     return {
         "settings": _changed(old.settings, new.settings),
@@ -40,8 +40,9 @@ def describe(old: Wanted, new: Wanted, restarted: list[str]) -> dict[str, Any]:
         "models": {
             "added": [name for name in after if name not in before],
             "removed": [name for name in before if name not in after],
-            "restarted": [name for name in after if name in before and name in restarted],
-            "kept": [name for name in after if name in before and name not in restarted],
+            "restarted": [name for name in after if name in before and name in reasons],
+            "kept": [name for name in after if name in before and name not in reasons],
+            "reasons": {name: reason for name, reason in reasons.items() if name in before},
         },
     }
 
@@ -56,7 +57,7 @@ def sentences(changes: dict[str, Any]) -> list[str]:
         "Keys from the environment, which a reload does not read again": keys["from_environment"],
         "Models added": models["added"],
         "Models removed": models["removed"],
-        "Models with new workers": models["restarted"],
+        "Models with new workers": [f"{name} ({why})" for name, why in models["reasons"].items()],
         "Models that kept their workers": models["kept"],
     }
     return [f"{title}: {', '.join(names)}" for title, names in lists.items() if names]

@@ -12,7 +12,7 @@ from gateway.supervisor.messages import PoolSpec
 from gateway.supervisor.pool import Plan, Pool
 from gateway.supervisor.remote_node import RemoteNode
 from gateway.supervisor.replica import ReplicaSupervisor
-from gateway.supervisor.sources import stamp_sources
+from gateway.supervisor.sources import Sources, stamp_sources
 from gateway.workers.hub import Send
 from gateway.workers.messages import Register, Welcome
 from shared.errors import StartError
@@ -46,11 +46,12 @@ class Fleet:
             for number, devices in enumerate(all_devices):
                 label = f"{number} of {pool.name!r}" if len(specs) > 1 else str(number)
                 new = ReplicaSupervisor(label, spec.worker, devices, self.machine)
-                if kept := next((r for r in spare if _is_same(r, new, stamp)), None):
+                if kept := next((r for r in spare if not _difference(r, new, stamp)), None):
                     spare.remove(kept)
                 elif before and number < len(before.replicas):
                     old = before.replicas[number]
                     new.restarts, new.deaths = old.restarts + 1, old.deaths
+                    pool.why_restarted = _difference(old, new, stamp)
                 pool.replicas.append(kept or new)
             if before:
                 pool.follow(before)
@@ -114,7 +115,13 @@ class Fleet:
             self.replicas = [r for r in self.replicas if r is not host or r.is_running]
 
 
-def _is_same(running: ReplicaSupervisor, wanted: ReplicaSupervisor, sources: str) -> bool:
+def _difference(running: ReplicaSupervisor, wanted: ReplicaSupervisor, now: Sources) -> str | None:
     """The number of CPU threads is left out: it changes with every other model's replicas."""
-    is_fresh = all(worker.sources in ("", sources) for worker in running.workers.values())
-    return is_fresh and (running.spec, running.devices.gpus) == (wanted.spec, wanted.devices.gpus)
+    started_with = [worker.sources for worker in running.workers.values() if worker.sources]
+    differences = {
+        "settings": running.spec != wanted.spec,
+        "GPUs": running.devices.gpus != wanted.devices.gpus,
+        "model files": any(then.model_files != now.model_files for then in started_with),
+        "code or packages": any(then.code != now.code for then in started_with),
+    }
+    return next((f"its {name} changed" for name, differs in differences.items() if differs), None)

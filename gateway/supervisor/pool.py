@@ -22,6 +22,7 @@ class Pool:
         self.replicas = replicas
         self.failure: str | None = None  # while every replica has given up
         self.has_served = False
+        self.why_restarted: str | None = None  # if it replaces replicas of the pool before it
         self._all_nodes = all_nodes
         self._failed: set[ReplicaSupervisor] = set()
 

@@ -152,7 +152,7 @@ class Reloader:
         if troubles:
             config = "the new config" if self._wanted is front.wanted else "the earlier config"
             raise StartError("; ".join([*troubles, f"{config} is in use"]))
-        return changes.describe(before, front.wanted, rollout.restarted), rollout
+        return changes.describe(before, front.wanted, rollout.reasons), rollout
 
     async def _roll_out(self, front: Front, is_checked: bool = True) -> tuple[Rollout, list[str]]:
         assert front.wanted
@@ -205,6 +205,7 @@ class Reloader:
             if pool.name in by_outcome["kept"]:
                 by_outcome["kept"].remove(pool.name)
                 by_outcome["restarted"].append(pool.name)
+                by_outcome["reasons"][pool.name] = "a restart was asked for"
         if troubles := "; ".join(filter(None, await asyncio.gather(*restarts))):
             raise StartError(troubles)
         await rollout.until_old_are_gone()

@@ -39,7 +39,10 @@ class Rollout:
                 and pool.is_named(node.model)
                 and not any(node in other.nodes for other in plan.values())
             ]
-        self.restarted = list(dict.fromkeys(change.pool.name for change in self._left))
+        self.reasons = {  # by model, for those that get new workers
+            change.pool.name: change.pool.why_restarted or "its settings changed"
+            for change in self._left
+        }
         self.started = {change.host for change in self._left}
         self.has_lost_a_model = False
 

@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.supervisor.weights import WEIGHTS, stamp_weights
 
@@ -14,14 +14,18 @@ from gateway.supervisor.weights import WEIGHTS, stamp_weights
 _MODEL_FILES = WEIGHTS | {".json", ".jinja", ".model", ".tiktoken", ".py"}
 
 
-def stamp_sources(engine: dict[str, Any]) -> str:
+class Sources(NamedTuple):
+    model_files: str
+    code: str
+
+
+def stamp_sources(engine: dict[str, Any]) -> Sources:
     """Code counts by its content, as an install gives every file a new time."""
-    digest = hashlib.sha256(stamp_weights(engine, _MODEL_FILES).encode())
-    digest.update(repr(_installed_packages()).encode())
+    digest = hashlib.sha256(repr(_installed_packages()).encode())
     for file in _code_files(engine):
         with contextlib.suppress(OSError):
             digest.update(file.name.encode() + file.read_bytes())
-    return digest.hexdigest()
+    return Sources(stamp_weights(engine, _MODEL_FILES), digest.hexdigest())
 
 
 def _code_files(engine: dict[str, Any]) -> Iterator[Path]:

@@ -12,7 +12,7 @@ from gateway.scheduler.crashes import Death
 from gateway.scheduler.replica import ReplicaState
 from gateway.supervisor.child_log import ENGINE_LOG
 from gateway.supervisor.process import ChildProcess
-from gateway.supervisor.sources import stamp_sources
+from gateway.supervisor.sources import Sources, stamp_sources
 from gateway.supervisor.weights import hash_weights, stamp_weights
 from gateway.workers.status import SessionUse, WorkerStatus
 from shared import control
@@ -36,7 +36,8 @@ class Worker:
         self.id = settings.worker
         self.process: ChildProcess | None = None
         self.sessions: dict[int, SessionUse] = {}
-        self.sources = self.weights_epoch = ""
+        self.sources: Sources | None = None
+        self.weights_epoch = ""
         self.is_loaded = self.on_accelerator = self.has_finished_a_job = False
         self.death: Death | None = None
         self.served_seconds = 0.0

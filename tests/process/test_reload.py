@@ -106,7 +106,13 @@ def test_the_reply_and_the_command_say_what_changed(launch, config):
             "changed": ["kept"],
             "from_environment": ["key-1"],
         },
-        "models": {"added": ["c"], "removed": ["a"], "restarted": ["b"], "kept": []},
+        "models": {
+            "added": ["c"],
+            "removed": ["a"],
+            "restarted": ["b"],
+            "kept": [],
+            "reasons": {"b": "its settings changed"},
+        },
     }
     assert refusal(server, 404, model="a")["code"] == "model_not_found"
     assert "front" not in server.http.get("/status", headers=bearer("5")).json()
@@ -141,6 +147,8 @@ def test_a_reload_that_fails_changes_nothing(launch, config, tmp_path):
     before = pids(server)
     faults = {
         "model = [": "cannot read --config",
+        good.replace("[[keys]]", "[[key]]"): "write [[keys]]",
+        f"{good}send-timeout = 5": "above the first [[table]]",
         'model = "echo"': "no API keys left",
         f'host = "0.0.0.0"\n{good}': "cannot change the setting for host",
         f"max-num-sequences = 4\n{good}": "--max-num-sequences",
@@ -231,7 +239,7 @@ def test_only_new_replicas_and_new_files_start_workers(launch, config, tmp_path)
     for file in ("model.safetensors", "tokenizer.json"):
         old = server.workers
         (folder / file).write_text("newer")
-        assert reload(server)["models"]["restarted"] == ["m"]
+        assert reload(server)["models"]["reasons"] == {"m": "its model files changed"}
         wait_for(lambda old=old: all(map(is_gone, old)))
 
 

@@ -50,7 +50,7 @@ def pids(server):
 def kill_front(server):
     """Returns once it is dead, so that the test's next request is for another."""
     (front := server.front).kill()
-    wait_for(lambda: front not in server.fronts)
+    wait_for(lambda: not front.is_running())
 
 
 def in_front(code, folder):

@@ -245,3 +245,12 @@ def test_a_response_expires_and_its_answer_for_a_retry_does_so_sooner(launch):
     assert server.http.get(f"{RESPONSES}/{first}").is_success
     wait_for(lambda: not server.stored_bytes())
     assert server.http.get(f"{RESPONSES}/{first}").status_code == 404
+
+
+def test_an_admin_can_delete_any_response_but_not_read_it(launch):
+    server = launch("echo", "--api-key", "user", "--admin-key", "admin")
+    with openai_client(server, "user") as user, openai_client(server, "admin") as admin:
+        stored = user.responses.create(model="echo", input="abc", max_output_tokens=1)
+        assert is_gone(admin.responses, stored.id)
+        admin.responses.delete(stored.id)
+        assert is_gone(user.responses, stored.id)

@@ -112,7 +112,7 @@ async def cancel_response(context: RequestContext, request: Request) -> Response
 @route("DELETE", "/v1/responses/{id}", Access.KEY)
 async def delete_response(context: RequestContext, request: Request) -> JSONResponse:
     """Delete a stored response."""
-    row = await find(context, response_id := request.path_params["id"])
+    row = await find(context, response_id := request.path_params["id"], to_remove=True)
     await context.app.records.delete(row.id)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 

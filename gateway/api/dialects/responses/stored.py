@@ -44,17 +44,23 @@ def conclude(head: bytes, entries: list[Entry]) -> dict[Part, bytes]:
 
 
 async def find(
-    context: RequestContext, response_id: str, *parts: Part, field: str | None = None
+    context: RequestContext,
+    response_id: str,
+    *parts: Part,
+    field: str | None = None,
+    to_remove: bool = False,
 ) -> Row:
-    owner, record = context.key.owner, response_id.removeprefix(PREFIX)
+    owner = context.key.may_remove_from if to_remove else context.key.owner
+    record = response_id.removeprefix(PREFIX)
     row = await context.app.records.database.run(lambda t: t.stored(owner, record, list(parts)))
     if row is None or context.is_batch_row or record == response_id:
         where = f" of `{field}`" if field else ""
         days = context.app.config.memory.stored_response_days
         raise RequestError(
             ErrorCode.NOT_FOUND,
-            f"This server does not hold the response {response_id[:80]!r}{where}. Responses are "
-            f"kept only with `store: true`, for {days:g} days or until their room is needed.",
+            f"This server does not hold the response {response_id[:80]!r}{where} for this key. "
+            f"A response is kept only with `store: true`, for {days:g} days, or until it is "
+            "deleted or its room is needed.",
             field,
         )
     return row
