@@ -135,7 +135,7 @@ class _Storm:
         """The one that serves. Another fault may kill it first."""
         while True:
             with contextlib.suppress(aiohttp.ClientError, psutil.NoSuchProcess):
-                async with session.get("/status") as reply:
+                async with session.get("/status", raise_for_status=True) as reply:
                     front = psutil.Process((await reply.json())["front"]["pid"])
                 if front.status() != psutil.STATUS_ZOMBIE:
                     self._front_killed_at = time.monotonic()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gateway import log
 from gateway.storage.database import open_database
 from gateway.storage.files import disk_faults
 from gateway.storage.record_schema import RECORD_MIGRATIONS
@@ -15,6 +16,8 @@ from gateway.storage.record_table import NoRoomError, RecordLimits, RecordTable
 from shared.errors import RequestError
 
 T = TypeVar("T")
+
+_EMPTY_THE_LOG = "PRAGMA wal_checkpoint(TRUNCATE)"
 
 _Query = Callable[[RecordTable], Any]
 
@@ -29,6 +32,7 @@ class GroupCommit:
         self._entries: list[tuple[str, int, bytes]] = []
         self._futures: list[asyncio.Future[Any]] = []
         self._of_entries: list[asyncio.Future[None]] = []
+        self._last_trouble = ""
         self._committing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
@@ -53,7 +57,8 @@ class GroupCommit:
         """Until now, what has been deleted could still be read from SQLite's log of changes."""
         if self._table.has_deleted:
             self._table.has_deleted = False
-            await self._on_thread(self._database.execute, "PRAGMA wal_checkpoint(TRUNCATE)")
+            # Until its row has been fetched, the statement would be in the way of the next commit.
+            await self._on_thread(lambda: self._database.execute(_EMPTY_THE_LOG).fetchall())
 
     def _wait_in(self, futures: list[asyncio.Future[Any]]) -> asyncio.Future[Any]:
         futures.append(future := asyncio.get_running_loop().create_future())
@@ -68,6 +73,9 @@ class GroupCommit:
                 results = await self._on_thread(self._commit, queries, entries)
             except Exception as error:
                 results = [error] * len(futures)
+                if str(error) != self._last_trouble:
+                    log.error("Request records cannot be written: %s", error)
+                self._last_trouble = str(error)
             for future, result in zip(futures, results, strict=True):
                 if not future.cancelled():
                     (future.set_exception if isinstance(result, Exception) else future.set_result)(

@@ -91,6 +91,7 @@ class _Recorded(Response):
         self._raw = raw
         self._key = key
         self._fingerprint = fingerprint
+        self._has_left = False
 
     def of(self, reply: Reply) -> Response:
         self._reply = reply
@@ -119,14 +120,20 @@ class _Recorded(Response):
         with contextlib.ExitStack() as running:
             running.callback(scope.pop("body").release)  # the job may outlive its connection
             running.enter_context(generation)
-            with OnDisconnect(receive, lambda: generation.cancel(CLIENT_LEFT)):
+            with OnDisconnect(receive, self._leave):
                 await generation.accepted()
+            if self._has_left:  # its jobs are cancelled, so a retry must find no record
+                raise RequestError.of(CLIENT_LEFT)
             is_first = await records.begin(new := self._new_record(), generation, running)
         response = self._playback(self._reply, new.id) if is_first else await self.replay()
         if response is None:
             message = "Another request with this `Idempotency-Key` has just failed. Try again."
             raise RequestError(ErrorCode.CONFLICT, message)
         await response(scope, receive, send)
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self._reply.generation.cancel(CLIENT_LEFT)
 
     def _new_record(self) -> NewRecord:
         context, storing = self._context, self._reply.storing
