@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 from typing import Any
 
 import httpx
@@ -42,7 +43,8 @@ def run_reload(arguments: list[str]) -> None:
     else:
         key = (options.admin_key or os.environ.get("HEADRACE_ADMIN_KEY", "")).strip()
         changes = _reload_at(server_root(options.url), key)
-    print(json.dumps(changes) if options.json else "\n".join(["Reloaded.", *sentences(changes)]))
+    text = json.dumps(changes) if options.json else "\n".join(["Reloaded.", *sentences(changes)])
+    sys.stdout.buffer.write(f"{text}\n".encode())  # no locale may make a reload look failed
 
 
 def _reload_here(pid: int | None) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def run_serve(arguments: list[str]) -> str | None:
     config = load_config(flags)
     if flags != arguments:
         _check(config)
-        print(json.dumps(without_secrets(config), indent=2, ensure_ascii=False))
+        print(json.dumps(without_secrets(config), indent=2))
         if any(model.engine_flags for model in config.models):
             print("Only the engine can check those under `engine-flags`.", file=sys.stderr)
         return None

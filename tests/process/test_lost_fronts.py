@@ -99,14 +99,14 @@ def test_a_stream_with_a_key_goes_on_through_several_kills(simulated, flags):
 
 
 def test_an_old_front_that_dies_leaves_its_records_to_the_new(simulated):
-    server, body = simulated(), {"prompt": "abc", "max_tokens": 1000}
+    server, body = simulated(), {"prompt": "abc", "max_tokens": 4000}
     first, old = events(server, "key", body, count=3), server.front
     reload(server)
     second = events(server, "key", body, last=first[-1][0], count=3)
     old.kill()
     wait_for(lambda: is_gone(old))
     assert text_of(first + second + events(server, "key", body, last=second[-1][0])) == answer_to(
-        "abc", 1000
+        "abc", 4000
     )
     server.wait_for_log("Requests to take over from a front that has gone: 1")
 

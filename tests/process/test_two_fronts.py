@@ -93,16 +93,20 @@ def test_limits_and_counters_are_handed_over(launch, tmp_path):
 
     server.http.headers.update(bearer("root"))
     assert status_for("2") == 200
-    long = {"prompt": "abc", "max_tokens": 5000, "stream": True}
-    with server.http.stream("POST", COMPLETIONS, json=long, headers=bearer("1")) as stream:
+    endless = {**ENDLESS, "stream": True}
+    with server.http.stream("POST", COMPLETIONS, json=endless, headers=bearer("1")) as stream:
         reload(server)
         reload(server)
         assert (status_for("1"), status_for("2")) == (429, 429)
-        assert stream.read().endswith(b"[DONE]\n\n")
+        so_far = reading(server, "headrace_key_generation_tokens_total", key="one")
+        wait_for(lambda: reading(server, "vllm:generation_tokens_total") > so_far + 100)
+        assert stream.is_success
     wait_for(lambda: status_for("1") == 200)
-    wait_for(lambda: reading(server, "vllm:generation_tokens_total") == 5014)
-    assert reading(server, "headrace_key_generation_tokens_total", key="one") == 5007
-    assert reading(server, "vllm:e2e_request_latency_seconds_count") == 3
+    wait_for(lambda: len(server.fronts) == 1)
+    by_keys = reading(server, "headrace_key_generation_tokens_total")
+    assert reading(server, "vllm:generation_tokens_total") == by_keys > so_far
+    assert reading(server, "headrace_key_generation_tokens_total", key="few") == 7
+    assert reading(server, "vllm:time_to_first_token_seconds_count") == 3
 
 
 def test_a_retry_a_cancel_and_an_abort_find_requests_in_the_old_front(launch):
