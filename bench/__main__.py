@@ -20,6 +20,7 @@ COMMANDS = {
     "mixed": trials.add_mixed,
     "batch-speed": trials.add_batch_speed,
     "batch-scale": trials.add_batch_scale,
+    "key-scale": trials.add_key_scale,
     "fairness": trials.add_fairness,
     "overload": trials.add_overload,
     "routing": trials.add_routing,

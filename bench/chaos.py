@@ -7,10 +7,12 @@ import random
 import signal
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import aiohttp
+import httpx
 import psutil
 import uvloop
 
@@ -19,6 +21,8 @@ from bench.servers import ServerProcess, running_simulated
 
 FORGETFUL = "bench.simulated:ForgetfulEngine"
 FAULTS = ("front kill", "reload", "worker kill", "worker freeze", "restart", "disconnect")
+# After these, some work is counted whose `usage` no client gets, or some that one got is lost.
+_UNSETTLING = {"front kill", "disconnect"}
 REPLICAS = 2
 CLIENTS = 64
 SERVER_FLAGS = [
@@ -54,6 +58,8 @@ class Findings:
     seconds: float = 0.0
     faults: Counter[str] = field(default_factory=Counter)
     problems: Counter[str] = field(default_factory=Counter)
+    told: Counter[str] = field(default_factory=Counter)  # the sum of the clients' `usage`
+    ledger: Counter[str] = field(default_factory=Counter)
     footprints: list[Footprint] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -61,29 +67,44 @@ class Findings:
             f"{self.requests:,} requests and {self.tokens:,} tokens checked in {self.seconds:.0f} s"
             f"\nFaults: {_listed(self.faults)}"
             f"\nSent again after a front kill, as they had no record: {self.resent:,}"
+            f"\nUsage that clients got: {_listed(self.told)}"
+            f"\nUsage in the ledger:    {_listed(self.ledger)}"
             f"\nSupervisor and front at rest, before: {self.footprints[0]}"
             f"\nSupervisor and front at rest, after:  {self.footprints[1]}"
             f"\nProblems: {_listed(self.problems) or 'none'}"
         )
 
 
-def run_chaos(engine: str, requests: int, faults: int, seed: int) -> Findings:
+def run_chaos(
+    engine: str, requests: int, faults: int, seed: int, kinds: Sequence[str] = FAULTS
+) -> Findings:
+    began = int(time.time())
     with running_simulated(SERVER_FLAGS, engine) as server:
         # Without faults, so that the memory that the load itself needs is in the baseline.
-        warm_up = uvloop.run(_Storm(server, ~seed).run(min(requests, 1000), faults=0))
+        warm_up = uvloop.run(_Storm(server, ~seed).run(min(requests, 1000), []))
         before = Footprint.at_rest(server)
-        findings = uvloop.run(_Storm(server, seed).run(requests, faults))
+        strikes = [kinds[number % len(kinds)] for number in range(faults)]
+        findings = uvloop.run(_Storm(server, seed).run(requests, strikes))
         after = Footprint.at_rest(server)
+        findings.ledger = _read_ledger(server, began, list(warm_up.told)) - warm_up.told
     findings.footprints = [before, after]
     findings.problems += warm_up.problems
     findings.problems += Counter(
         {
             "MiB leaked": int(after.mib - before.mib) * (after.mib > before.mib + MEMORY_SLACK_MIB),
+            "wrong ledger": _UNSETTLING.isdisjoint(kinds) and findings.ledger != findings.told,
             "descriptors leaked": after.descriptors - before.descriptors,
             "processes leaked": after.processes - before.processes,
         }
     )
     return findings
+
+
+def _read_ledger(server: ServerProcess, since: int, names: list[str]) -> Counter[str]:
+    url = f"{server.url}/v1/organization/usage/completions?start_time={since}"
+    buckets = httpx.get(url, trust_env=False).raise_for_status().json()["data"]
+    results = [result for bucket in buckets for result in bucket["results"]]
+    return Counter({name: sum(result[name] for result in results) for name in names})
 
 
 class _Storm:
@@ -95,8 +116,8 @@ class _Storm:
         self._findings = Findings()
         self._front_killed_at = -math.inf
 
-    async def run(self, requests: int, faults: int) -> Findings:
-        kinds = [FAULTS[number % len(FAULTS)] for number in range(faults)]
+    async def run(self, requests: int, kinds: list[str]) -> Findings:
+        faults = len(kinds)
         self._chance.shuffle(kinds)
         # Each fault strikes as a certain request starts, so it always meets work in flight.
         first = min(CLIENTS, requests // 2)
@@ -127,6 +148,7 @@ class _Storm:
         self._findings.requests += 1
         self._findings.tokens += request.tokens
         self._findings.resent += request.was_sent_again
+        self._findings.told.update(request.usage)
 
     def _front_died_since(self, moment: float) -> bool:
         return self._front_killed_at >= moment

@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,18 @@ class CheckedRequest:
         }
         self._connection: asyncio.Task[None] | None = None
         self._forget()
+
+    @property
+    def usage(self) -> Counter[str]:
+        """As the client was told, under the ledger's names."""
+        if not (usage := self._usage):
+            return Counter()
+        return Counter(
+            num_model_requests=1,
+            input_tokens=usage["prompt_tokens"],
+            input_cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
+            output_tokens=usage["completion_tokens"],
+        )
 
     def disconnect(self) -> None:
         if self._connection:

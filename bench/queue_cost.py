@@ -43,7 +43,7 @@ class _Queue:
     def __init__(self, depth: int) -> None:
         self._random = random.Random(0)
         self._tenants = [Tenant(str(number)) for number in range(TENANTS)]
-        self._dispatcher = Dispatcher(QueueConfig(10**9, 10**12), tenants=2)
+        self._dispatcher = Dispatcher(QueueConfig(10**9, 10**12), tenants=lambda: TENANTS)
         self._replica = Replica(_ENGINE.max_num_seqs, "", lambda command: None)
         self._dispatcher.on_hello(0, self._replica, _ENGINE)
         for _ in range(depth):

@@ -6,10 +6,11 @@ from bench import values
 from bench.batch_scale import measure_batch_scale
 from bench.batch_speed import measure_batch_speed
 from bench.ceiling import CASES, measure_ceiling
-from bench.chaos import FORGETFUL, run_chaos
+from bench.chaos import FAULTS, FORGETFUL, run_chaos
 from bench.compare.setup import SMALL_MODEL, add_setup_flags, chosen_setup
 from bench.failover import measure_failover
 from bench.fairness import measure_fairness
+from bench.key_scale import measure_key_scale
 from bench.load.flags import add_processes_flag
 from bench.load.lengths import Lengths
 from bench.load.workloads import Workload
@@ -77,6 +78,14 @@ def add_batch_scale(parser: Parser) -> None:
     parser.set_defaults(run=lambda args: print(measure_batch_scale(args.rows)))
 
 
+def add_key_scale(parser: Parser) -> None:
+    """time key checks, usage reports and streams on a server with thousands of keys"""
+    _add_counts(parser, keys=10_000, days=365)
+    parser.set_defaults(
+        run=lambda args: print(*measure_key_scale(args.keys, args.days), sep="\n\n")
+    )
+
+
 def add_fairness(parser: Parser) -> None:
     """count what two keys get when one offers ten times the load"""
     parser.set_defaults(run=lambda _: print(measure_fairness(samples=10)))
@@ -103,12 +112,15 @@ def add_chaos(parser: Parser) -> None:
     """check every token through kills, freezes, reloads and disconnects"""
 
     def run(args: Args) -> int:
+        kinds = [kind.replace("-", " ") for kind in args.only]
         engine = FORGETFUL if args.break_resume else SIMULATED
-        print(report := run_chaos(engine, args.requests, args.faults, args.seed))
+        print(report := run_chaos(engine, args.requests, args.faults, args.seed, kinds))
         return int(bool(report.problems))
 
     _add_counts(parser, requests=10_000, faults=100)
     parser.add_argument("--seed", type=int, default=0)
+    names = [kind.replace(" ", "-") for kind in FAULTS]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="these faults")
     parser.add_argument("--break-resume", action="store_true", help="to see the check fail")
     parser.set_defaults(run=run)
 

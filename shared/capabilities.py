@@ -49,6 +49,9 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     tokenizer_info: dict[str, Any] = {}
     pooler: Pooler | None = None
     trainable: Trainable | None = None
+    is_speculative: bool = False
+    max_loras: int = 0  # in one step
+    cache_config: dict[str, str] = {}  # vLLM's, for routers that size the KV cache from it
 
     def check_token_id(self, field: str, token: int) -> None:
         if not 0 <= token < self.vocab_size:

@@ -31,6 +31,7 @@ class ErrorCode(StrEnum):
     QUEUE_FULL = "queue_full"
     QUEUE_TIMEOUT = "queue_timeout"
     RATE_LIMIT_EXCEEDED = "rate_limit_exceeded"
+    INSUFFICIENT_QUOTA = "insufficient_quota"
     CLIENT_LEFT = "client_left"
     INTERNAL_ERROR = "internal_error"
     ENGINE_ERROR = "engine_error"

@@ -138,10 +138,19 @@ class PrepareResults(Struct, array_like=True, tag=True):
     results: list[PrepareResult]
 
 
+class Drafts(Struct, array_like=True):
+    """What speculative decoding has done since the worker started."""
+
+    count: int
+    tokens: int
+    accepted_by_position: list[int]
+
+
 class Load(Struct, array_like=True, frozen=True):
     running: int  # jobs that have a slot
     kv_usage: float  # from 0 to 1
     prefills_bulk: bool = False  # a bulk prefill advanced, which no output shows
+    drafts: Drafts | None = None
 
 
 class Step(Struct, array_like=True, tag=True):

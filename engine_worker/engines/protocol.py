@@ -13,7 +13,7 @@ from shared.priority import Priority
 from shared.prompts import Prompt
 from shared.sampling import Sampling
 from shared.weight_sync import RankCommand
-from shared.wire import PreparedRequest
+from shared.wire import Drafts, PreparedRequest
 
 
 class Scores(NamedTuple):
@@ -89,6 +89,12 @@ class Engine(Protocol):
     def memory(self) -> Memory: ...
 
     def close(self) -> None: ...
+
+
+class SpeculativeEngine(Engine, Protocol):
+    """One that declares `is_speculative`."""
+
+    def drafts(self) -> Drafts: ...
 
 
 class TrainableEngine(Engine, Protocol):

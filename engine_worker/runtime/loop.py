@@ -4,9 +4,10 @@ import itertools
 import logging
 import time
 from collections.abc import Callable
+from typing import cast
 
 from engine_worker import log
-from engine_worker.engines.protocol import Engine, Memory, Sampled
+from engine_worker.engines.protocol import Engine, Memory, Sampled, SpeculativeEngine
 from engine_worker.processing.attempt import Attempt, GenerationAttempt
 from engine_worker.processing.pooling.vectors import PoolingAttempt
 from engine_worker.runtime.slots import SlotAllocator, Start
@@ -62,7 +63,9 @@ class EngineLoop:
 
     @property
     def load(self) -> Load:
-        return Load(len(self._sequences), self._memory.kv_usage, self._prefills_bulk)
+        engine = cast(SpeculativeEngine, self._engine)
+        drafts = engine.drafts() if engine.capabilities.is_speculative else None
+        return Load(len(self._sequences), self._memory.kv_usage, self._prefills_bulk, drafts)
 
     @property
     def is_advancing(self) -> bool:

@@ -9,11 +9,10 @@ from starlette.types import ASGIApp
 
 from gateway.api.core.context import AppState
 from gateway.api.core.endpoint import Endpoint
-from gateway.api.core.keyring import Keyring
 from gateway.api.core.route import ROUTES, InferenceRoute
 from gateway.api.dialects.anthropic import messages  # noqa: F401
 from gateway.api.dialects.batches import batches, files  # noqa: F401
-from gateway.api.dialects.batches.owner import KeyOwner
+from gateway.api.dialects.batches.owner import KeyOwners
 from gateway.api.dialects.openai import chat, completions, models  # noqa: F401
 from gateway.api.dialects.pooling import classify, embeddings, scores  # noqa: F401
 from gateway.api.dialects.responses import input_items, routes  # noqa: F401
@@ -21,44 +20,55 @@ from gateway.api.dialects.responses.stored import conclude
 from gateway.api.dialects.rl import rollouts, weights  # noqa: F401
 from gateway.api.dialects.tokens import generate, tokenize  # noqa: F401
 from gateway.api.middleware.stack import wrap
-from gateway.api.ops import admin, health, metrics, openapi, page, status  # noqa: F401
+from gateway.api.ops import admin, health, keys, metrics, openapi, page, status, usage  # noqa: F401
 from gateway.batches.manager import BatchManager
 from gateway.config.schema import ServerConfig
 from gateway.config.values import state_dir
+from gateway.keys.keyring import Keyring
+from gateway.keys.manager import KeyManager
 from gateway.models.served_model import ServedModel
 from gateway.requests.records.store import RecordStore
 from gateway.storage.group_commit import GroupCommit
 from gateway.storage.record_table import RecordLimits
 from gateway.supervisor.client import SupervisorClient
-from gateway.supervisor.messages import RecordPlace
+from gateway.supervisor.messages import Databases
+from gateway.telemetry.usage import DAY
+from gateway.usage.ledger import UsageLedger
 
 
 def create_app(
     config: ServerConfig,
     supervisor: SupervisorClient,
-    records: RecordPlace,
+    databases: Databases,
     is_loopback: bool,
     batch_folder: Path | None = None,
 ) -> tuple[ASGIApp, AppState]:
-    """The caller opens and closes the state's records and batches."""
-    keyring, memory, chosen = Keyring(config.keys), config.memory, config.general.state_dir
-    served = [ServedModel(model, config, supervisor) for model in config.models]
+    """The caller opens and closes the state's keys, ledger, records and batches."""
+    memory, chosen = config.memory, config.general.state_dir
+    ledger = UsageLedger(Path(databases.usage), config.access.usage_days * DAY)
+    keyring = Keyring(config.keys, ledger.counter)
+    manager = KeyManager(keyring, config, Path(databases.keys) if databases.keys else None)
+    served = [ServedModel(model, config, supervisor, keyring.count) for model in config.models]
+    keyring.on_revoked += [model.dispatcher.admission.forget for model in served]
     enabled = [route for route in ROUTES if route.is_enabled(config)]
     inference_routes = {route.path: route for route in enabled if isinstance(route, InferenceRoute)}
     limits = RecordLimits(
-        memory.max_idempotency_bytes or (4 * 2**30 if records.is_on_disk else 256 * 2**20),
-        len(keyring.keys),
+        memory.max_idempotency_bytes
+        or (4 * 2**30 if databases.has_records_on_disk else 256 * 2**20),
+        keyring.count,
         memory.idempotency_timeout,
-        memory.stored_response_days * 86_400,
+        memory.stored_response_days * DAY,
     )
-    database = GroupCommit(Path(records.database), supervisor.front, limits)
+    database = GroupCommit(Path(databases.records), supervisor.front, limits)
     store = RecordStore(database, supervisor, conclude)
-    state = AppState(config, served, keyring, enabled, inference_routes, store, supervisor)
+    state = AppState(
+        config, served, keyring, manager, ledger, enabled, inference_routes, store, supervisor
+    )
     state.batches = BatchManager(
         config.batches,
         batch_folder or state_dir(chosen) / "batches",
         is_folder_chosen=bool(batch_folder or chosen),
-        owners={key.owner: KeyOwner(state, key) for key in keyring.keys},
+        owners=KeyOwners(state),
         supervisor=supervisor,
     )
     return wrap(Endpoint(state), ROUTES, state, is_loopback), state

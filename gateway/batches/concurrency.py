@@ -9,6 +9,7 @@ import itertools
 import math
 
 from gateway.batches.owner import Owner
+from gateway.batches.progress import ProgressTracker
 
 # The second half is prepared and waits, so that a free slot is filled at once.
 SEQUENCES_PER_SLOT = 2
@@ -18,7 +19,13 @@ _turns = itertools.count(1)
 
 
 class ConcurrencyLimit:
-    def __init__(self, owner: Owner, models: list[str], siblings: set["ConcurrencyLimit"]) -> None:
+    def __init__(
+        self,
+        owner: Owner,
+        models: list[str],
+        tracker: ProgressTracker,
+        siblings: set["ConcurrencyLimit"],
+    ) -> None:
         """`siblings` are the limits of the key's running batches."""
         self.owner = owner
         self.siblings = siblings
@@ -26,6 +33,7 @@ class ConcurrencyLimit:
         self.has_unread = True
         self.look_again = asyncio.Event()
         self._models = models
+        self._tracker = tracker
         self._waits_for_key = False
         self._last_turn = 0
         self._tokens_per_sequence = math.inf  # so under a limit of tokens, one row shows the way
@@ -41,7 +49,7 @@ class ConcurrencyLimit:
         if not self._waits_for_key:
             return False
         promised = sum(w.sequences * w._tokens_per_sequence for w in self.siblings if w.sequences)
-        if not self.owner.tenant.has_half_to_spare(promised):
+        if not (self.owner.tenant.has_half_to_spare(promised) and self._is_in_budget(promised)):
             return False
         # Or the batch whose row has just ended would always be the first to see the gap.
         waiting = [other for other in self.siblings if other._waits_for_key]
@@ -50,6 +58,12 @@ class ConcurrencyLimit:
             return False
         self._waits_for_key, self._last_turn = False, next(_turns)
         return True
+
+    def _is_in_budget(self, promised: float) -> bool:
+        if (budgets := self.owner.tenant.budgets) is None:
+            return True
+        uncounted = sum(sibling._tracker.uncounted_tokens for sibling in self.siblings)
+        return promised + uncounted < budgets.tokens_left()
 
     def _has_room(self) -> bool:
         if not self.sequences:

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from gateway import log
-from gateway.batches.owner import Owner
+from gateway.batches.owner import Owners
 from gateway.batches.runner import BatchRunner, TenantBatchLimits
 from gateway.config.schema import BatchConfig
 from gateway.storage.schema import Batch, Problem, Status
@@ -26,13 +26,14 @@ class BatchManager:
         config: BatchConfig,
         folder: Path,
         is_folder_chosen: bool,
-        owners: Mapping[str, Owner],
+        owners: Owners,
         supervisor: SupervisorClient,
     ) -> None:
         self._config = config
         self._is_folder_chosen = is_folder_chosen
-        self._store = Store(folder, config.max_storage_bytes, len(owners))
-        self._limits = {name: TenantBatchLimits(owner) for name, owner in owners.items()}
+        self._store = Store(folder, config.max_storage_bytes, owners.count)
+        self._owners = owners
+        self._limits: WeakValueDictionary[str, TenantBatchLimits] = WeakValueDictionary()
         self._runners: dict[str, BatchRunner] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._opening = asyncio.Lock()
@@ -59,7 +60,7 @@ class BatchManager:
                 raise StartError(f"{self._store.folder}: {error}") from None
             log.warning("No files or batches can be served from %s. %s", self._store.folder, error)
             return
-        if count := sum(self._limits_for(batch) is not None for batch in batches):
+        if count := sum(bool(self._limits_for(b)) or self._is_revoked(b) for b in batches):
             log.info("Unfinished batches to carry on with: %d", count)
             self._begin(batches)
         else:
@@ -113,6 +114,14 @@ class BatchManager:
             runner.cancel()
         return batch
 
+    async def cancel_revoked(self) -> None:
+        """Cancel the batches of keys that have been revoked."""
+        for runner in list(self._runners.values()):
+            if self._is_revoked(batch := runner.batch) and not batch.is_stopping:
+                with contextlib.suppress(RequestError):  # the next sweep tries again
+                    await self._store.advance(None, batch.id, Status.CANCELLING)
+                    runner.cancel()
+
     @property
     def unfinished(self) -> list[Batch]:
         return [runner.batch for runner in self._runners.values()]
@@ -141,8 +150,13 @@ class BatchManager:
 
     def _limits_for(self, batch: Batch) -> TenantBatchLimits | None:
         """On a server with other models, every row would fail."""
-        limits = self._limits.get(batch.owner)
-        return limits if limits and set(batch.models) <= set(limits.owner.models()) else None
+        owner = self._owners.find(batch.owner)
+        if not (owner and set(batch.models) <= set(owner.models())):
+            return None
+        return self._limits.setdefault(batch.owner, TenantBatchLimits(owner))
+
+    def _is_revoked(self, batch: Batch) -> bool:
+        return self._owners.was_revoked(batch.owner)
 
     def _run(self, batch: Batch) -> None:
         if self._is_released:
@@ -161,6 +175,7 @@ class BatchManager:
 
     async def _keep_sweeping(self) -> None:
         while True:
+            await self.cancel_revoked()
             await asyncio.sleep(SWEEP_SECONDS)
             await self._sweep()
 

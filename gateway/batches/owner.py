@@ -6,12 +6,17 @@ from typing import Any, Protocol
 from gateway.requests.generation import TokenUsage
 from gateway.scheduler.tenant import Tenant
 from gateway.storage.schema import Batch
+from gateway.telemetry.usage import RequestUsage
 from shared.errors import Failure
 
 
 class RowRequest(Protocol):
     @property
     def sequences(self) -> int: ...
+
+    @property
+    def usage(self) -> RequestUsage | None:
+        """It has not been counted, as a row that is interrupted runs again."""
 
     async def whole(self) -> tuple[bytes, TokenUsage]: ...
 
@@ -36,3 +41,12 @@ class Owner(Protocol):
 
     def refusal(self, failure: Failure) -> tuple[int, bytes]:
         """The status and the body that a live request would get."""
+
+
+class Owners(Protocol):
+    def count(self) -> int: ...
+
+    def find(self, owner: str) -> Owner | None: ...
+
+    def was_revoked(self, owner: str) -> bool:
+        """Unlike a key that has left the config, it cannot come back."""

@@ -12,6 +12,7 @@ from msgspec.json import encode
 from gateway.json_lines import escape_line_breaks
 from gateway.requests.generation import TokenUsage
 from gateway.storage.schema import Batch, Place, Progress, ResultCommit, Written
+from gateway.telemetry.usage import RequestUsage
 
 # Past this no row starts, so a slow or full disk holds the batch back.
 MAX_UNSTORED_BYTES = 8 * 2**20
@@ -20,12 +21,14 @@ MAX_UNSTORED_BYTES = 8 * 2**20
 class RowResult(NamedTuple):
     line: bytes
     usage: TokenUsage | None  # None for a row that failed
+    uncounted: RequestUsage | None = None  # the row counts once its result is stored
 
 
 class ProgressTracker:
     def __init__(self, stored: Progress) -> None:
         self.unread = stored.unread
         self.unanswered = dict.fromkeys(stored.unanswered)
+        self.uncounted_tokens = 0
         self._stored = stored
         self._results: list[RowResult] = []
         self._unstored_bytes = 0
@@ -42,6 +45,8 @@ class ProgressTracker:
         del self.unanswered[place]
         self._results.append(result)
         self._unstored_bytes += len(result.line)
+        if usage := result.usage:
+            self.uncounted_tokens += usage.prompt_tokens + usage.generated_tokens
 
     def commit(self) -> ResultCommit | None:
         """All that has not been confirmed. Storing it twice is the same as storing it once."""
@@ -64,7 +69,13 @@ class ProgressTracker:
         return ResultCommit(b"".join(output), b"".join(errors), progress)
 
     def confirm(self, commit: ResultCommit) -> None:
-        del self._results[: _rows(commit.progress) - _rows(self._stored)]
+        rows = _rows(commit.progress) - _rows(self._stored)
+        for _, usage, uncounted in self._results[:rows]:
+            if usage:
+                self.uncounted_tokens -= usage.prompt_tokens + usage.generated_tokens
+            if usage and uncounted:
+                uncounted.raise_to(usage.prompt_tokens, usage.cached_tokens, usage.generated_tokens)
+        del self._results[:rows]
         self._unstored_bytes -= len(commit.output) + len(commit.errors)
         self._stored = commit.progress
 

@@ -75,8 +75,10 @@ class BatchRunner:
     @property
     def trouble(self) -> Problem | None:
         """Why it stands still."""
-        outage = self._submitter and self._submitter.outage
-        return self._trouble or (_problem(outage) if outage else None)
+        cause = self._submitter and self._submitter.outage
+        if self._limits and self._batch.status == Status.IN_PROGRESS:
+            cause = self._limits.owner.tenant.obstacle() or cause
+        return self._trouble or (_problem(cause) if cause else None)
 
     def cancel(self) -> None:
         """Call it once the store has the batch as cancelling."""
@@ -121,9 +123,7 @@ class BatchRunner:
                 await self._retry(lambda: self._validate(limits.owner))
         if self._batch.status == Status.IN_PROGRESS:
             async with limits.running:
-                await self._generate(
-                    ConcurrencyLimit(limits.owner, self._batch.models, limits.concurrencies)
-                )
+                await self._generate(limits)
 
     async def _validate(self, owner: Owner) -> None:
         models: set[str | None] = set()
@@ -147,7 +147,9 @@ class BatchRunner:
         status = Status.FAILED if problems else Status.IN_PROGRESS
         await self._advance(status, problems=problems, models=sorted(filter(None, models)))
 
-    async def _generate(self, concurrency: ConcurrencyLimit) -> None:
+    async def _generate(self, limits: TenantBatchLimits) -> None:
+        models, siblings = self._batch.models, limits.concurrencies
+        concurrency = ConcurrencyLimit(limits.owner, models, self._tracker, siblings)
         reader = RowReader(self._input, self._tracker)
         self._submitter = submitter = RowSubmitter(self._batch, self._tracker, concurrency)
         async with asyncio.TaskGroup() as group:
@@ -193,6 +195,11 @@ class BatchRunner:
             batch = self._batch
             self._batch = await self._store.add_results(batch.owner, batch.id, commit)
             self._tracker.confirm(commit)
+            if self._limits:
+                before, after = batch.progress, commit.progress
+                self._limits.owner.tenant.note_rows(
+                    after.output.rows - before.output.rows, after.errors.rows - before.errors.rows
+                )
 
     async def _advance(self, status: Status, **changes: Any) -> None:
         owner, batch_id = self._batch.owner, self._batch.id

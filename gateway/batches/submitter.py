@@ -22,6 +22,8 @@ BACK_OFF_SECONDS = 0.5
 _TRANSIENT = {
     ErrorCode.QUEUE_FULL,
     ErrorCode.RATE_LIMIT_EXCEEDED,
+    ErrorCode.INSUFFICIENT_QUOTA,
+    ErrorCode.INVALID_API_KEY,
     ErrorCode.MODEL_LOADING,
     ErrorCode.ENGINE_LOST,
     ErrorCode.ENGINE_STALLED,
@@ -151,7 +153,7 @@ class RowSubmitter:
             concurrency.sequences += sequences - 1
             body, usage = await request.whole()
             concurrency.note_tokens((usage.prompt_tokens + usage.generated_tokens) / sequences)
-            return RowResult(result_line(row_id, row.custom_id, (200, body)), usage)
+            return RowResult(result_line(row_id, row.custom_id, (200, body)), usage, request.usage)
         finally:
             concurrency.sequences -= sequences
             concurrency.bytes -= opened.size

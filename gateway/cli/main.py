@@ -9,11 +9,13 @@ from gateway.config.flags import CommandParser
 from gateway.config.values import from_home
 from gateway.telemetry.logs import exit_after_log, report_fatal_error
 from gateway.workers.keys import write_keys
-from shared.errors import StartError
+from shared.errors import RequestError, StartError
 
 _COMMANDS = {
     "serve": "serve a model over OpenAI's HTTP API",
     "reload": "have a running server take its config file and code again",
+    "keys": "add, list, change, rotate and revoke API keys",
+    "usage": "report the tokens that each key has used",
     "batch": "run a file of requests",
     "doctor": "check a model's answers and their recovery on this machine",
     "worker": "run a model for a front on another machine",
@@ -50,13 +52,23 @@ def _run() -> int:
 
                 run_reload(arguments)
                 return 0
+            case ["keys", *arguments]:
+                from gateway.cli.keys.command import run_keys
+
+                run_keys(arguments)
+                return 0
+            case ["usage", *arguments]:
+                from gateway.cli.usage import run_usage
+
+                run_usage(arguments)
+                return 0
             case ["serve", *arguments]:
                 from gateway.cli.serve import run_serve
 
                 trouble = run_serve(arguments)
             case arguments:
                 _show_commands(arguments)
-    except StartError as error:
+    except (StartError, RequestError) as error:
         trouble = str(error)
     if trouble:
         report_fatal_error(trouble)

@@ -1,22 +1,17 @@
 """`headrace reload`."""
 
 import json
-import os
 import socket
-import sys
 from typing import Any
 
-import httpx
-
+from gateway.cli.admin_client import AdminClient
+from gateway.cli.output import write
 from gateway.config.flags import CommandParser, with_dashes
-from gateway.config.values import server_root
 from gateway.supervisor.changes import sentences
 from gateway.supervisor.control_socket import find_servers
 from gateway.supervisor.messages import Reload, Reloaded
 from shared.errors import StartError
 from shared.frames import BlockingFrames
-
-CONNECT_SECONDS = 10
 
 _DESCRIPTION = """\
 Have a running server take its config file and its code as they now are on disk.
@@ -41,10 +36,11 @@ def run_reload(arguments: list[str]) -> None:
     if options.url is None:
         changes = _reload_here(options.pid)
     else:
-        key = (options.admin_key or os.environ.get("HEADRACE_ADMIN_KEY", "")).strip()
-        changes = _reload_at(server_root(options.url), key)
+        changes = AdminClient(options.url, options.admin_key).call(
+            "POST", "/admin/reload", "models"
+        )
     text = json.dumps(changes) if options.json else "\n".join(["Reloaded.", *sentences(changes)])
-    sys.stdout.buffer.write(f"{text}\n".encode())  # no locale may make a reload look failed
+    write(f"{text}\n")
 
 
 def _reload_here(pid: int | None) -> dict[str, Any]:
@@ -69,22 +65,3 @@ def _reload_here(pid: int | None) -> dict[str, Any]:
     if outcome.trouble:
         raise StartError(f"the reload failed: {outcome.trouble}")
     return {"status": "ok", **outcome.changes}
-
-
-def _reload_at(url: str, key: str) -> dict[str, Any]:
-    headers = {b"authorization": f"Bearer {key}".encode()} if key else {}
-    try:
-        timeout = httpx.Timeout(None, connect=CONNECT_SECONDS)
-        reply = httpx.post(f"{url}/admin/reload", headers=headers, timeout=timeout)
-    except httpx.LocalProtocolError:  # its text would show the key
-        raise StartError("the admin key has a character that cannot be sent") from None
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise StartError(f"cannot reach {url}: {error}") from None
-    try:
-        body = reply.json()
-        if reply.is_success and body["models"]:
-            return dict(body)
-        hint = " Set HEADRACE_ADMIN_KEY." if reply.status_code in (401, 403) and not key else ""
-        raise StartError(body["error"]["message"] + hint)
-    except (ValueError, LookupError, TypeError):
-        raise StartError(f"{url} answered {reply.status_code}, and not as Headrace would") from None

@@ -9,6 +9,7 @@ from gateway.config.schema import AccessConfig, KeyConfig, NumberedKey
 from shared.errors import StartError
 
 MAX_KEYS = 10_000
+ANONYMOUS = "anonymous"  # the name of a client that needs no key
 KEY_VARIABLES = frozenset({"HEADRACE_API_KEY", "VLLM_API_KEY", "HEADRACE_ADMIN_KEY"})
 _SENDABLE = re.compile(r"[!-~]{1,1024}")
 
@@ -27,7 +28,7 @@ def gather_keys(access: AccessConfig, listed: list[KeyConfig], served: set[str])
     if len(sourced) > MAX_KEYS:
         raise StartError(f"there are more than {MAX_KEYS} keys")
     by_secret: dict[str, KeyConfig] = {}
-    names = {"anonymous"}
+    names = {ANONYMOUS}
     for source, entry in sourced:
         key = replace(entry, key=_secret(source, entry))
         if twin := by_secret.get(key.key):

@@ -42,8 +42,8 @@ class GeneralConfig(Section, frozen=True):
     config: File = None
     """A TOML or YAML file of these settings. The command line wins over it."""
     state_dir: Folder = None
-    """The folder for batches, stored responses and merged adapters. Without this flag, it is
-    `$XDG_STATE_HOME/headrace` or `~/.local/state/headrace`."""
+    """The folder for batches, stored responses, usage, keys and merged adapters. Without this flag,
+    it is `$XDG_STATE_HOME/headrace` or `~/.local/state/headrace`, and no keys are stored."""
     disable_page: bool = False
     """Serve no web page at `/`."""
     disable_fastapi_docs: bool = False
@@ -98,7 +98,7 @@ class TlsConfig(Section, frozen=True):
 
 
 class AccessConfig(Section, frozen=True):
-    """Keys"""
+    """Keys and usage"""
 
     api_key: Secrets = []
     """The keys that clients must send. Without this flag, `$HEADRACE_API_KEY` is used."""
@@ -107,6 +107,8 @@ class AccessConfig(Section, frozen=True):
     admin_networks: Annotated[list[Network] | None, Read(values.networks, "CIDR", "*")] = None
     """Clients in these networks may call admin routes without a key. The default is loopback on a
     server without keys, and no network on a server with keys."""
+    usage_days: Annotated[float, Read(values.days, "DAYS")] = 400
+    """How long each key's hourly usage is kept."""
 
     def __repr__(self) -> str:
         return f"AccessConfig(admin_networks={self.admin_networks})"
@@ -338,19 +340,31 @@ class NodeConfig(Section, frozen=True):
 _KeyLimit = Annotated[int, Meta(ge=1, le=10**15)] | None
 
 
-class KeyConfig(Struct, frozen=True, forbid_unknown_fields=True):
+class KeySettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """What a key may do, whether it is in the config file or stored."""
+
+    admin: bool = False
+    metrics_only: bool = False
+    service_class: Literal["interactive", "bulk"] = field(default="interactive", name="class")
+    weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1
+    models: Annotated[list[str], Meta(min_length=1, max_length=1000)] | None = None
+    max_concurrent_requests: _KeyLimit = None
+    requests_per_minute: _KeyLimit = None
+    tokens_per_minute: _KeyLimit = None
+    tokens_per_day: _KeyLimit = None
+    tokens_per_month: _KeyLimit = None
+
+    def __post_init__(self) -> None:
+        if self.admin and self.metrics_only:
+            raise ValueError("An admin key cannot also be for metrics only")
+
+
+class KeyConfig(KeySettings, frozen=True):
     """One of the config file's `keys`."""
 
     name: Annotated[str, Meta(min_length=1, max_length=128)]
     key: str = ""
     key_env: str | None = None
-    admin: bool = False
-    service_class: Literal["interactive", "bulk"] = field(default="interactive", name="class")
-    weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1
-    models: Annotated[list[str], Meta(min_length=1)] | None = None
-    max_concurrent_requests: _KeyLimit = None
-    requests_per_minute: _KeyLimit = None
-    tokens_per_minute: _KeyLimit = None
 
     def __repr__(self) -> str:
         return f"<key {self.name}>"
@@ -393,12 +407,6 @@ class ServerConfig(Struct, frozen=True):
     models: list[ModelConfig]
     keys: list[KeyConfig]  # from flags, the environment and the file
     secret_variables: frozenset[str]  # that may hold a key, which workers must not inherit
-
-    @property
-    def admin_networks(self) -> list[Network]:
-        if self.access.admin_networks is None:
-            return [] if self.keys else values.networks("127.0.0.0/8,::1")
-        return self.access.admin_networks
 
     @property
     def logs_prompts(self) -> bool:

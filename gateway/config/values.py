@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from shared.settings import read_size
 
 MAX_REPLICAS = 256
+LAST_TIME = 253_402_300_799  # the end of the year 9999, in Unix time
 _CERT_REQS = {"none": ssl.CERT_NONE, "optional": ssl.CERT_OPTIONAL, "required": ssl.CERT_REQUIRED}
 _OTLP_GRPC_PORT = 4317
 _LEVELS = {"trace": "debug", "critical": "error"}  # uvicorn's

@@ -7,9 +7,8 @@ import ssl
 import time
 
 from gateway import log
-from gateway.config.schema import ServerConfig
+from gateway.api.core.context import AppState
 from gateway.http.listener import Listener
-from gateway.models.served_model import ServedModel
 from gateway.telemetry.logs import show
 from shared.capabilities import Capabilities
 from shared.sampling import NEUTRAL
@@ -17,15 +16,13 @@ from shared.sampling import NEUTRAL
 PROGRESS_SECONDS = 15
 
 
-async def announce(
-    listener: Listener | None, served_models: list[ServedModel], config: ServerConfig
-) -> None:
-    started = time.monotonic()
+async def announce(listener: Listener | None, app: AppState) -> None:
+    started, served_models = time.monotonic(), app.models
     loading = {served.replicas.first_ready: served for served in served_models}
     models = ", ".join(served.config.engine.model for served in served_models)
     if listener:
         log.info("Listening on %s while loading %s", listener.uds or listener.url, models)
-        _warn_if_open(listener, config)
+        _warn_of_access(listener, app)
     else:
         log.info("Loading %s", models)
     while loading:
@@ -50,21 +47,26 @@ async def announce(
             *(served.name, seconds, engine.engine, engine.max_model_len, engine.max_num_seqs),
         )
         if is_first and listener:
-            _show_example(listener, served.name, engine, config)
+            _show_example(listener, served.name, engine, app)
 
 
-def _warn_if_open(listener: Listener, config: ServerConfig) -> None:
-    tls = config.tls
+def _warn_of_access(listener: Listener, app: AppState) -> None:
+    tls, keyring = app.config.tls, app.keyring
+    if not keyring.keys:
+        log.warning(
+            "Nobody can use this server, as its folder has had keys and has none now. "
+            "Add one: headrace keys add NAME --admin --state-dir %s",
+            shlex.quote(str(app.config.general.state_dir)),
+        )
     if tls.ssl_ca_certs and tls.ssl_cert_reqs == ssl.CERT_NONE:
         log.warning("No client's certificate is checked, as --ssl-cert-reqs is not set")
     needs_certificate = tls.ssl_cert_reqs == ssl.CERT_REQUIRED
-    if not (listener.is_loopback or listener.uds or config.keys or needs_certificate):
+    if keyring.is_open and not (listener.is_loopback or listener.uds or needs_certificate):
         log.warning("Anyone who can reach this port can use the server: set --api-key")
 
 
-def _show_example(
-    listener: Listener, name: str, engine: Capabilities, config: ServerConfig
-) -> None:
+def _show_example(listener: Listener, name: str, engine: Capabilities, app: AppState) -> None:
+    config = app.config
     url = listener.url + config.network.root_path
     has_page = not (config.general.disable_page or listener.uds)
     page = f", with a page at {url}/" if has_page else ""
@@ -74,7 +76,7 @@ def _show_example(
         return
     curl = _curl(url, name, engine)
     curl += f" --unix-socket {shlex.quote(str(listener.uds))}" if listener.uds else ""
-    curl += ' -H "Authorization: Bearer $API_KEY"' if config.keys else ""
+    curl += "" if app.keyring.is_open else ' -H "Authorization: Bearer $API_KEY"'
     show(f"\n{news}\n\n  {curl}\n")
 
 

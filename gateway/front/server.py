@@ -62,7 +62,7 @@ class FrontServer:
         )
         self._supervisor = supervisor = SupervisorClient(launch.number, frames.send)
         self._app, self.state = create_app(
-            config, supervisor, launch.records, self._listener.is_loopback, private_store
+            config, supervisor, launch.databases, self._listener.is_loopback, private_store
         )
         self._connections = Connections(self._app, network.send_timeout)
         self._handover = Handover(self.state)
@@ -75,18 +75,25 @@ class FrontServer:
         """Until its work is done, or its supervisor is gone. Raises `StartError`."""
         state = self.state
         async with contextlib.AsyncExitStack() as stack:
+            # A front that replays an earlier config stands in for a lost one, and has to start.
+            await state.keys.open(refuses_clashes=not self._launch.files)
+            stack.push_async_callback(state.keys.close)
+            await state.ledger.open()
+            stack.push_async_callback(state.ledger.close)
             try:
                 await state.records.database.open()
             except RequestError as error:
-                raise StartError(f"{self._launch.records.database}: {error}") from None
+                raise StartError(f"{self._launch.databases.records}: {error}") from None
             stack.push_async_callback(state.records.database.close)
             stack.push_async_callback(state.batches.close)
             if self._launch.is_first:
                 await state.batches.resume()
             self._workers = Workers(state.models, self._frames.send, self._fail)
             stack.callback(self._workers.close)
-            self._frames.send(wanted_by(self._config, state.models, self._launch.files))
-            for work in (self._obey(), self._tick(), collect_garbage()):
+            self._frames.send(wanted_by(state, self._launch.files))
+            following = state.keys.follow(is_quiet=lambda: not self._is_active)
+            committing = state.ledger.keep_committing()
+            for work in (self._obey(), self._tick(), following, committing, collect_garbage()):
                 self._run_beside(work)
             try:
                 await self._close(await self._end)
@@ -100,7 +107,9 @@ class FrontServer:
                 case messages.Pools():
                     self._workers.update(message)
                 case messages.Predecessors():
-                    self._handover.inherit(message)
+                    self._handover.note_predecessors(message)
+                case messages.Counted():
+                    self._handover.inherit(message.increments)
                 case messages.Activate():
                     await self._activate(message)
                 case messages.Release():
@@ -117,13 +126,15 @@ class FrontServer:
 
     async def _activate(self, order: messages.Activate) -> None:
         state, connections = self.state, self._connections
-        self._handover.restore(order.state)
+        with contextlib.suppress(RequestError):  # `follow` reports it
+            await state.keys.catch_up(is_quiet=True)
+        self._handover.restore(order.counters, order.state)
         for served in state.models:
             if served.weight_sync:
                 served.weight_sync.on_change = self._report
         if self._launch.is_first:
             listener = None if self._is_private else self._listener
-            self._run_beside(announce(listener, state.models, self._config))
+            self._run_beside(announce(listener, state))
         else:
             self._run_beside(self._resume_batches())
         self._run_beside(state.records.maintain(partial(revive, state)))

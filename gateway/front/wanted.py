@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.api.core.context import AppState
 from gateway.config.keys import is_from_environment
 from gateway.config.listing import key_settings, model_settings, server_settings
 from gateway.config.schema import ServerConfig
@@ -15,7 +16,8 @@ from gateway.workers.status import WorkerSpec
 from shared.wire import PROTOCOL_VERSION
 
 
-def wanted_by(config: ServerConfig, models: list[ServedModel], files: dict[str, str]) -> Wanted:
+def wanted_by(app: AppState, files: dict[str, str]) -> Wanted:
+    config, models = app.config, app.models
     settings = server_settings(config) | {"TLS": bool(config.tls.ssl_certfile), "Ray": _ray(config)}
     for served in models:
         suffix = f" of {served.name}" if len(models) > 1 else ""
@@ -30,6 +32,7 @@ def wanted_by(config: ServerConfig, models: list[ServedModel], files: dict[str, 
         config.log.log_level,
         config.logs_prompts,
         config.network.front_stall_timeout,
+        app.keyring.is_open,
     )
 
 

@@ -10,6 +10,7 @@ import msgspec
 from gateway.config.schema import ModelConfig, ServerConfig
 from gateway.config.values import state_dir
 from gateway.models.weight_sync import WeightSync
+from gateway.quota import KeyCount
 from gateway.scheduler.dispatcher import Dispatcher
 from gateway.supervisor.client import SupervisorClient
 from gateway.workers.replica_set import ReplicaSet
@@ -18,14 +19,18 @@ from shared.settings import EngineSettings, ParserSettings, PromptPolicy
 
 class ServedModel:
     def __init__(
-        self, config: ModelConfig, server: ServerConfig, supervisor: SupervisorClient
+        self,
+        config: ModelConfig,
+        server: ServerConfig,
+        supervisor: SupervisorClient,
+        tenants: KeyCount,
     ) -> None:
         self.config = config
         self.name = config.names[0]
         self.created = int(time.time())
         self.disabled_options = frozenset(config.requests.disable_options)
         is_spread = server.has_remote_workers(config)
-        self.dispatcher = Dispatcher(config.queue, max(1, len(server.keys)), is_spread)
+        self.dispatcher = Dispatcher(config.queue, tenants, is_spread)
         self.replicas = ReplicaSet(self.dispatcher)
         self.settings = engine_settings(config, state_dir(server.general.state_dir))
         self.settings_hash = _hash(self.settings)

@@ -15,7 +15,7 @@ ABORT = "abort"  # a notice to the fronts from before a reload
 
 def trace_name(tenant: Tenant, trace_id: str) -> str:
     """As other fronts know it."""
-    return f"trace\0{tenant.name}\0{trace_id}"
+    return f"trace\0{tenant.owner}\0{trace_id}"
 
 
 class AbortableGeneration(Generation):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gateway.requests.generation import Generation, ValidRequest
+from gateway.requests.generation import Generation, ValidRequest, answer_tokens
 from gateway.scheduler.events import Delta
 from gateway.scheduler.job import Job
 from shared.outputs import Candidate, Output, Position
@@ -118,11 +118,18 @@ class BeamSearch(Generation):
         self._width = width
         self._length_penalty = length_penalty
         self._eos_token_ids = request.dispatcher.require_engine().eos_token_ids
+        self._kept: list[Output] = []
 
     async def read_to_end(self) -> list[Delta]:
         while (deltas := await self._search()) is None:
             pass
+        self._kept = [delta.output for delta in deltas]
         return deltas
+
+    def _answer_tokens(self) -> tuple[int, int]:
+        if self._kept:
+            return answer_tokens(self._kept, self.choices_per_prompt)
+        return 0, super()._answer_tokens()[1] * self.choices_per_prompt // self._width
 
     async def _search(self) -> list[Delta] | None:
         """None if the weights changed on the way, as scores of two models cannot be compared."""

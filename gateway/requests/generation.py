@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from gateway.scheduler.dispatcher import Dispatcher, reseeded
 from gateway.scheduler.events import Accepted, Delta, Event, Failed, merge
 from gateway.scheduler.job import Job, PromptSource, RequestProgress
-from gateway.scheduler.tenant import QueueContext
+from gateway.scheduler.tenant import REVOKED, QueueContext
+from gateway.telemetry.usage import Counts
 from shared.errors import ErrorCode, Failure, RequestError, invalid
 from shared.outputs import Output
 from shared.prompts import Prompt
@@ -19,6 +20,14 @@ from shared.wire import PreparedRequest
 
 # Each takes about 100 bytes in the front, and as many again in the reply.
 MAX_LOGPROBS_PER_REQUEST = 4_000_000
+
+_CANCELLATIONS = frozenset({ErrorCode.CLIENT_LEFT, REVOKED.code})
+
+
+def answer_tokens(choices: list[Output], per_prompt: int) -> tuple[int, int]:
+    """The cached and the generated tokens in whole choices."""
+    cached = sum(output.cached_tokens for output in choices[::per_prompt])
+    return cached, sum(len(output.token_ids) for output in choices)
 
 
 class TokenUsage(NamedTuple):
@@ -36,6 +45,7 @@ class ChoiceProgress:
 
     weights_epoch: str
     token_ids: list[int] = field(default_factory=list)
+    cached_tokens: int = 0
     has_ended: bool = False
 
 
@@ -83,8 +93,9 @@ class Generation:
     prompt_names: Sequence[str] = ()  # where the request has each, unless they are one list
     tokens_per_read = 1  # but for the first read, and for one that ends a choice
     ended_at: int | None = None  # if its answer is read from a record
+    counts_at_exit = True  # if not, whoever stores its answer counts its usage
     _ended_before: Set[int] = frozenset()
-    _prepare_only = _has_been_read = _is_resumed = False
+    _prepare_only = _has_been_read = _is_resumed = _is_accepted = False
 
     def __init__(self, request: ValidRequest, jobs_per_prompt: int = 1) -> None:
         self._dispatcher, queue_context, prompts, sampling, self._name_of = request
@@ -116,10 +127,14 @@ class Generation:
         if seconds := self.queue_context.queue_timeout:
             self._deadline = asyncio.get_running_loop().call_later(seconds, self._stop_waiting)
         self._submit()
+        self.queue_context.tenant.cancels.add(self.cancel)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, _: object) -> None:
         self.queue_context.tenant.close_request()
+        self.queue_context.tenant.cancels.remove(self.cancel)
+        if self.counts_at_exit:
+            self.count_end(error.failure if isinstance(error, RequestError) else self._failure)
         if self._deadline:
             self._deadline.cancel()
         if self._unfinished:
@@ -141,7 +156,24 @@ class Generation:
             job.prepared = reseeded(self.prepared[job.index // self._per_prompt], offset)
             if choice := progress.get(job.index):
                 job.delivered_ids, job.weights_epoch = choice.token_ids, choice.weights_epoch
+                job.cached_tokens = choice.cached_tokens
         self._ended_before = {index for index, choice in progress.items() if choice.has_ended}
+        if progress and (usage := self.queue_context.usage):  # the other front has counted it
+            usage.counted = Counts(1, self.prompt_tokens, *self._answer_tokens())
+
+    def count_sent(self, deltas: list[Delta]) -> None:
+        """A stream counts as it goes, so that a front that dies loses little of its usage."""
+        if usage := self.queue_context.usage:
+            if not usage.counted.requests:
+                usage.raise_to(self.prompt_tokens, self._answer_tokens()[0], 0)
+            for delta in deltas:
+                usage.add_output(len(delta.output.token_ids))
+
+    def count_end(self, failure: Failure | None) -> None:
+        """If the server refused or failed the request, only what was sent has been counted."""
+        is_owed = self._is_accepted and (failure is None or failure.code in _CANCELLATIONS)
+        if is_owed and (usage := self.queue_context.usage):
+            usage.raise_to(self.prompt_tokens, *self._answer_tokens())
 
     def weights_epoch_of(self, choice: int) -> str:
         return self._jobs[choice].weights_epoch or ""
@@ -185,6 +217,7 @@ class Generation:
                 f"The request could yield {count} `{name}`, and the limit is "
                 f"{MAX_LOGPROBS_PER_REQUEST}. Ask for fewer, or set a lower `{budget}`.",
             )
+        self._is_accepted = True
 
     async def read(self) -> list[Delta]:
         """All that is new, as one delta per choice. A failure comes after what preceded it."""
@@ -203,14 +236,25 @@ class Generation:
 
     def _go_on(self) -> Self:
         """It passed the limits when it was accepted."""
+        if (tenant := self.queue_context.tenant).is_revoked:
+            raise RequestError.of(REVOKED)
         if self._jobs[0].prepared:
             jobs = [job for job in self._jobs if job.index not in self._ended_before]
             self._dispatcher.enqueue(jobs)
             self._unaccepted, self._unfinished = 0, len(jobs)
         else:
             self._submit()
-        self.queue_context.tenant.open_requests += 1
+        tenant.open_request(is_new=False)
+        tenant.cancels.add(self.cancel)
         return self
+
+    def _answer_tokens(self) -> tuple[int, int]:
+        """The cached and the generated tokens, as `usage` would give them now."""
+        cached = generated = 0
+        for job in self._jobs:
+            cached += 0 if job.index % self._per_prompt else job.cached_tokens
+            generated += len(job.delivered_ids)
+        return cached, generated
 
     def _submit(self) -> None:
         for start in range(0, len(self._jobs), self._per_prompt):

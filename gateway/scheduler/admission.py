@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from gateway.config.schema import QueueConfig
-from gateway.quota import Quota
+from gateway.quota import KeyCount, Quota
 from gateway.scheduler.job import Job
 from gateway.scheduler.tenant import QueueContext, Tenant, TenantUsage
 from shared.errors import ErrorCode, RequestError, invalid
@@ -25,15 +25,15 @@ class QueueDepth:
 
 
 class AdmissionControl:
-    def __init__(self, config: QueueConfig, tenants: int) -> None:
+    def __init__(self, config: QueueConfig, tenants: KeyCount) -> None:
         self.depths = self.interactive, self.bulk = QueueDepth(), QueueDepth()
         self.refusals = Counter(max_num_queued_reqs=0, max_num_queued_tokens=0)
         self._usages: dict[tuple[Tenant, bool], TenantUsage] = {}
+        self._with_jobs: set[TenantUsage] = set()
         self.slots = 0  # as they were when a worker last came, so an outage refuses nobody
-        self._is_shared = tenants > 1
+        self._tenants = tenants
         self._jobs = Quota(config.max_num_queued_reqs, tenants)
         self._tokens = Quota(config.max_num_queued_tokens, tenants)
-        self._most_bulk_tokens = self._tokens.most_for_one(BULK_PART * config.max_num_queued_tokens)
 
     def require_fit(self, queue_context: QueueContext, job_count: int) -> None:
         """A request that an empty queue would refuse must not be told to try again."""
@@ -57,24 +57,31 @@ class AdmissionControl:
             )
 
     def has_jobs_of_others(self, tenant: Tenant) -> bool:
-        return any(usage.jobs and usage.tenant is not tenant for usage in self._usages.values())
+        return any(usage.tenant is not tenant for usage in self._with_jobs)
+
+    def forget(self, tenant: Tenant) -> None:
+        for is_bulk in (False, True):
+            self._usages.pop((tenant, is_bulk), None)
 
     def waiting(self) -> list[int]:
         """The interactive and the bulk jobs that no worker has been told to run."""
         counts = [0, 0]
-        for usage in self._usages.values():
+        for usage in self._with_jobs:
             counts[usage.is_bulk] += usage.jobs - usage.running
         return counts
 
     def add(self, job: Job) -> None:
         job.tenant_usage = self._usage(job.source.queue_context)
         job.tenant_usage.jobs += 1
+        self._with_jobs.add(job.tenant_usage)
         self._depth(job).jobs += 1
         self._jobs.add(job.tenant_usage, 1)
 
     def remove(self, job: Job) -> None:
         self.set_uncomputed(job, 0)
         job.tenant_usage.jobs -= 1
+        if not job.tenant_usage.jobs:
+            self._with_jobs.remove(job.tenant_usage)
         self._depth(job).jobs -= 1
         self._jobs.add(job.tenant_usage, -1)
 
@@ -88,11 +95,10 @@ class AdmissionControl:
             return
         usage.uncomputed_tokens += change
         self._depth(job).uncomputed_tokens += change
-        # Bulk work that has passed its part must not shut interactive requests out by that.
-        counted = min(
-            usage.uncomputed_tokens, self._most_bulk_tokens if usage.is_bulk else math.inf
-        )
-        self._tokens.add(usage, int(counted) - self._tokens.held[usage])
+        counted, quota = usage.uncomputed_tokens, self._tokens
+        if usage.is_bulk:  # having passed its part, it must not shut interactive requests out
+            counted = min(counted, quota.most_for_one(BULK_PART * quota.limit))
+        quota.add(usage, counted - quota.held[usage])
 
     def _depth(self, job: Job) -> QueueDepth:
         return self.depths[job.tenant_usage.is_bulk]
@@ -104,9 +110,9 @@ class AdmissionControl:
 
     def _refusal(self, queue_context: QueueContext, reason: str, limit: str) -> RequestError:
         self.refusals[reason] += 1
-        queue_context.tenant.refusals += 1
+        queue_context.tenant.note_refusal()
         whom = "bulk work" if queue_context.is_bulk else "this request"
-        shared = ", of which this key has its share" if self._is_shared else ""
+        shared = ", of which this key has its share" if self._tenants() > 1 else ""
         message = f"The queue is full for {whom}: its limit is {limit} in all{shared}."
         return RequestError(ErrorCode.QUEUE_FULL, f"{message} Try again later.")
 
@@ -121,7 +127,7 @@ def _fits(quota: Quota, usage: TenantUsage, amount: int, limit: float) -> bool:
 class GrammarTime:
     """The time for which each key's slow grammars have held up the engine's steps."""
 
-    def __init__(self, tenants: int) -> None:
+    def __init__(self, tenants: KeyCount) -> None:
         self._quota = Quota(GRAMMAR_SECONDS * _MICROSECONDS, tenants)
 
     def charge(self, tenant: Tenant, seconds: float) -> bool:

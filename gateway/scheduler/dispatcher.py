@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gateway.config.schema import QueueConfig
+from gateway.quota import KeyCount
 from gateway.scheduler.admission import AdmissionControl, GrammarTime
 from gateway.scheduler.crashes import CrashTracker, Death, ScoreChanges
 from gateway.scheduler.events import Answered
@@ -37,7 +38,7 @@ class Dispatcher:
     def __init__(
         self,
         config: QueueConfig,
-        tenants: int = 1,
+        tenants: KeyCount,
         has_remote_workers: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -55,7 +56,7 @@ class Dispatcher:
         self._router = Router(
             *(jobs, self._replicas, self._quarantine, self._fail, clock),
             by_prefix=config.routing == "prefix",
-            has_several_tenants=tenants > 1,
+            tenants=tenants,
         )
         self.updates = WeightUpdates(jobs, self._replicas, self._router, self._fail)
         self._no_worker = _NONE_LEFT if has_remote_workers else _RESTARTING
@@ -139,6 +140,13 @@ class Dispatcher:
     @property
     def has_jobs(self) -> bool:
         return bool(self._jobs.live)
+
+    def adapters_in_use(self) -> tuple[set[str | None], set[str | None]]:
+        """Those of the jobs that a worker runs, and those of the jobs that wait."""
+        running, waiting = adapters = set[str | None](), set[str | None]()
+        for job in self._jobs.live.values():
+            (running if job.replica else waiting).add(job.source.sampling.adapter)
+        return adapters
 
     def expect_replicas(self, count: int) -> None:
         self._expected_replicas = count
@@ -238,6 +246,7 @@ class Dispatcher:
             context = job.source.queue_context
             tokens = job.prompt_length, len(job.delivered_ids)
             job.stats = JobStats(context.is_bulk, *tokens, arrived_at=self._clock())
+            job.source.unfinished_jobs += 1
             self.admission.add(job)
             if observer := context.observer:
                 job.timeline = observer.follow(job.index)
@@ -298,8 +307,12 @@ class Dispatcher:
             tenant.generated_tokens += len(output.token_ids)
             self.metrics.on_tokens(job.stats, output, now)
         if output.finish or output.failure:
-            job.source.progress.has_result = True
+            source = job.source
+            source.progress.has_result = True
+            source.longest_answer = max(source.longest_answer, len(job.delivered_ids))
             self._finish(job)
+            if output.finish and not source.unfinished_jobs:
+                self.metrics.longest_answer.observe(source.longest_answer)
         elif self._crashes.records:
             self._crashes.on_progress(job, finished=False)
         if (seconds := output.slow_grammar_seconds) and self.admission.has_jobs_of_others(tenant):
@@ -310,6 +323,7 @@ class Dispatcher:
 
     def _finish(self, job: Job) -> None:
         job.end_timeline("stop")
+        job.source.unfinished_jobs -= 1
         self._jobs.move(job, JobState.ENDED)
         self.admission.remove(job)
         if self._crashes.records:

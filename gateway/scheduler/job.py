@@ -67,6 +67,8 @@ class PromptSource:
     sampling: Sampling = NEUTRAL
     prepare_only: bool = False
     progress: RequestProgress = field(default_factory=RequestProgress)
+    unfinished_jobs: int = 0
+    longest_answer: int = 0
 
     def __post_init__(self) -> None:
         self.guessed_tokens = _guess_tokens(self.content)
@@ -93,6 +95,7 @@ class Job:
     id: int = field(default_factory=lambda: next(_ids))
     prepared: PreparedRequest | None = None
     delivered_ids: list[int] = field(default_factory=list)
+    cached_tokens: int = 0  # as the first of those found the prompt
     attempt: int = 0
     _resumed_at: int = 0
     weights_epoch: str | None = None
@@ -156,6 +159,8 @@ class Job:
         self.emit(Accepted(self.index, prepared))
 
     def record(self, output: Output) -> None:
+        if not self.delivered_ids:
+            self.cached_tokens = output.cached_tokens
         self.delivered_ids += output.token_ids
         if self.timeline:
             if output.finish or output.failure:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
+from gateway.quota import KeyCount
 from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.quarantine import Quarantine
 from gateway.scheduler.replica import Replica, best_prefix_match, idlest
@@ -35,7 +36,7 @@ class Router:
         clock: Callable[[], float],
         *,
         by_prefix: bool,
-        has_several_tenants: bool,
+        tenants: KeyCount,
     ) -> None:
         self.mode = DispatchMode.OPEN
         self._jobs = jobs
@@ -44,7 +45,7 @@ class Router:
         self._fail = fail
         self._clock = clock
         self._by_prefix = by_prefix
-        self._has_several_tenants = has_several_tenants
+        self._tenants = tenants
 
     def add(self, job: Job) -> None:
         priority = Priority.BULK if job.tenant_usage.is_bulk else Priority.INTERACTIVE
@@ -90,9 +91,7 @@ class Router:
 
     def promote_idle_keys(self) -> None:
         """A key that was past its share when its request came must not wait for a free slot."""
-        usable = (
-            self._usable() if self.mode is DispatchMode.OPEN and self._has_several_tenants else []
-        )
+        usable = self._usable() if self.mode is DispatchMode.OPEN and self._tenants() > 1 else []
         priorities = Priority.EXPRESS, Priority.EXPRESS_BULK
         for queue, priority in zip(self._jobs.queues, priorities, strict=True):
             job = queue.next_unstarted()
@@ -126,7 +125,7 @@ class Router:
         usage, priority, replica = job.tenant_usage, job.priority, None
         queue = self._jobs.queues[usage.is_bulk]
         if self.mode is DispatchMode.OPEN and not job.source.prepare_only and queue.is_next(usage):
-            if self._has_several_tenants and not usage.running:
+            if not usage.running and self._tenants() > 1:
                 priority = Priority.EXPRESS_BULK if usage.is_bulk else Priority.EXPRESS
             if replica := self._with_room(usable, job, priority):
                 queue.note_direct_start(usage)

@@ -4,11 +4,16 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
+from gateway.scheduler.budgets import Budgets
 from gateway.telemetry.timeline import Observer
+from gateway.telemetry.usage import RequestUsage
 from shared.errors import ErrorCode, Failure, RequestError
 
 TENANT_COUNTERS = ("requests", "refusals", "prompt_tokens", "generated_tokens")
+ROW_COUNTERS = ("completed_rows", "failed_rows")  # of batches
+REVOKED = Failure(ErrorCode.INVALID_API_KEY, "This API key has been revoked.")
 
 
 class Bucket:
@@ -32,25 +37,61 @@ class Bucket:
 
 class Tenant:
     def __init__(
+        self, name: str, owner: str = "", clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.name = name
+        self.owner = owner or name  # a later key with the same name has another
+        self.weight: float = 1
+        self.budgets: Budgets | None = None
+        self.expires_at: int | None = None
+        self.is_revoked = False
+        self.open_requests = self.requests = self.refusals = 0
+        self.prompt_tokens = self.generated_tokens = 0
+        self.completed_rows = self.failed_rows = 0
+        self.open_elsewhere = 0  # requests, in fronts from before a reload
+        self.has_news = False  # for the supervisor. Of thousands of keys, most have none
+        self.cancels: set[Callable[[Failure], None]] = set()  # one for each open generation
+        # By trace id, a way to stop each open request that has it.
+        self.aborts_by_trace: dict[str, set[Callable[[], None]]] = {}
+        self._buckets: dict[str, Bucket] = {}
+        self._max_concurrent_requests: int | None = None
+        self._clock = clock
+
+    def set_limits(
         self,
-        name: str,
         weight: float = 1,
         max_concurrent_requests: int | None = None,
         requests_per_minute: int | None = None,
         tokens_per_minute: int | None = None,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.name = name
-        self.weight = weight
-        self.open_requests = self.requests = self.refusals = 0
-        self.prompt_tokens = self.generated_tokens = 0
-        self.open_elsewhere = 0  # requests, in fronts from before a reload
-        # By trace id, a way to stop each open request that has it.
-        self.aborts_by_trace: dict[str, set[Callable[[], None]]] = {}
+        """What has been used of a minute's allowance stays used, up to all of a lower one."""
+        self.weight, self._max_concurrent_requests = weight, max_concurrent_requests
+        before = self.buckets()
         limits = {"requests": requests_per_minute, "tokens": tokens_per_minute}
         self._buckets = {unit: Bucket(limit) for unit, limit in limits.items() if limit}
-        self._max_concurrent_requests = max_concurrent_requests
-        self._clock = clock
+        for unit, bucket in self.buckets().items():
+            if old := before.get(unit):
+                bucket.level = max(
+                    min(0, old.level), old.level + bucket.per_minute - old.per_minute
+                )
+
+    def revoke(self) -> None:
+        self.is_revoked = True
+        for cancel in list(self.cancels):
+            cancel(REVOKED)
+
+    def expiry(self) -> Failure | None:
+        if self.expires_at is None or time.time() < self.expires_at:
+            return None
+        moment = datetime.fromtimestamp(self.expires_at, UTC)
+        message = f"This API key expired at {moment:%Y-%m-%dT%H:%M:%SZ}."
+        return Failure(ErrorCode.INVALID_API_KEY, message)
+
+    def obstacle(self) -> Failure | None:
+        """Why it may start nothing, however little else it has running."""
+        if self.is_revoked:
+            return REVOKED
+        return self.expiry() or (self.budgets.refusal() if self.budgets else None)
 
     def buckets(self) -> dict[str, Bucket]:
         """As they stand now, by what each counts."""
@@ -60,6 +101,9 @@ class Tenant:
         return self._buckets
 
     def require_allowance(self) -> None:
+        if failure := self.obstacle():
+            self.note_refusal()
+            raise RequestError.of(failure)
         self.require_fewer_requests(self.open_requests + self.open_elsewhere)
         for unit, bucket in self.buckets().items():
             if seconds := bucket.seconds_until(1):
@@ -80,15 +124,25 @@ class Tenant:
             for unit, bucket in self.buckets().items()
         )
 
-    def open_request(self) -> None:
+    def open_request(self, is_new: bool = True) -> None:
         self.open_requests += 1
-        self.requests += 1
+        self.requests += is_new
+        self.has_news = True
 
     def close_request(self) -> None:
         self.open_requests -= 1
 
-    def _refusal(self, limit: str, retry_after: int) -> RequestError:
+    def note_rows(self, completed: int, failed: int) -> None:
+        self.completed_rows += completed
+        self.failed_rows += failed
+        self.has_news = True
+
+    def note_refusal(self) -> None:
         self.refusals += 1
+        self.has_news = True
+
+    def _refusal(self, limit: str, retry_after: int) -> RequestError:
+        self.note_refusal()
         message = f"This API key has reached its limit of {limit}. Try again in {retry_after} s."
         return RequestError.of(Failure(ErrorCode.RATE_LIMIT_EXCEEDED, message, None, retry_after))
 
@@ -104,6 +158,7 @@ class QueueContext:
     request_id: str = ""
     observer: Observer | None = None
     created_at: int = 0  # as its answer gives it
+    usage: RequestUsage | None = None
 
 
 @dataclass(slots=True, eq=False)

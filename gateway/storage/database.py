@@ -1,13 +1,32 @@
-"""Opens a SQLite database, and brings it to the current format."""
+"""Opens a SQLite database in the current format, and keeps its work off the event loop."""
 
+import asyncio
 import contextlib
 import sqlite3
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
+from gateway.storage.files import disk_faults
 from shared.errors import ErrorCode, RequestError
 
-# Two fronts write to the records for a while after a reload, and one of them may be frozen.
+# Two fronts write to a database for a while after a reload, and one of them may be frozen.
 BUSY_SECONDS = 30
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class DatabaseThread:
+    """Calls run in the order that they are made. A fault of the disk becomes a `RequestError`."""
+
+    def __init__(self, name: str) -> None:
+        self._executor = ThreadPoolExecutor(1, name)
+
+    async def run(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with disk_faults():
+            return await asyncio.wrap_future(self._executor.submit(work, *args, **kwargs))
 
 
 def open_database(path: Path, migrations: list[str], contents: str) -> sqlite3.Connection:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, ParamSpec, TypeVar
 
-from gateway.quota import Quota
+from gateway.quota import KeyCount, Quota
 from shared.disk import sync_to_disk
 from shared.errors import ErrorCode, Failure, RequestError
 
@@ -51,7 +51,7 @@ def disk_faults() -> Iterator[None]:
 class FileStore:
     """Any thread may use it, but only one at a time for each file."""
 
-    def __init__(self, folder: Path, max_bytes: int, tenants: int) -> None:
+    def __init__(self, folder: Path, max_bytes: int, tenants: KeyCount) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
         self._quota = Quota(max_bytes, tenants)

@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import sqlite3
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gateway import log
-from gateway.storage.database import open_database
-from gateway.storage.files import disk_faults
+from gateway.storage.database import DatabaseThread, open_database
 from gateway.storage.record_schema import RECORD_MIGRATIONS
 from gateway.storage.record_table import NoRoomError, RecordLimits, RecordTable
 from shared.errors import RequestError
@@ -27,7 +25,7 @@ class GroupCommit:
 
     def __init__(self, path: Path, front: int, limits: RecordLimits) -> None:
         self._arguments = path, front, limits
-        self._thread = ThreadPoolExecutor(1, "records")
+        self._thread = DatabaseThread("records")
         self._queries: list[_Query] = []
         self._entries: list[tuple[str, int, bytes]] = []
         self._futures: list[asyncio.Future[Any]] = []
@@ -36,13 +34,12 @@ class GroupCommit:
         self._committing: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        await self._on_thread(self._open)
+        await self._thread.run(self._open)
 
     async def close(self) -> None:
         if self._committing:
             await asyncio.wait([self._committing])
-        await self._on_thread(self._database.close)
-        self._thread.shutdown()
+        await self._thread.run(self._database.close)
 
     def run(self, query: Callable[[RecordTable], T]) -> asyncio.Future[T]:
         """The result comes after the commit. The query runs even if nobody waits for it."""
@@ -58,7 +55,7 @@ class GroupCommit:
         if self._table.has_deleted:
             self._table.has_deleted = False
             # Until its row has been fetched, the statement would be in the way of the next commit.
-            await self._on_thread(lambda: self._database.execute(_EMPTY_THE_LOG).fetchall())
+            await self._thread.run(lambda: self._database.execute(_EMPTY_THE_LOG).fetchall())
 
     def _wait_in(self, futures: list[asyncio.Future[Any]]) -> asyncio.Future[Any]:
         futures.append(future := asyncio.get_running_loop().create_future())
@@ -70,7 +67,7 @@ class GroupCommit:
             queries, entries = self._queries, self._entries
             self._queries, self._entries, self._futures, self._of_entries = [], [], [], []
             try:
-                results = await self._on_thread(self._commit, queries, entries)
+                results = await self._thread.run(self._commit, queries, entries)
             except Exception as error:
                 results = [error] * len(futures)
                 if str(error) != self._last_trouble:
@@ -82,10 +79,6 @@ class GroupCommit:
                         result
                     )
         self._committing = None
-
-    async def _on_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        with disk_faults():
-            return await asyncio.wrap_future(self._thread.submit(work, *arguments))
 
     def _open(self) -> None:
         self._database = open_database(self._arguments[0], RECORD_MIGRATIONS, "request records")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.quota import Quota
+from gateway.quota import KeyCount, Quota
 from gateway.storage.files import BYTES_LEFT_FREE
 from gateway.storage.record_schema import About, NewRecord, Part, Row
 from shared.errors import ErrorCode, RequestError
@@ -43,7 +43,7 @@ _MEASURE = f"""
 
 class RecordLimits(NamedTuple):
     max_bytes: int
-    tenants: int
+    tenants: KeyCount
     retry_seconds: float
     kept_seconds: float
 

@@ -1,11 +1,9 @@
 """Every change to what is stored. Each is one transaction, made after its bytes are on disk."""
 
-import asyncio
 import contextlib
 import functools
 import sqlite3
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -13,8 +11,9 @@ import msgspec
 from filelock import FileLock, Timeout
 from msgspec.structs import astuple, replace
 
-from gateway.storage.database import open_database
-from gateway.storage.files import FileStore, disk_faults
+from gateway.quota import KeyCount
+from gateway.storage.database import DatabaseThread, open_database
+from gateway.storage.files import FileStore
 from gateway.storage.schema import (
     KEPT_SECONDS,
     MIGRATIONS,
@@ -50,12 +49,9 @@ class Page(NamedTuple):
 def _on_thread(
     method: Callable[Concatenate["Store", P], T],
 ) -> Callable[Concatenate["Store", P], Coroutine[None, None, T]]:
-    """Keeps the work off the event loop. Calls run in the order that they are made."""
-
     @functools.wraps(method)
     async def call(store: "Store", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with disk_faults():
-            return await asyncio.wrap_future(store.thread.submit(method, store, *args, **kwargs))
+        return await store.thread.run(method, store, *args, **kwargs)
 
     return call
 
@@ -63,9 +59,9 @@ def _on_thread(
 class Store:
     """An `owner` of None is an admin, who acts on every key's files and batches."""
 
-    def __init__(self, folder: Path, max_bytes: int, tenants: int = 1) -> None:
+    def __init__(self, folder: Path, max_bytes: int, tenants: KeyCount) -> None:
         self.folder = folder
-        self.thread = ThreadPoolExecutor(1, "store")
+        self.thread = DatabaseThread("store")
         self._limits = max_bytes, tenants
         self._held = contextlib.ExitStack()
 

@@ -14,7 +14,7 @@ NEED_A_RESTART = (
 
 
 def require_reloadable(old: Wanted, new: Wanted) -> None:
-    if old.keys and not new.keys:
+    if new.is_open and old.keys:
         raise StartError(
             "the server would have no API keys left, and anyone could use it; "
             "to run without keys, stop the server and start it again"

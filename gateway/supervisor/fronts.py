@@ -13,7 +13,7 @@ from gateway.supervisor import messages
 from gateway.supervisor.folders import PrivateFolder
 from gateway.supervisor.front import Front, Launcher
 from gateway.supervisor.pool import Pool
-from gateway.telemetry.logs import DROPPED_LINES, dropped_lines
+from gateway.telemetry.logs import dropped_lines
 from shared.control import CONTROL_VERSION
 from shared.errors import StartError
 
@@ -40,17 +40,17 @@ class Fronts:
         # Stored records name their front, so a later server must not use the same numbers.
         self._numbers = itertools.count(1 + secrets.randbelow(2**22))
         self._state = b""  # of the last front that served
-        self._counted: Counter[str] = Counter()  # by fronts that have ended
+        self._counters: dict[str, float] = {}  # of all fronts together
 
     def draining_pools(self) -> list[Pool]:
         return [pool for front in self.draining for pool in front.pools]
 
     async def start(
-        self, arguments: list[str], records: messages.RecordPlace, files: dict[str, str]
+        self, arguments: list[str], databases: messages.Databases, files: dict[str, str]
     ) -> Front:
         """Gives it once it has said what it wants. Raises `StartError` if it cannot."""
         number, is_first = next(self._numbers), self.current is None
-        launch = messages.Launch(CONTROL_VERSION, number, is_first, arguments, files, records)
+        launch = messages.Launch(CONTROL_VERSION, number, is_first, arguments, files, databases)
         self.all.append(front := Front(launch, self._launch, self._take))
         front.life.add_done_callback(lambda _: self._forget(front))
         await front.until(lambda: front.wanted)
@@ -72,7 +72,7 @@ class Fronts:
                 self.draining += [old] * (old in self.all)
         self.current, new.folder = new, folder
         self.share()
-        new.send(messages.Activate(self._state, address := f"{new.folder}/http"))
+        new.send(messages.Activate(self._state, address := f"{new.folder}/http", self._counters))
         with contextlib.suppress(StartError):  # another is started in its place
             await new.until(lambda: new.status.is_active)
         for front in self.draining:
@@ -81,15 +81,13 @@ class Fronts:
     def share(self) -> None:
         """Tell each front of those before it."""
         numbers, gauges = list[int](), Counter[str]()
-        counters = self._counted + Counter({DROPPED_LINES: dropped_lines()})
         for front in self.draining:
             front.send_if_changed(messages.Predecessors(list(numbers), dict(gauges)))
             numbers.append(front.number)
             gauges.update(front.status.gauges)
-            counters.update(front.status.counters)
         if self.current:
             self.current.send_if_changed(
-                messages.Predecessors(numbers, dict(gauges), dict(counters))
+                messages.Predecessors(numbers, dict(gauges), dropped_lines())
             )
 
     def _take(self, front: Front, message: messages.FromFront) -> None:
@@ -98,6 +96,7 @@ class Fronts:
             case messages.FrontStatus():
                 if front is self.current and message.state:
                     self._state = message.state
+                self._count(front, message.increments)
                 self.share()
             case messages.Notice():
                 for other in earlier:
@@ -108,9 +107,15 @@ class Fronts:
             case _:
                 self._on_message(front, message)
 
+    def _count(self, front: Front, increments: dict[str, float]) -> None:
+        for name, more in increments.items():
+            if total := self._counters.pop(name, 0) + more:
+                self._counters[name] = total
+        if increments and self.current and front is not self.current:
+            self.current.send(messages.Counted(increments))
+
     def _forget(self, front: Front) -> None:
         self.all.remove(front)
-        self._counted.update(front.status.counters)
         if front.folder:
             self._folder.remove(front.folder)
         if front in self.draining:

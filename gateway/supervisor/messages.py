@@ -9,9 +9,11 @@ from gateway.workers.status import PoolStatus, SessionUse, WorkerSpec
 # From the supervisor to a front.
 
 
-class RecordPlace(Struct, frozen=True):
-    database: str = ":memory:"
-    is_on_disk: bool = False
+class Databases(Struct, frozen=True):
+    usage: str
+    records: str = ":memory:"
+    has_records_on_disk: bool = False
+    keys: str | None = None  # the state folder, if it was named
 
 
 class Launch(Struct, tag=True):
@@ -22,7 +24,7 @@ class Launch(Struct, tag=True):
     is_first: bool
     arguments: list[str]  # of `headrace serve`
     files: dict[str, str]  # the texts to take in place of what is now on disk, by path
-    records: RecordPlace
+    databases: Databases
 
 
 class Pools(Struct, tag=True):
@@ -30,11 +32,17 @@ class Pools(Struct, tag=True):
 
 
 class Predecessors(Struct, tag=True):
-    """What the fronts before this one hold, and what they have counted."""
+    """What the fronts before this one hold."""
 
     draining: list[int] = []  # their numbers
     gauges: dict[str, int] = {}  # of those
-    counters: dict[str, int | float] = {}  # of ended fronts too
+    dropped_lines: int = 0  # of the supervisor's log
+
+
+class Counted(Struct, tag=True):
+    """What an earlier front has just added to its counters."""
+
+    increments: dict[str, int | float]
 
 
 class Activate(Struct, tag=True):
@@ -42,6 +50,7 @@ class Activate(Struct, tag=True):
 
     state: bytes  # the last front's
     address: str  # of the socket on which to take the requests that draining fronts forward
+    counters: dict[str, int | float]  # of all fronts so far
 
 
 class Release(Struct, tag=True):
@@ -69,7 +78,7 @@ class Notice(Struct, tag=True):
     subject: str
 
 
-ToFront = Pools | Predecessors | Activate | Release | Successor | Stop | Reloaded | Notice
+ToFront = Pools | Predecessors | Counted | Activate | Release | Successor | Stop | Reloaded | Notice
 
 
 # From a front to the supervisor.
@@ -94,6 +103,7 @@ class Wanted(Struct, tag=True):
     log_level: str
     logs_prompts: bool
     stall_timeout: float
+    is_open: bool  # it needs no key
 
 
 class CannotStart(Struct, tag=True):
@@ -111,7 +121,7 @@ class FrontStatus(Struct, tag=True):
     """Its heartbeat. The supervisor adds up the numbers, and keeps the state for the next front."""
 
     is_active: bool = False
-    counters: dict[str, int | float] = {}  # what it has counted itself
+    increments: dict[str, int | float] = {}  # of its counters, since its last heartbeat
     gauges: dict[str, int] = {}
     state: bytes = b""
 

@@ -12,7 +12,7 @@ from gateway.supervisor.folders import PrivateFolder
 from gateway.supervisor.front import Front
 from gateway.supervisor.fronts import Fronts
 from gateway.supervisor.hosts import replace_workers
-from gateway.supervisor.messages import RecordPlace, Reload, Reloaded, Wanted
+from gateway.supervisor.messages import Databases, Reload, Reloaded, Wanted
 from gateway.supervisor.pool import Plan
 from gateway.supervisor.rollout import Rollout
 from gateway.telemetry.logs import hide_log_file
@@ -31,13 +31,13 @@ class Reloader:
         fronts: Fronts,
         folder: PrivateFolder,
         arguments: list[str],
-        records: RecordPlace,
+        databases: Databases,
     ) -> None:
         self.may_roll_back = False  # a model that has no worker left is not given up meanwhile
         self._fleet = fleet
         self._fronts = fronts
         self._folder = folder
-        self._start_front = partial(fronts.start, arguments, records)
+        self._start_front = partial(fronts.start, arguments, databases)
         self._wanted: Wanted | None = None  # by the front that serves
         self._started = asyncio.Event()
         self._reloading, self._switching = asyncio.Lock(), asyncio.Lock()

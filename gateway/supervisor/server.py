@@ -15,9 +15,9 @@ from gateway.supervisor.folders import PrivateFolder, socket_folders
 from gateway.supervisor.front import Front, Launcher, launch_process
 from gateway.supervisor.fronts import Fronts
 from gateway.supervisor.machine import Machine
-from gateway.supervisor.record_folder import hold_records
 from gateway.supervisor.reloader import Reloader
 from gateway.supervisor.remotes import Remotes
+from gateway.supervisor.state_folder import USAGE, hold_databases
 from gateway.telemetry.logs import gathers_logs
 from shared.errors import StartError
 
@@ -41,10 +41,13 @@ class Supervisor:
         self._held = contextlib.ExitStack()
         self._folder = PrivateFolder(socket_folders())
         self._held.callback(self._folder.close)
-        records = messages.RecordPlace() if self._is_private else hold_records(config, self._held)
+        if self._is_private:
+            databases = messages.Databases(str(self._folder.path / USAGE.name))
+        else:
+            databases = hold_databases(config, self._folder.path, self._held)
         launch = private_launcher or launch_process
         self._fronts = Fronts(launch, listener, self._folder, self._take, machine.note_change)
-        self._reloader = Reloader(self._fleet, self._fronts, self._folder, arguments, records)
+        self._reloader = Reloader(self._fleet, self._fronts, self._folder, arguments, databases)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._trouble: str | None = None
         self._stopping = asyncio.Event()

@@ -23,7 +23,6 @@ from shared.logs import JsonFormatter, TextFormatter
 
 ROTATIONS = {"hourly": "H", "daily": "midnight", "weekly": "W6"}
 LAST_LINES_SECONDS = 2
-DROPPED_LINES = "dropped lines"  # the name of that count, as fronts hand it over
 
 
 _config = LogConfig()

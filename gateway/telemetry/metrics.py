@@ -59,6 +59,7 @@ class Metrics:
         self.whole = Histogram(_PHASE_SECONDS)
         self.prompt_length = Histogram(_TOKENS)
         self.answer_length = Histogram(_TOKENS)
+        self.longest_answer = Histogram(_TOKENS)  # of a prompt's choices
 
     def on_tokens(self, job: JobStats, output: Output, now: float) -> None:
         self.generated_tokens[job.is_bulk] += (count := len(output.token_ids))

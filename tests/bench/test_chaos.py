@@ -10,6 +10,12 @@ def test_nothing_is_lost_in_a_short_storm():
     assert report.problems == {}
 
 
+def test_the_ledger_equals_what_clients_got_through_worker_kills_and_reloads():
+    report = run_chaos(SIMULATED, requests=600, faults=6, seed=0, kinds=["worker kill", "reload"])
+    assert (report.problems, report.ledger["num_model_requests"]) == ({}, 600)
+    assert report.ledger == report.told
+
+
 def test_the_checker_fails_when_resume_is_broken():
     assert run_chaos(FORGETFUL, requests=400, faults=6, seed=0).problems.keys() == {"wrong tokens"}
 

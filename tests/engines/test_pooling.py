@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, BertConfig, BertForSequenceClassificatio
 
 from tests.support.batches import Batches
 from tests.support.server import Server, wait_for
+from tests.support.usage import used
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -253,6 +254,17 @@ def test_a_model_that_generates_says_what_it_serves(echo):
     error = echo.http.post("/v1/embeddings", json={"input": "a"}).json()["error"]
     assert error["code"] == "unsupported_option"
     assert "/v1/chat/completions" in error["message"]
+
+
+def test_embeddings_and_scores_are_in_the_ledger(pooling):
+    before = used(pooling, kind="embeddings")
+    replies = [
+        post(pooling, "/v1/embeddings", input=["one", "two words"]),
+        post(pooling, "/rerank", query="bees", documents=["milk", "honey"]),
+    ]
+    tokens = sum(reply["usage"]["total_tokens"] for reply in replies)
+    assert used(pooling, kind="embeddings")[:2] == (before[0] + 2, before[1] + tokens)
+    assert used(pooling) == (0, 0, 0, 0)
 
 
 def test_a_batch_can_embed_and_rank(pooling, embedder):

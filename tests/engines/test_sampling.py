@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from tests.support.asking import HELLO, Choice, ask, ask_streamed, ask_whole
+from tests.support.readings import reading
+from tests.support.server import wait_for
 from tests.support.smollm import END, KIWI, force
+from tests.support.usage import sum_of, used
 
 STORY = "Once upon a time, there was a"
 START = 1  # <|im_start|>, a special token
@@ -169,6 +172,22 @@ def test_cached_tokens(server, engine):
     assert (again.cached_tokens > 100) == (engine == "vllm")
     assert again.cached_tokens < again.usage["prompt_tokens"]
     assert ask_whole(server, **options, cache_salt="another tenant").cached_tokens == 0
+
+
+def test_the_ledger_has_the_usage_that_clients_get(server):
+    prompts = ["A prompt that is cached the second time. " * 40, "Another."]
+    kinds = [{"n": 2}, {"n": 2, "best_of": 3, "temperature": 1}, {"n": 2, "use_beam_search": True}]
+    wait_for(lambda: not reading(server, "headrace_key_open_requests"))
+    before = used(server)
+    answers = [
+        way(server, prompt=prompts, max_tokens=4, **options)
+        for options in kinds
+        for way in (ask_whole, ask_streamed)
+    ]
+    told = [
+        a.usage | {"prompt_tokens_details": {"cached_tokens": a.cached_tokens}} for a in answers
+    ]
+    assert tuple(n - m for n, m in zip(used(server), before, strict=True)) == sum_of(told)
 
 
 def test_running_usage(server):

@@ -8,7 +8,7 @@ import pytest
 
 from engine_worker.runtime.intake import LONG_PROMPT_CHARS
 from gateway.supervisor.folders import socket_folders
-from gateway.supervisor.record_folder import SHARED_MEMORY
+from gateway.supervisor.state_folder import SHARED_MEMORY
 from tests.support.asking import COMPLETIONS, ask, refusal
 from tests.support.generate import ENDLESS_IDS, generate, held
 from tests.support.readings import load

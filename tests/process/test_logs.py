@@ -19,7 +19,8 @@ def test_the_access_log_has_no_prompt_key_query_or_forged_line(launch):
     server.http.get("/a%0A2030-01-01%20ERROR%1B?key=sk-hush", headers={"authorization": "Bearer x"})
     body = {"prompt": "hush", "max_tokens": 3}
     server.http.post(COMPLETIONS, json=body, headers={"x-request-id": "mine"})
-    server.wait_for_log(r"INFO \[mine\] 127.0.0.1 key-1 POST /v1/completions 200 [\d.]+ s\n")
+    line = r"INFO \[mine\] 127.0.0.1 key-1 POST /v1/completions 200 [\d.]+ s"
+    server.wait_for_log(f"{line} model=echo input_tokens=4 cached_tokens=0 output_tokens=3\n")
     assert " - GET /a%0A2030-01-01%20ERROR%1B 401 " in server.log
     server.wait_for_log(r"DEBUG \[mine\] Job \d+ begins attempt 1, after 0 tokens")
     assert ("hush" in server.log, "GET /health" in server.log) == (False, False)

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -10,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.batches import Batches, row
 from tests.support.relay import Relay
 from tests.support.server import wait_for
+from tests.support.usage import labels, write_past_usage
 
 END = "\0"
 HOSTILE = """<script>document.title = "run"</script>
@@ -165,3 +167,25 @@ def test_no_view_is_wider_than_a_phone(echo, visit):
 def test_the_page_works_under_a_root_path(visit, launch):
     server = launch("echo", "--root-path", "/team/llm").wait_until_ready()
     expect(finished(say(visit(f"{server.url}/team/llm"), "hi" + END))).to_contain_text("hi")
+
+
+def test_the_usage_view_charts_each_key_and_shows_names_as_text(launch, visit, tmp_path):
+    day_before, name = time.time() - 86_400 - 3600, "<img src=x onerror=alert(1)>"
+    rows = [
+        (day_before, labels("web"), (2, 3000, 500, 1000)),
+        (day_before, labels(name, "bge", "embeddings"), (1, 1000, 0, 0)),
+        (time.time(), labels("web"), (1, 20, 0, 5)),
+    ]
+    write_past_usage(tmp_path, rows)
+    page = visit(launch("echo", "--state-dir", tmp_path, "--admin-key", "k").wait_until_ready().url)
+    page.get_by_role("link", name="Usage").click()
+    expect(page.locator("#usage")).to_contain_text("needs an API key")
+    page.get_by_label("API key").fill("k")
+    page.keyboard.press("Enter")
+    cells = page.locator("#usage td")
+    expect(cells).to_have_text(["web", "3", "3,020", "500", "1,005", name, "1", "1,000", "0", "0"])
+    heights = [float(bar.get_attribute("height")) for bar in page.locator("#usage rect").all()]
+    assert heights == [0.8, 0.2, 0.005]
+    page.get_by_label("Period").select_option(label="Last 24 hours")
+    page.get_by_label("Grouping").select_option(label="By model")
+    expect(cells).to_have_text(["echo", "1", "20", "0", "5"])

@@ -25,7 +25,7 @@ from gateway.api.core.recorded import revive
 from gateway.config.load import load_config
 from gateway.scheduler.replica import Replica
 from gateway.supervisor.client import SupervisorClient
-from gateway.supervisor.messages import RecordPlace
+from gateway.supervisor.messages import Databases
 from gateway.workers.replica_set import NO_ENGINE
 from shared.wire import Ask, Command, Prepare, PrepareResults, Run, Step
 from tests.support.server import ECHO, HttpClient
@@ -71,9 +71,12 @@ class InProcessServer(HttpClient):
     async def _serve(self, config, listener):
         options = hypercorn.Config.from_mapping(bind=f"fd://{listener.detach()}", loglevel="error")
         options.graceful_timeout = 1
-        records = RecordPlace(f"{self._state.name}/records.sqlite", is_on_disk=True)
-        app, state = create_app(config, SupervisorClient(1, print), records, is_loopback=True)
+        folder = self._state.name
+        databases = Databases(f"{folder}/usage.sqlite", f"{folder}/records.sqlite", True, folder)
+        app, state = create_app(config, SupervisorClient(1, print), databases, is_loopback=True)
         models = state.models
+        await state.keys.open(refuses_clashes=True)
+        await state.ledger.open()
         await state.records.database.open()
         maintaining = asyncio.create_task(state.records.maintain(partial(revive, state)))
         workers = [_Worker(model) for model in models]
@@ -93,6 +96,8 @@ class InProcessServer(HttpClient):
             await state.records.close(NO_ENGINE)
             await state.records.database.close()
             await state.batches.close()
+            await state.ledger.close()
+            await state.keys.close()
             for worker in workers:
                 worker.stop()
 

@@ -1,5 +1,6 @@
 """A worker as the dispatcher sees it, with no process. The test decides when each part acts."""
 
+import time
 from collections import deque
 from types import SimpleNamespace
 
@@ -41,11 +42,16 @@ ENGINE = Capabilities(
 )
 
 
+def tenant_with(name="a", clock=time.monotonic, **limits):
+    (tenant := Tenant(name, clock=clock)).set_limits(**limits)
+    return tenant
+
+
 QUEUE_CONTEXT = QueueContext(Tenant("anyone"))
 
 
 def new_dispatcher(max_jobs=1000, max_tokens=10**9, resume_timeout=600, tenants=1, **config):
-    return Dispatcher(QueueConfig(max_jobs, max_tokens, resume_timeout, **config), tenants)
+    return Dispatcher(QueueConfig(max_jobs, max_tokens, resume_timeout, **config), lambda: tenants)
 
 
 def answer(ids, length, epoch=0):

@@ -32,7 +32,7 @@ from shared.prompts import Prompt, TextPrompt, TokenPrompt
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
 from shared.weight_sync import RankCommand
-from shared.wire import Media, PreparedRequest
+from shared.wire import Drafts, Media, PreparedRequest
 
 _REFUSALS = VLLMClientError, ValueError, TemplateError, MediaError
 # xgrammar begins an error with the time, and a place in its own source.
@@ -79,6 +79,9 @@ class VllmEngine:
             tokenizer_info=self.tokenizer.info(),
             pooler=pooler,
             trainable=_trainable(core) if settings.weight_sync_timeout and not pooler else None,
+            is_speculative=core.drafts is not None,
+            max_loras=core.max_loras,
+            cache_config=core.cache_config(),
         )
         # The last prepared request, with vLLM's request that was made to check it. Its start
         # usually comes next. Holding it keeps its id its own.
@@ -140,6 +143,10 @@ class VllmEngine:
 
     def memory(self) -> Memory:
         return self._core.memory()
+
+    def drafts(self) -> Drafts:
+        assert self._core.drafts
+        return self._core.drafts.totals()
 
     def close(self) -> None:
         self._core.close()

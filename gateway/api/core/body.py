@@ -41,6 +41,14 @@ async def read_fields(request: Request) -> dict[str, Any]:
     return (await read_body(request))[1]
 
 
+async def read_object(request: Request) -> dict[str, Any]:
+    """With its null fields, for a route to which they mean something. The body may be empty."""
+    raw = await _read(request)
+    if request.scope["context"].app.supervisor.is_released:
+        raise FrontReplaced(raw)
+    return _decode_object(raw or b"{}")
+
+
 async def read_body(request: Request) -> tuple[bytes, dict[str, Any]]:
     """As it came, and its fields. A request counts as new until its body has arrived."""
     fields = decode_fields(raw := await _read(request))
@@ -55,6 +63,10 @@ async def read_body(request: Request) -> tuple[bytes, dict[str, Any]]:
 
 def decode_fields(raw: bytes) -> dict[str, Any]:
     """The body's top-level fields. One that is null counts as absent."""
+    return {name: value for name, value in _decode_object(raw).items() if value is not None}
+
+
+def _decode_object(raw: bytes) -> dict[str, Any]:
     if len(raw) > MAX_BODY_VALUES and sum(map(raw.count, b",[{")) > MAX_BODY_VALUES:
         message = f"The body has more than {MAX_BODY_VALUES} commas and opening brackets."
         raise RequestError(ErrorCode.BODY_TOO_LARGE, message)
@@ -66,7 +78,7 @@ def decode_fields(raw: bytes) -> dict[str, Any]:
         raise invalid(None, "The body is nested too deeply.") from None
     if not isinstance(fields, dict):
         raise invalid(None, "The body must be a JSON object.")
-    return {name: value for name, value in fields.items() if value is not None}
+    return fields
 
 
 def convert(fields: dict[str, Any], body_type: type[Body]) -> Body:

@@ -6,7 +6,7 @@ from collections import Counter
 from starlette.requests import Request
 
 from gateway.quota import Quota
-from gateway.scheduler.tenant import Tenant
+from gateway.scheduler.tenant import REVOKED, Tenant
 from shared.errors import ErrorCode, RequestError
 
 # Past this, a body that is still arriving counts toward its key's `max-concurrent-requests`. A
@@ -43,6 +43,8 @@ class BodyStream:
             raise RequestError(ErrorCode.REQUEST_TIMEOUT, text) from None
         if message["type"] == "http.disconnect":
             raise RequestError(ErrorCode.CLIENT_LEFT, "The client left.")
+        if self._tenant.is_revoked:
+            raise RequestError.of(REVOKED)
         if not message.get("more_body"):
             self.is_whole = True
             self._stop_arriving()
@@ -68,14 +70,14 @@ class BodyStream:
 
     def _stop_arriving(self) -> None:
         if self._is_arriving:
-            self._bodies.arriving[self._tenant] -= 1
+            self._bodies.arriving -= Counter([self._tenant])
             self._is_arriving = False
 
     def _no_room(self, size: int) -> RequestError:
         if self._held + size > (most := self._bodies.quota.most_for_one()):
             message = f"The body is larger than a key's {most} bytes of --max-request-bytes."
             return RequestError(ErrorCode.BODY_TOO_LARGE, message)
-        self._tenant.refusals += 1
+        self._tenant.note_refusal()
         message = (
             "Requests in progress fill this key's share of --max-request-bytes. Try again later."
         )

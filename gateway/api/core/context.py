@@ -8,14 +8,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from gateway.api.core.keyring import Key, Keyring
 from gateway.batches.manager import BatchManager
 from gateway.config.schema import ServerConfig
+from gateway.keys.keyring import Key, Keyring
+from gateway.keys.manager import KeyManager
 from gateway.models.served_model import ServedModel
 from gateway.requests.records.store import RecordStore
 from gateway.scheduler.tenant import QueueContext, Tenant
 from gateway.supervisor.client import SupervisorClient
 from gateway.telemetry.timeline import Observer
+from gateway.telemetry.usage import Kind, Labels, RequestUsage
+from gateway.usage.ledger import UsageLedger
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 if TYPE_CHECKING:
@@ -30,6 +33,8 @@ class AppState:
     config: ServerConfig
     models: list[ServedModel]
     keyring: Keyring
+    keys: KeyManager
+    ledger: UsageLedger
     routes: "list[RouteSpec]"  # those that are enabled
     inference_routes: "dict[str, InferenceRoute]"  # by path
     records: RecordStore
@@ -48,6 +53,7 @@ class RequestContext:
     default_models: Sequence[str] = ()  # those that a row of a batch may get if it names none
     created_at: int = field(default_factory=lambda: int(time.time()))
     model: tuple[ServedModel, str] | None = None  # once `take_model` has chosen it
+    usage: RequestUsage | None = None  # likewise
     recorded_as: str = ""
     is_repeat: bool = False  # the request has been accepted before, and has a record
 
@@ -64,9 +70,9 @@ class RequestContext:
     @property
     def models(self) -> dict[str, ServedModel]:
         """By each name that this key may use. A model's names go together; an adapter's do not."""
-        models, allowed = {}, self.key.models
+        models, allowed = {}, self.key.settings.models
         for served in self.app.models:
-            if allowed is None or not allowed.isdisjoint(served.config.names):
+            if allowed is None or any(name in allowed for name in served.config.names):
                 models.update(dict.fromkeys(served.config.names, served))
             adapters = [a for a in served.config.adapters if allowed is None or a in allowed]
             models.update(dict.fromkeys(adapters, served))
@@ -78,17 +84,18 @@ class RequestContext:
 
     @property
     def visible_tenants(self) -> list[Tenant]:
-        return [key.tenant for key in (self.app.keyring.keys if self.key.is_admin else [self.key])]
+        sees_all = self.key.is_admin or self.key.settings.metrics_only
+        return [key.tenant for key in (self.app.keyring.keys if sees_all else [self.key])]
 
     def resolve(self, name: Any, *, for_chat: bool = False) -> tuple[ServedModel, str]:
         """The model, and the name to answer under. A request that gives none gets the first."""
         if not isinstance(name, str | None) or len(name or "") > MAX_NAME_LENGTH:
             raise invalid("model", f"`model` must be a name of up to {MAX_NAME_LENGTH} characters.")
         models = self.models
-        name = name or next(iter(models))
+        name = name or next(iter(models), "")
         if served := models.get(name) or (for_chat and self._with_profiles(name)):
             return served, name
-        names = ", ".join(map(repr, models))
+        names = ", ".join(map(repr, models)) or "none that this API key may use"
         message = f"The model {name[:200]!r} does not exist. This server has {names}."
         raise RequestError(ErrorCode.MODEL_NOT_FOUND, message, "model")
 
@@ -105,6 +112,7 @@ class RequestContext:
             message = f"This `model`, {name[:200]!r}, cannot serve this route. It serves {paths}."
             raise unsupported("model", message)
         self.model = served, name
+        self.usage = RequestUsage(self.app.ledger.counter, self._labels(served, name))
         return served, name
 
     def can_resolve(self, name: str) -> bool:
@@ -124,22 +132,25 @@ class RequestContext:
     def queue_context(
         self, is_flex: bool = False, client_priority: int = 0, queue_timeout: float | None = None
     ) -> QueueContext:
-        tenant, is_bulk = self.key.tenant, self.key.is_bulk or is_flex
+        is_bulk = is_flex or self.is_batch_row or self.key.settings.service_class == "bulk"
+        if is_bulk and self.usage:
+            self.usage.labels = self.usage.labels._replace(is_bulk=True)
         return QueueContext(
-            tenant,
+            self.key.tenant,
             is_bulk,
             client_priority,
             queue_timeout,
             self.request_id,
             self.observer,
             self.created_at,
+            self.usage,
         )
 
     def cache_salt(self, asked: str | None) -> str | None:
         """Without one for each key, `cached_tokens` would reveal what other keys have sent."""
-        if self.app.keyring.is_empty:
+        if self.app.keyring.is_open:
             return asked
-        return hashlib.sha256(f"{self.key.tenant.name}\0{asked or ''}".encode()).hexdigest()
+        return hashlib.sha256(f"{self.key.owner}\0{asked or ''}".encode()).hexdigest()
 
     def default_for(self, task: str) -> str | None:
         """The first that is made for the task, or else that can do it."""
@@ -154,6 +165,12 @@ class RequestContext:
         return next(
             (name for name, served in models.items() if served.can(task)), next(iter(models))
         )
+
+    def _labels(self, served: ServedModel, name: str) -> Labels:
+        """A model with profiles answers under any name, so the client's is not used."""
+        tenant, model = self.key.tenant, name if name in served.config.adapters else served.name
+        kind: Kind = "completions" if self.task == "completion" else "embeddings"
+        return Labels(tenant.owner, tenant.name, model, kind, False, self.is_batch_row)
 
     def _with_profiles(self, name: str) -> ServedModel | None:
         """Such a model answers a chat under any name that no other has."""

@@ -21,7 +21,7 @@ from shared.errors import failure_of
 class Endpoint:
     def __init__(self, app: AppState) -> None:
         self._app = app
-        quota = Quota(app.config.memory.max_request_bytes, len(app.keyring.keys))
+        quota = Quota(app.config.memory.max_request_bytes, app.keyring.count)
         self._bodies = Bodies(quota, app.config.network.send_timeout)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,5 +53,6 @@ class Endpoint:
             await route.errors.response(failure_of(error, log), request_id)(scope, receive, send)
         finally:
             del scope["context"]
+            scope["usage"] = context.usage
             if "body" in scope:  # or a job that outlives its connection has taken it
                 body.release()

@@ -27,6 +27,7 @@ _STATUS = {
     ErrorCode.QUEUE_FULL: 429,
     ErrorCode.QUEUE_TIMEOUT: 429,
     ErrorCode.RATE_LIMIT_EXCEEDED: 429,
+    ErrorCode.INSUFFICIENT_QUOTA: 429,
     ErrorCode.CLIENT_LEFT: 499,
     ErrorCode.INTERNAL_ERROR: 500,
     ErrorCode.ENGINE_ERROR: 500,
@@ -61,6 +62,7 @@ def error_body(failure: Failure, **beside: object) -> bytes:
     status = status_of(failure)
     kind = "server_error" if status >= 500 else "invalid_request_error"
     kind = "rate_limit_error" if status == 429 else kind
+    kind = failure.code if failure.code == ErrorCode.INSUFFICIENT_QUOTA else kind
     error = Error(failure.message, kind, failure.param, failure.code)
     return msgspec.json.encode({"error": error, **beside})
 
@@ -97,4 +99,6 @@ def error_response(failure: Failure, body: bytes) -> Response:
         response.headers["www-authenticate"] = "Bearer"
     elif status == 415:
         response.headers["accept-encoding"] = "identity"
+    elif failure.code == ErrorCode.INSUFFICIENT_QUOTA:
+        response.headers["x-should-retry"] = "false"  # OpenAI's and Anthropic's clients obey it
     return response

@@ -56,7 +56,7 @@ async def call_or_replay(
 
 async def revive(app: AppState, row: Row, recorder: Recorder) -> Generation:
     """The generation that carries on a record whose front has gone."""
-    key = next((key for key in app.keyring.keys if key.owner == row.owner), None)
+    key = app.keyring.of_owner(row.owner)
     if key is None or (route := app.inference_routes.get(row.about.path)) is None:
         message = "The answer was interrupted, and the server no longer has its API key or route."
         raise RequestError(ErrorCode.SHUTTING_DOWN, message)
@@ -74,6 +74,7 @@ async def revive(app: AppState, row: Row, recorder: Recorder) -> Generation:
     elif served.settings_hash != row.about.settings_hash:
         raise RequestError.of(WEIGHTS_CHANGED)
     generation.resume(progress)
+    generation.counts_at_exit = False
     return generation
 
 
@@ -117,6 +118,7 @@ class _Recorded(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         generation, records = self._reply.generation, self._context.app.records
+        generation.counts_at_exit = False
         with contextlib.ExitStack() as running:
             running.callback(scope.pop("body").release)  # the job may outlive its connection
             running.enter_context(generation)

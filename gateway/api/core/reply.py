@@ -13,6 +13,7 @@ from gateway.requests.generation import Generation, TokenUsage
 from gateway.requests.records.cursor import Cursor
 from gateway.scheduler.events import Delta
 from gateway.storage.record_schema import Part
+from gateway.telemetry.usage import RequestUsage
 from shared.errors import ErrorCode, Failure, RequestError
 
 # Encoding more logprobs than this would hold up the other streams, so a thread does it.
@@ -85,6 +86,10 @@ class Reply(Response):
     def sequences(self) -> int:
         return self.generation.job_count
 
+    @property
+    def usage(self) -> RequestUsage | None:
+        return self.generation.queue_context.usage
+
     async def whole(self) -> tuple[bytes, TokenUsage]:
         with self.source:
             await self.source.accepted()
@@ -120,7 +125,7 @@ class Stream(Reply):
                     body += escape_line_breaks(await _encode(encoder.chunks, deltas))
                 while not generation.done:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-                    deltas = await generation.read()
+                    generation.count_sent(deltas := await generation.read())
                     body = escape_line_breaks(await _encode(encoder.chunks, deltas))
             except RequestError as error:
                 body = escape_line_breaks(encoder.failure(error.failure))

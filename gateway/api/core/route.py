@@ -27,7 +27,8 @@ Structs = tuple[type[Struct], ...]
 
 class Access(Enum):
     PUBLIC = auto()
-    KEY = auto()  # on a server that has keys
+    METRICS = auto()  # any key, on a server that has keys
+    KEY = auto()  # likewise, but not one that is for metrics only
     ADMIN = auto()
 
 

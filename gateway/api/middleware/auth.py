@@ -5,10 +5,10 @@ from collections.abc import Awaitable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway.api.core.keyring import Key, Keyring
 from gateway.api.core.route import Access, refusal
 from gateway.api.middleware.proxies import FORWARDING_HEADERS, read_address
-from gateway.config.values import Network
+from gateway.config.values import Network, networks
+from gateway.keys.keyring import Key, Keyring
 from gateway.scheduler.tenant import Tenant
 from shared.errors import ErrorCode, Failure
 
@@ -23,13 +23,16 @@ _ON_BEHALF_OF_ANOTHER = (*FORWARDING_HEADERS, b"origin", b"sec-fetch-site")
 _NO_KEY = Failure(
     ErrorCode.INVALID_API_KEY, "This server needs an API key, as `Authorization: Bearer KEY`."
 )
-_WRONG_KEY = Failure(ErrorCode.INVALID_API_KEY, "This server does not know that API key.")
+_METRICS_ONLY = Failure(ErrorCode.FORBIDDEN, "This API key is only for GET /metrics.")
+_LOOPBACK = networks("127.0.0.0/8,::1")
 
 
 class AuthMiddleware:
     """Leaves the client's `Key` in the scope, and a way to tell whether the client is an admin."""
 
-    def __init__(self, app: ASGIApp, keyring: Keyring, admin_networks: list[Network]) -> None:
+    def __init__(
+        self, app: ASGIApp, keyring: Keyring, admin_networks: list[Network] | None
+    ) -> None:
         self._app = app
         self._keyring = keyring
         self._admin_networks = admin_networks
@@ -48,8 +51,10 @@ class AuthMiddleware:
 
     def _authorize(self, scope: Scope) -> Key | Failure:
         access = scope["route"].access
-        is_open = self._keyring.is_empty or access is Access.PUBLIC
+        is_open = self._keyring.is_open or access is Access.PUBLIC
         key = self._keyring.anonymous if is_open else self._identify(scope)
+        if access is Access.KEY and isinstance(key, Key) and key.settings.metrics_only:
+            return _METRICS_ONLY
         if access is not Access.ADMIN or (isinstance(key, Key) and key.is_admin):
             return key
         if (objection := self._objection_to_address(scope)) is None:
@@ -62,16 +67,17 @@ class AuthMiddleware:
             if name == b"x-api-key" or (
                 name == b"authorization" and value[:7].lower() == b"bearer "
             ):
-                if key := self._keyring.find(
-                    (value if name == b"x-api-key" else value[7:]).strip()
-                ):
-                    return key
-                failure = _WRONG_KEY
+                found = self._keyring.find((value if name == b"x-api-key" else value[7:]).strip())
+                if isinstance(found, Key):
+                    return found
+                failure = found
         return failure
 
     def _objection_to_address(self, scope: Scope) -> str | None:
-        address = read_address(scope["client"][0])
-        if not any(address in network for network in self._admin_networks):
+        address, trusted = read_address(scope["client"][0]), self._admin_networks
+        if trusted is None:
+            trusted = _LOOPBACK if self._keyring.is_open else []
+        if not any(address in network for network in trusted):
             return f"This route needs an admin key, as {address} is not in --admin-networks."
         for name, _ in scope["headers"]:
             if name in _ON_BEHALF_OF_ANOTHER:

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway.api.core.route import Access, refusal
+from gateway.keys.keyring import Keyring
 from shared.errors import ErrorCode, Failure
 
 _CROSS_SITE = Failure(
@@ -19,15 +20,18 @@ _CROSS_SITE = Failure(
 
 
 class BrowserGuard:
-    def __init__(self, app: ASGIApp, allowed_origins: list[str], loopback_name: str | None) -> None:
+    def __init__(
+        self, app: ASGIApp, keyring: Keyring, allowed_origins: list[str], loopback_name: str | None
+    ) -> None:
         """`loopback_name` is the server's --host, if it listens on loopback."""
         self._app = app
+        self._keyring = keyring
         self._allowed_origins = {origin.encode() for origin in allowed_origins}
         self._is_loopback = loopback_name is not None
         self._is_local = functools.lru_cache(64)(partial(_is_local, (loopback_name or "").lower()))
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        failure = self._objection(scope["headers"], scope["route"].access)
+        failure = self._keyring.is_open and self._objection(scope["headers"], scope["route"].access)
         return (refusal(scope, failure) if failure else self._app)(scope, receive, send)
 
     def _objection(self, headers: list[tuple[bytes, bytes]], access: Access) -> Failure | None:

@@ -63,5 +63,15 @@ def _log(scope: Scope, seconds: float) -> None:
         "status": scope.get("status"),
         "seconds": round(seconds, 4),
     }
-    words = ["-" if value is None else value for value in fields.values()]
-    log.info("%s %s %s %s %s %s s", *words, extra=about(scope["request_id"], **fields))
+    message = " ".join(["-" if value is None else str(value) for value in fields.values()]) + " s"
+    if usage := scope.get("usage"):  # the request came as far as to have a model
+        counted, model = usage.counted, usage.labels.model
+        fields["model"] = model
+        fields["input_tokens"] = counted.input_tokens
+        fields["cached_tokens"] = counted.cached_tokens
+        fields["output_tokens"] = counted.output_tokens
+        message += (
+            f" model={model} input_tokens={counted.input_tokens}"
+            f" cached_tokens={counted.cached_tokens} output_tokens={counted.output_tokens}"
+        )
+    log.info("%s", message, extra=about(scope["request_id"], **fields))

@@ -18,7 +18,7 @@ def wrap(app: ASGIApp, routes: list[RouteSpec], state: AppState, is_loopback: bo
     """From the inside out."""
     config, keyring = state.config, state.keyring
     cors, network, telemetry = config.cors, config.network, config.telemetry
-    app = AuthMiddleware(app, keyring, config.admin_networks)
+    app = AuthMiddleware(app, keyring, config.access.admin_networks)
     if cors.allowed_origins:
         app = CORSMiddleware(
             app,
@@ -28,8 +28,9 @@ def wrap(app: ASGIApp, routes: list[RouteSpec], state: AppState, is_loopback: bo
             allow_credentials=cors.allow_credentials,
             expose_headers=["x-request-id", "retry-after", *RATE_LIMIT_HEADERS],
         )
-    if keyring.is_empty:
-        app = BrowserGuard(app, cors.allowed_origins, network.host if is_loopback else None)
+    if not config.keys:
+        loopback_name = network.host if is_loopback else None
+        app = BrowserGuard(app, keyring, cors.allowed_origins, loopback_name)
     app = FindRoute(app, routes, config)
     if network.root_path:
         app = RootPath(app, network.root_path, [route.path for route in state.routes])

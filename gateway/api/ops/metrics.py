@@ -4,7 +4,8 @@ Every label's values come from the server's settings, and none from a request.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
@@ -15,12 +16,13 @@ from starlette.responses import Response
 
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
+from gateway.api.ops.key_metrics import key_metrics
 from gateway.api.ops.status import CLASSES
 from gateway.models.served_model import ServedModel
 from gateway.scheduler.replica import ReplicaState
-from gateway.scheduler.tenant import Tenant
-from gateway.telemetry.logs import DROPPED_LINES, dropped_lines
+from gateway.telemetry.logs import dropped_lines
 from gateway.telemetry.metrics import Histogram
+from shared.wire import Drafts
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -43,16 +45,18 @@ _MEASURES = {
     "vllm:e2e_request_latency_seconds": ("whole", "From arrival to the last token."),
     "vllm:request_prompt_tokens": ("prompt_length", "Lengths of prompts."),
     "vllm:request_generation_tokens": ("answer_length", "Lengths of answers."),
+    "vllm:request_max_num_generation_tokens": ("longest_answer", "A prompt's longest answer."),
 }
 
 
-@route("GET", "/metrics", Access.KEY, gives=("text/plain",))
+@route("GET", "/metrics", Access.METRICS, gives=("text/plain",))
 async def export_metrics(context: RequestContext, request: Request) -> Response:
     """Give Prometheus's metrics."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(_Readings(context))
-    return Response(generate_latest(registry), headers={"content-type": CONTENT_TYPE})
+    text = generate_latest(registry) + await key_metrics(context)
+    return Response(text, headers={"content-type": CONTENT_TYPE})
 
 
 class _Readings(Collector):
@@ -62,14 +66,11 @@ class _Readings(Collector):
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}
         for served in self._context.visible_models:
-            for reading in itertools.chain(_of_queue(served), _of_replicas(served)):
+            of_adapters = _of_adapters(served, self._context.models)
+            for reading in itertools.chain(_of_queue(served), _of_replicas(served), of_adapters):
                 _add(families, reading, model_name=served.name)
-        for tenant in self._context.visible_tenants:
-            for reading in _of_key(tenant):
-                _add(families, reading, key=tenant.name)
         meaning = "Lines of the log that could not be written."
-        by_supervisor = self._context.app.supervisor.predecessors.counters.get(DROPPED_LINES, 0)
-        dropped = dropped_lines() + by_supervisor
+        dropped = dropped_lines() + self._context.app.supervisor.predecessors.dropped_lines
         _add(families, ("headrace_log_lines_dropped_total", meaning, dropped, {}))
         return families.values()
 
@@ -119,19 +120,32 @@ def _of_replicas(served: ServedModel) -> Iterator[_Reading]:
             handle.status.deaths,
             labels,
         )
+        engine = handle.worker.capabilities if handle.worker else None
+        if engine and engine.cache_config:
+            yield "vllm:cache_config_info", "The cache's settings.", 1, engine.cache_config | labels
+        if replica and replica.load.drafts:
+            yield from _of_drafts(replica.load.drafts, labels)
 
 
-def _of_key(tenant: Tenant) -> Iterator[_Reading]:
-    yield (
-        "headrace_key_open_requests",
-        "Requests in progress.",
-        tenant.open_requests + tenant.open_elsewhere,
-        {},
-    )
-    yield "headrace_key_requests_total", "Requests let in.", tenant.requests, {}
-    yield "headrace_key_refusals_total", "Requests refused by a limit.", tenant.refusals, {}
-    yield "headrace_key_prompt_tokens_total", "Prompt tokens.", tenant.prompt_tokens, {}
-    yield "headrace_key_generation_tokens_total", "Tokens made.", tenant.generated_tokens, {}
+def _of_drafts(drafts: Drafts, labels: dict[str, str]) -> Iterator[_Reading]:
+    prefix, accepted = "vllm:spec_decode_num", drafts.accepted_by_position
+    yield f"{prefix}_drafts_total", "Drafts checked.", drafts.count, labels
+    yield f"{prefix}_draft_tokens_total", "Tokens in those drafts.", drafts.tokens, labels
+    yield f"{prefix}_accepted_tokens_total", "Draft tokens accepted.", sum(accepted), labels
+    for position, count in enumerate(accepted):
+        at = labels | {"position": str(position)}
+        yield f"{prefix}_accepted_tokens_per_pos_total", "The same, by position.", count, at
+
+
+def _of_adapters(served: ServedModel, visible: Container[str]) -> Iterator[_Reading]:
+    if (engine := served.dispatcher.capabilities) and engine.max_loras:
+        running, waiting = (
+            ",".join(name for name in served.config.adapters if name in used and name in visible)
+            for used in served.dispatcher.adapters_in_use()
+        )
+        labels = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}
+        labels["max_lora"] = str(engine.max_loras)
+        yield "vllm:lora_requests_info", "When these adapters were in use.", time.time(), labels
 
 
 def _add(families: dict[str, Metric], reading: _Reading, **common: Any) -> None:

@@ -31,7 +31,7 @@ _KEYS = {
 async def describe(context: RequestContext, request: Request) -> Response:
     """Give this document."""
     routes = tuple(spec for spec in context.app.routes if spec.summary)
-    return Response(_document(routes, not context.app.keyring.is_empty), media_type=JSON)
+    return Response(_document(routes, not context.app.keyring.is_open), media_type=JSON)
 
 
 @functools.cache

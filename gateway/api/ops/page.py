@@ -12,7 +12,7 @@ from starlette.responses import Response
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
 
-_SCRIPTS = ("main", "api", "chat", "answer", "markdown", "status", "chart", "dom")
+_SCRIPTS = ("main", "api", "chat", "answer", "markdown", "status", "usage", "chart", "dom")
 _OTHERS = ("style.css", "icon.svg", "vendor/markdown-it.js")
 
 # From each path to its file in static/.

@@ -4,10 +4,12 @@ import os
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
+from gateway.api.core.body import json_response
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
+from gateway.api.ops.slices import in_slices
 from gateway.models.served_model import ServedModel
 from gateway.scheduler.tenant import TENANT_COUNTERS, Tenant
 from gateway.storage.schema import Batch
@@ -18,16 +20,19 @@ CLASSES = ("interactive", "bulk")
 
 
 @route("GET", "/status", Access.KEY)
-async def status(context: RequestContext, request: Request) -> JSONResponse:
+async def status(context: RequestContext, request: Request) -> Response:
     """Show queues, replicas, batches and keys."""
     key, batches = context.key, context.app.batches.unfinished
     shows_pids = request.scope["is_admin"](request.scope)
     draining = len(context.app.supervisor.predecessors.draining)
-    return JSONResponse(
+    keys: list[dict[str, Any]] = []
+    async for tenants in in_slices(context.visible_tenants):
+        keys += map(_key, tenants)
+    return json_response(
         {
             **({"front": {"pid": os.getpid(), "draining": draining}} if shows_pids else {}),
             "models": [_model(served, shows_pids) for served in context.visible_models],
-            "keys": list(map(_key, context.visible_tenants)),
+            "keys": keys,
             "batches": [_batch(b) for b in batches if key.is_admin or b.owner == key.owner],
         }
     )

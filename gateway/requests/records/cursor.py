@@ -73,6 +73,9 @@ class Cursor:
         self._failure = failure
         self._has_news.set()
 
+    def count_sent(self, deltas: list[Delta]) -> None:
+        """The recorder has counted them."""
+
     async def accepted(self) -> None:
         """Only an accepted request has a record."""
 

@@ -42,6 +42,7 @@ class Recorder:
         self._database = database
         self._conclude = conclude
         self._generation: Generation | None = None
+        self._count_end: Callable[[Failure | None], None] | None = None
         self._begun: set[int] = set()  # choices
         self._size, self._room = 0, ROOM_STEP_BYTES
 
@@ -50,6 +51,8 @@ class Recorder:
         for entry in map(decode_entry, self.entries):
             choices |= {index: ChoiceProgress(epoch) for index, epoch in entry.epochs.items()}
             for index, output in entry.outputs:
+                if not choices[index].token_ids:
+                    choices[index].cached_tokens = output.cached_tokens
                 choices[index].token_ids += output.token_ids
                 choices[index].has_ended |= output.finish is not None
         self._begun = set(choices)
@@ -79,7 +82,8 @@ class Recorder:
 
     async def record(self, generation: Generation) -> Entry:
         """Until the generation's end. Gives the last entry, which is for `end`."""
-        self._generation = generation
+        # Its usage counts as it is stored, so a front that takes over knows what has been counted.
+        self._generation, self._count_end = generation, generation.count_end
         if self.cancellation:
             generation.cancel(self.cancellation)
         try:
@@ -96,6 +100,7 @@ class Recorder:
                     self._begun |= new
                     entry.epochs = {index: generation.weights_epoch_of(index) for index in new}
                 await self._append(_encode(entry))
+                generation.count_sent(deltas)
         except Exception as error:
             return failed(failure_of(error, log, self.about.request_id))
         finally:
@@ -113,10 +118,10 @@ class Recorder:
             )
         except (NoRoomError, RequestError):
             self.is_lost = True
-            self._publish(data)
+            self._publish_last(data, last)
             await self._end_without_answer()
         else:
-            self._publish(data)
+            self._publish_last(data, last)
 
     async def _append(self, data: bytes) -> None:
         self._size += len(data) + ENTRY_BYTES
@@ -150,6 +155,11 @@ class Recorder:
     def _parts(self, entries: list[Entry]) -> dict[Part, bytes]:
         assert self._head
         return self._conclude(self._head, entries)
+
+    def _publish_last(self, data: bytes, last: Entry) -> None:
+        if self._count_end:
+            self._count_end(last.failure)
+        self._publish(data)
 
     def _publish(self, data: bytes) -> None:
         self.entries.append(data)

@@ -35,7 +35,7 @@ def test_each_access_lets_in_only_its_own_keys(launch):
         headers = [{}, {"x-api-key": "plain"}, {"x-api-key": "root"}]
         return [server.http.get(f"/{access.name}/1", headers=h).status_code for h in headers]
 
-    assert list(map(statuses, Access)) == [[200, 200, 200], [401, 200, 200], [401, 403, 200]]
+    assert list(map(statuses, Access)) == [[200, 200, 200], *[[401, 200, 200]] * 2, [401, 403, 200]]
 
 
 def test_access_has_no_default_and_a_route_is_declared_once():

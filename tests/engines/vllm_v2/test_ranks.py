@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.asking import ask_whole
-from tests.support.readings import reading
+from tests.support.readings import reading, samples
 from tests.support.seamed_engines import SEAMED, SEAMED_VLLM
 from tests.support.server import Server, is_gone, wait_for
 from tests.support.stateful import STATEFUL, A
@@ -38,6 +38,21 @@ def test_a_step_gives_several_tokens_and_none_passes_a_stop_string(ranks):
     options = {"prompt": "a" * 9, "max_tokens": 30, "allowed_token_ids": [A], "stop": "a" * 15}
     assert ask_whole(ranks, **options).usage["completion_tokens"] == 15
     assert reading(ranks, "vllm:inter_token_latency_seconds_count") < gaps + 10
+
+
+def test_drafts_are_counted_and_the_cache_is_described_as_vllm_does(ranks):
+    def counts():
+        names = ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
+        return [reading(ranks, f"vllm:spec_decode_num_{name}_total") for name in names]
+
+    options = {"prompt": "a" * 9, "max_tokens": 29, "allowed_token_ids": [A]}
+    ask_whole(ranks, **options)
+    before = counts()
+    ask_whole(ranks, **options)
+    drafts, drafted, accepted, by_position = (n - m for n, m in zip(counts(), before, strict=True))
+    assert 7 <= drafts < accepted == by_position <= drafted <= 3 * drafts
+    [info] = [s.labels for s in samples(ranks) if s.name == "vllm:cache_config_info"]
+    assert int(info["block_size"]) * int(info["num_gpu_blocks"]) > 0
 
 
 def test_answers_that_are_resumed_at_every_step_are_the_same(ranks):

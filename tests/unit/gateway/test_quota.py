@@ -12,7 +12,7 @@ ASKS = st.lists(st.tuples(st.integers(1, 9), st.integers(1, LIMIT)), max_size=60
 
 def after(asks, keys):
     """Key 0 has asked for nothing."""
-    quota = Quota(LIMIT, keys)
+    quota = Quota(LIMIT, lambda: keys)
     for key, amount in asks:
         while amount and key < keys:  # it takes all that it can get
             if quota.has_room(key, amount):
@@ -38,11 +38,11 @@ def test_the_heavier_key_is_refused_first(asks, keys, amount):
 
 
 def test_a_key_that_has_passed_the_limit_takes_no_more_from_others_than_its_share():
-    quota = Quota(LIMIT, 2)
+    quota = Quota(LIMIT, lambda: 2)
     quota.add("heavy", 5 * LIMIT)
     assert (quota.has_room("light", 13_000), quota.has_room("light", 15_000)) == (True, False)
     assert not quota.has_room("heavy", 1)
 
 
 def test_an_only_key_may_have_it_all():
-    assert (Quota(LIMIT, 1).most_for_one(), Quota(LIMIT, 2).most_for_one()) == (LIMIT, 85_000)
+    assert [Quota(LIMIT, lambda n=n: n).most_for_one() for n in (1, 2)] == [LIMIT, 85_000]

@@ -17,6 +17,7 @@ from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
 from engine_worker.engines.vllm.adapter_slots import AdapterSlots
 from engine_worker.engines.vllm.compat.arguments import USAGE, engine_args
 from engine_worker.engines.vllm.compat.checks import require
+from engine_worker.engines.vllm.compat.drafts import DraftCounter
 from engine_worker.engines.vllm.compat.outputs import read_outputs
 from engine_worker.engines.vllm.compat.resume import restore_answer
 from engine_worker.engines.vllm.compat.token_budget import BudgetedScheduler
@@ -47,7 +48,9 @@ class Core:
         self.grammar_manager = self._core.structured_output_manager
         self._scheduler = self._core.scheduler
         self._budget = BudgetedScheduler(self._scheduler)
-        self._adapter_slots = AdapterSlots[Any](getattr(config.lora_config, "max_loras", 0))
+        self.drafts = DraftCounter(self._scheduler) if config.speculative_config else None
+        self.max_loras: int = getattr(config.lora_config, "max_loras", 0)
+        self._adapter_slots = AdapterSlots[Any](self.max_loras)
         self._staging = threading.Lock()  # vLLM does this part on one thread
         self._core.model_executor.register_failure_callback(_exit_for_lost_rank)
         if is_v1 := uses_v1_runner(config):
@@ -92,6 +95,10 @@ class Core:
 
     def memory(self) -> Memory:
         return Memory(self._scheduler.get_kv_cache_usage(), self._budget.interactive_lacks_memory)
+
+    def cache_config(self) -> dict[str, str]:
+        fields = self.config.cache_config.metrics_info()
+        return {name: value for name, value in fields.items() if not name.startswith("_")}
 
     def call_ranks(self, method: str, *arguments: Any) -> list[Any]:
         """A method of `training.WorkerExtension`."""

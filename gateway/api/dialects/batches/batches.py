@@ -7,6 +7,7 @@ from msgspec import Struct, field
 from starlette.requests import Request
 from starlette.responses import Response
 
+from gateway.api.core.admin_log import log_if_admin
 from gateway.api.core.body import convert, json_response, read_fields
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
@@ -75,6 +76,7 @@ async def retrieve_batch(context: RequestContext, request: Request) -> Response:
 async def cancel_batch(context: RequestContext, request: Request) -> Response:
     """Cancel a batch."""
     batch = await context.app.batches.cancel(context.key.may_remove_from, request.path_params["id"])
+    log_if_admin(request, "cancel batch", batch.id)
     return json_response(_shown(context, batch))
 
 

@@ -9,12 +9,14 @@ from msgspec import Struct, field
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from gateway.api.core.admin_log import log_if_admin
 from gateway.api.core.body import convert, json_response, take
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import BYTES, FORM, Access, route
 from gateway.api.dialects.batches.form import MAX_BYTES_BESIDE_FILE, Form
 from gateway.api.dialects.batches.listing import ExpiresAfter, Paging, list_response, page_of
 from gateway.batches.upload import Upload
+from gateway.scheduler.tenant import REVOKED, Tenant
 from gateway.storage.files import on_disk
 from gateway.storage.schema import File
 from shared.errors import ErrorCode, RequestError, invalid
@@ -65,7 +67,7 @@ async def list_files(context: RequestContext, request: Request) -> Response:
         return list_response(list(map(_shown, files)), page)
     if not context.key.is_admin:
         raise RequestError(ErrorCode.FORBIDDEN, "`all_keys` needs an admin key.", "all_keys")
-    names = {key.owner: key.tenant.name for key in context.app.keyring.keys}
+    names = {key.owner: key.name for key in context.app.keyring.keys}
     files = await store.files(None, page, purpose or None)
     return list_response([_shown(f) | {"key": names.get(f.owner)} for f in files], page)
 
@@ -81,6 +83,7 @@ async def delete_file(context: RequestContext, request: Request) -> Response:
     """Delete a file."""
     file_id = request.path_params["id"]
     await (await context.app.batches.store()).delete_file(context.key.may_remove_from, file_id)
+    log_if_admin(request, "delete file", file_id)
     return json_response({"id": file_id, "object": "file", "deleted": True})
 
 
@@ -106,22 +109,28 @@ async def file_content(context: RequestContext, request: Request) -> Response:
         (await context.app.batches.store()).contents.open, file.id, start, file.bytes
     )
     context.app.batches.done_with_store()  # or a slow download would hold up a reload
-    return _Download(opened, file.bytes - start, 206 if wanted else 200, headers)
+    pieces = _pieces(opened, file.bytes - start, context.key.tenant)
+    return _Download(opened, pieces, 206 if wanted else 200, headers)
 
 
 class _Download(StreamingResponse):
-    def __init__(self, file: BinaryIO, size: int, status: int, headers: dict[str, str]) -> None:
-        super().__init__(self._pieces(size), status, headers)
+    def __init__(
+        self, file: BinaryIO, pieces: AsyncIterator[bytes], status: int, headers: dict[str, str]
+    ) -> None:
+        super().__init__(pieces, status, headers)
         self._file = file
 
     async def __call__(self, *connection: Any) -> None:
         with self._file:
             await super().__call__(*connection)
 
-    async def _pieces(self, size: int) -> AsyncIterator[bytes]:
-        while piece := await on_disk(self._file.read, min(size, DOWNLOAD_PIECE_BYTES)):
-            size -= len(piece)
-            yield piece
+
+async def _pieces(file: BinaryIO, size: int, tenant: Tenant) -> AsyncIterator[bytes]:
+    while piece := await on_disk(file.read, min(size, DOWNLOAD_PIECE_BYTES)):
+        if tenant.is_revoked:
+            raise RequestError.of(REVOKED)
+        size -= len(piece)
+        yield piece
 
 
 async def _find(context: RequestContext, request: Request) -> File:

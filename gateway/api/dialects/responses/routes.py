@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from gateway.api.core.admin_log import log_if_admin
 from gateway.api.core.body import convert, take
 from gateway.api.core.chat.conversation import Conversation
 from gateway.api.core.chat.turn import validate_turn
@@ -114,6 +115,7 @@ async def delete_response(context: RequestContext, request: Request) -> JSONResp
     """Delete a stored response."""
     row = await find(context, response_id := request.path_params["id"], to_remove=True)
     await context.app.records.delete(row.id)
+    log_if_admin(request, "delete response", response_id)
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
 

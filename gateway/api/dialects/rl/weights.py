@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
+from gateway.api.core.admin_log import log_admin_action
 from gateway.api.core.body import convert, read_fields
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
@@ -68,6 +69,7 @@ async def init_communicator(context: RequestContext, request: Request) -> JSONRe
             "takes weights over gloo.",
         )
     host = _listening_address(body.host, request.scope["server"][0])
+    log_admin_action(request, "join trainer", f"{host}:{body.port}")
     await sync.join(host, body.port, body.world_size, body.client_device_uuid.removeprefix("GPU-"))
     return _message("Request received, initializing communicator")
 
@@ -90,6 +92,7 @@ async def update_named_param(context: RequestContext, request: Request) -> JSONR
 @rl_route("POST", "/reset_prefix_cache/", Access.ADMIN)
 async def reset_prefix_cache(context: RequestContext, request: Request) -> JSONResponse:
     """End a weight update."""
+    log_admin_action(request, "end weight update")
     is_reset = await sync_of(context).reset_cache()
     return _message(f"Request received, resetting prefix cache status: {is_reset}")
 
@@ -97,6 +100,7 @@ async def reset_prefix_cache(context: RequestContext, request: Request) -> JSONR
 @rl_route("POST", "/close_communicator/", Access.ADMIN)
 async def close_communicator(context: RequestContext, request: Request) -> JSONResponse:
     """Leave a trainer's group."""
+    log_admin_action(request, "leave trainer")
     await sync_of(context).leave()
     return _message("Request received, closing communicator")
 

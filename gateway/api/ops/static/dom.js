@@ -16,6 +16,12 @@ function filled(node, attributes, children) {
   return node;
 }
 
+export function table(name, heads, rows) {
+  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+  const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
+  return element("table", { "aria-label": name }, element("thead", {}, row("th", heads)), body);
+}
+
 export const number = (value) =>
   value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 

@@ -2,7 +2,7 @@
 
 import { get, showTrouble } from "./api.js";
 import { Chart } from "./chart.js";
-import { byId, duration, element, number, sleep } from "./dom.js";
+import { byId, duration, element, number, sleep, table } from "./dom.js";
 
 const POLL_MS = 1000;
 const ENDED_BATCHES_SHOWN = 10;
@@ -103,10 +103,4 @@ function batchCard(batches) {
 
 function badge(state) {
   return element("span", { class: `badge ${TONES[state] ?? "busy"}` }, state.replaceAll("_", " "));
-}
-
-function table(name, heads, rows) {
-  const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
-  const body = element("tbody", {}, ...rows.map((cells) => row("td", cells)));
-  return element("table", { "aria-label": name }, element("thead", {}, row("th", heads)), body);
 }

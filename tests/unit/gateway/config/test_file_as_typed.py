@@ -76,8 +76,10 @@ def test_other_values_keep_their_types(serve):
 
 def test_an_empty_list_is_none_and_not_the_default(serve):
     settings = serve("admin-networks = []\ndisable-access-log-for-endpoints = []", "toml")
-    assert settings.admin_networks == settings.telemetry.disable_access_log_for_endpoints == []
-    assert serve("admin-networks:").admin_networks == []
+    assert (
+        settings.access.admin_networks == settings.telemetry.disable_access_log_for_endpoints == []
+    )
+    assert serve("admin-networks:").access.admin_networks == []
     top = "allowed-media-domains: a.test\nprofiles: [{stop: x}]\n"
     [model] = serve(top + "models: [{model: m, allowed-media-domains: [], profiles: []}]").models
     assert (model.chat.allowed_media_domains, model.profiles.all) == ([], [])

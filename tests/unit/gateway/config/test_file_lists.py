@@ -53,7 +53,6 @@ def test_keys_add_up_and_loading_again_finds_the_same(serve, monkeypatch):
         *(("key-1", "a", False), ("key-2", "b", False)),
         *(("admin-1", "root", True), ("team", SECRET, False)),
     ]
-    assert settings.admin_networks == []
     assert serve(text, "--model", "m", "--api-key", "a", "b").keys == settings.keys
     assert (
         {"TEAM_KEY", "HEADRACE_ADMIN_KEY"}

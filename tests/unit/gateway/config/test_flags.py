@@ -67,7 +67,7 @@ def test_times_sizes_and_networks_as_people_type_them():
         2.5,
         3 * 2**29,
     )
-    networks = list(map(str, settings.admin_networks))
+    networks = list(map(str, settings.access.admin_networks))
     assert networks == ["10.0.0.0/8", "::1/128", "192.168.0.7/32"]
 
 

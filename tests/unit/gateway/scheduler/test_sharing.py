@@ -11,7 +11,7 @@ from shared.priority import Priority
 from shared.prompts import TokenPrompt
 from shared.sampling import Sampling
 from shared.wire import Load, Step
-from tests.support.model_worker import ModelWorker, answer, new_dispatcher
+from tests.support.model_worker import ModelWorker, answer, new_dispatcher, tenant_with
 
 ENDLESS = 10**6
 
@@ -84,7 +84,7 @@ def test_priority_orders_a_keys_jobs_within_their_class(a):
 
 @pytest.mark.parametrize("weight", [1, 3])
 def test_keys_are_served_by_weight_whatever_their_load_and_priority(a, weight):
-    queue, b = Queue(slots=4, max_jobs=9000, tenants=2), Tenant("b", weight)
+    queue, b = Queue(slots=4, max_jobs=9000, tenants=2), tenant_with("b", weight=weight)
     for _ in range(1000):
         queue.submit(a, 40, client_priority=-100)
     for _ in range(800):
@@ -118,7 +118,7 @@ def test_one_keys_flood_does_not_delay_anothers_single_request(a, b, is_bulk):
 
 
 def test_a_key_that_is_past_its_share_waits_its_turn(a):
-    queue, slight = Queue(slots=2, tenants=2), Tenant("slight", weight=0.1)
+    queue, slight = Queue(slots=2, tenants=2), tenant_with("slight", weight=0.1)
     for _ in range(500):
         queue.submit(a, 10)
     for _ in range(1000):

@@ -24,6 +24,7 @@ from tests.support.model_worker import (
     ModelWorker,
     answer,
     new_dispatcher,
+    tenant_with,
 )
 
 MAX_QUEUED = 12
@@ -68,7 +69,7 @@ class QueueMachine(RuleBasedStateMachine):
     def start(self, replicas):
         self.dispatcher = new_dispatcher(MAX_QUEUED, resume_timeout=10**6, tenants=2)
         self.revertible, self.retiring = [], set()
-        self.tenants = [Tenant("a"), Tenant("b", weight=3)]
+        self.tenants = [Tenant("a"), tenant_with("b", weight=3)]
         self.dispatcher.expect_replicas(replicas)
         self.replicas, self.workers, self.dead = replicas, [], deque(maxlen=2)
         self.clients, self.epoch, self.started = [], 0, 0

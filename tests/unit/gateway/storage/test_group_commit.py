@@ -11,7 +11,7 @@ ABOUT = About(path="/", model="m", settings_hash="", request_id="", created_at=0
 
 def with_database(tmp_path, work):
     async def run():
-        database = GroupCommit(tmp_path / "records", 1, RecordLimits(50_000, 1, 300, 300))
+        database = GroupCommit(tmp_path / "records", 1, RecordLimits(50_000, lambda: 1, 300, 300))
         await database.open()
         try:
             return await work(database)

@@ -17,7 +17,7 @@ FILE = File("file-a", "me", "a", "batch", 1, None, 0, 0)
 def test_a_migration_is_made_once_and_whole_or_not_at_all(tmp_path, monkeypatch):
     async def use(later, work):
         monkeypatch.setattr("gateway.storage.store.MIGRATIONS", [*released, *later])
-        await (store := Store(tmp_path, 100)).open()
+        await (store := Store(tmp_path, 100, lambda: 1)).open()
         try:
             return await work(store)
         finally:

@@ -1,0 +1,177 @@
+"""The keys in a state folder. Any number of processes may use it, and each change is atomic."""
+
+import contextlib
+import secrets
+import sqlite3
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from gateway.config.keys import MAX_KEYS
+from gateway.config.schema import KeyConfig
+from gateway.keys.changes import Rotation, changed, read_exactly, read_new, settings_of
+from gateway.keys.schema import KEY_MIGRATIONS, STORED_OWNER, StoredKey, hash_of, new_secret
+from gateway.storage.database import open_database
+from shared.disk import sync_to_disk
+from shared.errors import ErrorCode, RequestError
+
+FOLDER, DATABASE = "api-keys", "keys.sqlite"
+
+_LASTING_ADMIN = """
+    SELECT 1 FROM keys
+    WHERE json_extract(record, '$.settings.admin') AND json_extract(record, '$.expires_at') IS NULL
+"""
+_decode = msgspec.json.Decoder(StoredKey).decode
+
+
+class ServerFacts(NamedTuple):
+    """What a running server knows, and its folder does not."""
+
+    configured: dict[str, KeyConfig]  # by name
+    served: Collection[str]
+
+
+class KeyUpdates(NamedTuple):
+    written: list[StoredKey]
+    revoked: list[str]  # their owners
+
+
+class KeyStore:
+    """Its folder is made with the first key. That it exists is what keeps a server closed."""
+
+    def __init__(self, state_folder: Path, server: ServerFacts | None = None) -> None:
+        self.folder = state_folder / FOLDER
+        self._server = server
+        self._configured = server.configured if server else {}
+        self._served = server.served if server else None
+        self._has_configured_admin = any(key.admin for key in self._configured.values())
+        self._connection: sqlite3.Connection | None = None
+        self._revision = 0
+        self._ids: set[str] = set()  # that `updates` has given
+
+    def has_had_keys(self) -> bool:
+        """Raises `OSError` if that cannot be told."""
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return bool(self._connection or self.folder.lstat())
+        return False
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def all(self) -> list[StoredKey]:
+        query = "SELECT record FROM keys ORDER BY name"
+        return [_decode(row[0]) for row in self._db.execute(query)] if self.has_had_keys() else []
+
+    def updates(self) -> KeyUpdates:
+        """Since the last call, by whichever process."""
+        with self._transaction("BEGIN") as db:
+            query = "SELECT revision, record FROM keys WHERE revision > ? ORDER BY revision"
+            rows = db.execute(query, [self._revision]).fetchall()
+            written, gone = [_decode(record) for _, record in rows], set()
+            new = {key.id for key in written} - self._ids
+            if db.execute("SELECT count(*) FROM keys").fetchone()[0] < len(self._ids) + len(new):
+                gone = self._ids - {row[0] for row in db.execute("SELECT id FROM keys")}
+        self._ids |= new
+        self._ids -= gone
+        self._revision = rows[-1][0] if rows else self._revision
+        return KeyUpdates(written, [STORED_OWNER + key_id for key_id in gone])
+
+    def add(self, fields: dict[str, Any]) -> tuple[StoredKey, str]:
+        """The key, and its secret."""
+        new, secret = read_new(fields, self._served), new_secret()
+        self._require_not_configured(new.name)
+        is_first = not (self._configured or self.has_had_keys())
+        if is_first and not (new.admin and new.expires_at is None):
+            raise _conflict(
+                "The first key must be an admin key that does not expire, since from then on "
+                "only an admin key can manage keys."
+            )
+        key = StoredKey(
+            id=secrets.token_hex(16),
+            name=new.name,
+            hash=hash_of(secret.encode()),
+            created_at=int(time.time()),
+            settings=settings_of(new),
+            expires_at=new.expires_at,
+        )
+        if not self.has_had_keys():
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            sync_to_disk(self.folder.parent)
+        with self._transaction() as db:
+            if db.execute("SELECT 1 FROM keys WHERE name = ?", [key.name]).fetchone():
+                raise _conflict(f"There is already a key named {key.name!r}.")
+            count = db.execute("SELECT count(*) FROM keys").fetchone()[0]
+            if count + len(self._configured) >= MAX_KEYS:
+                raise _conflict(f"A server can have {MAX_KEYS:,} keys. Revoke one first.")
+            return self._put(key), secret
+
+    def change(self, name: str, fields: dict[str, Any]) -> StoredKey:
+        with self._changing(name) as key:
+            return self._put(changed(key, fields, self._served))
+
+    def rotate(self, name: str, fields: dict[str, Any]) -> tuple[StoredKey, str]:
+        until, secret = time.time() + read_exactly(fields, Rotation).grace_seconds, new_secret()
+        with self._changing(name) as key:
+            key = replace(key, hash=hash_of(secret.encode()), old_hash=key.hash, old_until=until)
+            return self._put(key), secret
+
+    def revoke(self, name: str) -> StoredKey:
+        with self._changing(name) as key:
+            self._db.execute("DELETE FROM keys WHERE id = ?", [key.id])
+            return key
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        if self._connection is None:
+            self._connection = open_database(self.folder / DATABASE, KEY_MIGRATIONS, "stored keys")
+        return self._connection
+
+    @contextlib.contextmanager
+    def _transaction(self, begin: str = "BEGIN IMMEDIATE") -> Iterator[sqlite3.Connection]:
+        with self._db as db:
+            db.execute(begin)
+            yield db
+
+    @contextlib.contextmanager
+    def _changing(self, name: str) -> Iterator[StoredKey]:
+        self._require_not_configured(name)
+        if not self.has_had_keys():
+            raise no_such_key(name)
+        with self._transaction() as db:
+            row = db.execute("SELECT record FROM keys WHERE name = ?", [name]).fetchone()
+            if row is None:
+                raise no_such_key(name)
+            yield (key := _decode(row[0]))
+            # Whoever can write to the folder can always add another.
+            is_needed = self._server and not self._has_configured_admin
+            was_one = key.settings.admin and key.expires_at is None
+            if is_needed and was_one and not db.execute(_LASTING_ADMIN).fetchone():
+                raise _conflict(
+                    f"{name!r} is the only admin key that does not expire, and without one nobody "
+                    "could manage keys. Add another first, or rotate this one."
+                )
+
+    def _put(self, key: StoredKey) -> StoredKey:
+        row = key.id, key.name, msgspec.json.encode(key).decode()
+        self._db.execute("REPLACE INTO keys (id, name, record) VALUES (?, ?, ?)", row)
+        return key
+
+    def _require_not_configured(self, name: str) -> None:
+        if name in self._configured:
+            raise _conflict(
+                f"The key {name!r} comes from the server's config file, flags or environment, "
+                "and can be changed only there."
+            )
+
+
+def no_such_key(name: str) -> RequestError:
+    return RequestError(ErrorCode.NOT_FOUND, f"There is no key named {name[:200]!r}.")
+
+
+def _conflict(message: str) -> RequestError:
+    return RequestError(ErrorCode.CONFLICT, message)

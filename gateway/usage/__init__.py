@@ -1,0 +1,1 @@
+"""The usage ledger, and reports from it."""
