@@ -46,7 +46,7 @@ services:
     restart: unless-stopped
 
 secrets:
-  headrace-key: {environment: HEADRACE_ADMIN_KEY}
+  headrace-key: {environment: HEADRACE_METRICS_KEY}
 
 volumes:
   headrace:

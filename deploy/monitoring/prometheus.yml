@@ -7,6 +7,6 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: headrace
     authorization:
-      credentials_file: /run/secrets/headrace-key  # an admin key sees the use of every key
+      credentials_file: /run/secrets/headrace-key  # a key with `metrics-only`
     static_configs:
       - targets: ["headrace:8000"]

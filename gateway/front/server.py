@@ -75,8 +75,8 @@ class FrontServer:
         """Until its work is done, or its supervisor is gone. Raises `StartError`."""
         state = self.state
         async with contextlib.AsyncExitStack() as stack:
-            # A front that replays an earlier config stands in for a lost one, and has to start.
-            await state.keys.open(refuses_clashes=not self._launch.files)
+            # If a replay did not start, the server would have no front.
+            await state.keys.open(refuses_clashes=not self._launch.is_replay)
             stack.push_async_callback(state.keys.close)
             await state.ledger.open()
             stack.push_async_callback(state.ledger.close)
@@ -91,7 +91,7 @@ class FrontServer:
             self._workers = Workers(state.models, self._frames.send, self._fail)
             stack.callback(self._workers.close)
             self._frames.send(wanted_by(state, self._launch.files))
-            following = state.keys.follow(is_quiet=lambda: not self._is_active)
+            following = state.keys.follow(is_quiet=lambda: self._supervisor.is_released)
             committing = state.ledger.keep_committing()
             for work in (self._obey(), self._tick(), following, committing, collect_garbage()):
                 self._run_beside(work)
@@ -127,7 +127,7 @@ class FrontServer:
     async def _activate(self, order: messages.Activate) -> None:
         state, connections = self.state, self._connections
         with contextlib.suppress(RequestError):  # `follow` reports it
-            await state.keys.catch_up(is_quiet=True)
+            await state.keys.catch_up()
         self._handover.restore(order.counters, order.state)
         for served in state.models:
             if served.weight_sync:

@@ -25,6 +25,9 @@ class KeyManager:
         self._keyring = keyring
         self._config_file = config.general.config
         self._store = KeyStore(state_folder, facts) if state_folder else None
+        # They advance only as updates are applied, so a task that is cancelled loses none.
+        self._revision = 0
+        self._owners: set[str] = set()
         self._thread = DatabaseThread("keys")
         self._one_at_a_time = asyncio.Lock()  # updates must be applied in their order
 
@@ -80,23 +83,29 @@ class KeyManager:
         updates = await self._read(store)
         revoked = [key.name for key in map(self._keyring.of_owner, updates.revoked) if key]
         written = [key.name for key in updates.written]
-        for clash in self._apply(updates):
+        clashes = self._apply(updates)
+        if is_quiet:
+            return
+        for clash in clashes:
             log.error("A stored key is not in use: %s", clash)
         for what, names in (("revoked", revoked), ("added or changed", written)):
-            if names and not is_quiet:
+            if names:
                 log.info("Another process has %s keys in %s: %s", what, store.folder, names)
 
     async def _read(self, store: KeyStore) -> KeyUpdates:
         if not (self._keyring.knows_stored_keys or await self._thread.run(store.has_had_keys)):
-            return KeyUpdates([], [])
+            return KeyUpdates(0, [], set())
         self._keyring.is_open = False  # even if they cannot be read
-        updates = await self._thread.run(store.updates)
+        updates = await self._thread.run(store.updates, self._revision, self._owners)
         self._keyring.knows_stored_keys = True
         return updates
 
     def _apply(self, updates: KeyUpdates) -> list[str]:
         """Gives what is wrong with the keys that it left out."""
         assert self._store
+        self._revision = updates.revision
+        self._owners -= updates.revoked
+        self._owners |= {stored.owner for stored in updates.written}
         for owner in updates.revoked:
             self._keyring.revoke(owner)
         clashes = []

@@ -1,10 +1,12 @@
 """The keys in a state folder. Any number of processes may use it, and each change is atomic."""
 
 import contextlib
+import json
 import secrets
 import sqlite3
+import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,8 +38,9 @@ class ServerFacts(NamedTuple):
 
 
 class KeyUpdates(NamedTuple):
+    revision: int
     written: list[StoredKey]
-    revoked: list[str]  # their owners
+    revoked: set[str]  # their owners
 
 
 class KeyStore:
@@ -50,8 +53,6 @@ class KeyStore:
         self._served = server.served if server else None
         self._has_configured_admin = any(key.admin for key in self._configured.values())
         self._connection: sqlite3.Connection | None = None
-        self._revision = 0
-        self._ids: set[str] = set()  # that `updates` has given
 
     def has_had_keys(self) -> bool:
         """Raises `OSError` if that cannot be told."""
@@ -67,26 +68,24 @@ class KeyStore:
         query = "SELECT record FROM keys ORDER BY name"
         return [_decode(row[0]) for row in self._db.execute(query)] if self.has_had_keys() else []
 
-    def updates(self) -> KeyUpdates:
-        """Since the last call, by whichever process."""
+    def updates(self, revision: int, known: Set[str]) -> KeyUpdates:
+        """What any process has changed since a reader saw that revision, and those owners."""
         with self._transaction("BEGIN") as db:
             query = "SELECT revision, record FROM keys WHERE revision > ? ORDER BY revision"
-            rows = db.execute(query, [self._revision]).fetchall()
-            written, gone = [_decode(record) for _, record in rows], set()
-            new = {key.id for key in written} - self._ids
-            if db.execute("SELECT count(*) FROM keys").fetchone()[0] < len(self._ids) + len(new):
-                gone = self._ids - {row[0] for row in db.execute("SELECT id FROM keys")}
-        self._ids |= new
-        self._ids -= gone
-        self._revision = rows[-1][0] if rows else self._revision
-        return KeyUpdates(written, [STORED_OWNER + key_id for key_id in gone])
+            rows = db.execute(query, [revision]).fetchall()
+            written, revoked = [_decode(record) for _, record in rows], set[str]()
+            expected = len(known) + sum(key.owner not in known for key in written)
+            if db.execute("SELECT count(*) FROM keys").fetchone()[0] < expected:
+                [(ids,)] = db.execute("SELECT json_group_array(id) FROM keys")
+                revoked = {*known} - {STORED_OWNER + key_id for key_id in json.loads(ids)}
+        return KeyUpdates(rows[-1][0] if rows else revision, written, revoked)
 
     def add(self, fields: dict[str, Any]) -> tuple[StoredKey, str]:
         """The key, and its secret."""
         new, secret = read_new(fields, self._served), new_secret()
         self._require_not_configured(new.name)
-        is_first = not (self._configured or self.has_had_keys())
-        if is_first and not (new.admin and new.expires_at is None):
+        is_first = not self.has_had_keys()
+        if is_first and not (self._configured or (new.admin and new.expires_at is None)):
             raise _conflict(
                 "The first key must be an admin key that does not expire, since from then on "
                 "only an admin key can manage keys."
@@ -99,26 +98,23 @@ class KeyStore:
             settings=settings_of(new),
             expires_at=new.expires_at,
         )
-        if not self.has_had_keys():
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            sync_to_disk(self.folder.parent)
-        with self._transaction() as db:
+        with self._creating() if is_first else self._transaction() as db:
             if db.execute("SELECT 1 FROM keys WHERE name = ?", [key.name]).fetchone():
                 raise _conflict(f"There is already a key named {key.name!r}.")
             count = db.execute("SELECT count(*) FROM keys").fetchone()[0]
             if count + len(self._configured) >= MAX_KEYS:
                 raise _conflict(f"A server can have {MAX_KEYS:,} keys. Revoke one first.")
-            return self._put(key), secret
+            return _put(db, key), secret
 
     def change(self, name: str, fields: dict[str, Any]) -> StoredKey:
         with self._changing(name) as key:
-            return self._put(changed(key, fields, self._served))
+            return _put(self._db, changed(key, fields, self._served))
 
     def rotate(self, name: str, fields: dict[str, Any]) -> tuple[StoredKey, str]:
         until, secret = time.time() + read_exactly(fields, Rotation).grace_seconds, new_secret()
         with self._changing(name) as key:
             key = replace(key, hash=hash_of(secret.encode()), old_hash=key.hash, old_until=until)
-            return self._put(key), secret
+            return _put(self._db, key), secret
 
     def revoke(self, name: str) -> StoredKey:
         with self._changing(name) as key:
@@ -128,7 +124,7 @@ class KeyStore:
     @property
     def _db(self) -> sqlite3.Connection:
         if self._connection is None:
-            self._connection = open_database(self.folder / DATABASE, KEY_MIGRATIONS, "stored keys")
+            self._connection = _open(self.folder)
         return self._connection
 
     @contextlib.contextmanager
@@ -136,6 +132,17 @@ class KeyStore:
         with self._db as db:
             db.execute(begin)
             yield db
+
+    @contextlib.contextmanager
+    def _creating(self) -> Iterator[sqlite3.Connection]:
+        """The folder appears with its first key in it, so a failure locks nobody out."""
+        (parent := self.folder.parent).mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{FOLDER}-", dir=parent) as name:
+            (staged := Path(name, FOLDER)).mkdir(0o700)
+            with contextlib.closing(_open(staged)) as db, db:
+                yield db
+            staged.rename(self.folder)
+        sync_to_disk(parent)
 
     @contextlib.contextmanager
     def _changing(self, name: str) -> Iterator[StoredKey]:
@@ -156,17 +163,22 @@ class KeyStore:
                     "could manage keys. Add another first, or rotate this one."
                 )
 
-    def _put(self, key: StoredKey) -> StoredKey:
-        row = key.id, key.name, msgspec.json.encode(key).decode()
-        self._db.execute("REPLACE INTO keys (id, name, record) VALUES (?, ?, ?)", row)
-        return key
-
     def _require_not_configured(self, name: str) -> None:
         if name in self._configured:
             raise _conflict(
                 f"The key {name!r} comes from the server's config file, flags or environment, "
                 "and can be changed only there."
             )
+
+
+def _open(folder: Path) -> sqlite3.Connection:
+    return open_database(folder / DATABASE, KEY_MIGRATIONS, "stored keys")
+
+
+def _put(database: sqlite3.Connection, key: StoredKey) -> StoredKey:
+    row = key.id, key.name, msgspec.json.encode(key).decode()
+    database.execute("REPLACE INTO keys (id, name, record) VALUES (?, ?, ?)", row)
+    return key
 
 
 def no_such_key(name: str) -> RequestError:

@@ -50,7 +50,9 @@ class Fronts:
     ) -> Front:
         """Gives it once it has said what it wants. Raises `StartError` if it cannot."""
         number, is_first = next(self._numbers), self.current is None
-        launch = messages.Launch(CONTROL_VERSION, number, is_first, arguments, files, databases)
+        launch = messages.Launch(
+            CONTROL_VERSION, number, is_first, arguments, files, databases, bool(files)
+        )
         self.all.append(front := Front(launch, self._launch, self._take))
         front.life.add_done_callback(lambda _: self._forget(front))
         await front.until(lambda: front.wanted)

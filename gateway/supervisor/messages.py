@@ -25,6 +25,7 @@ class Launch(Struct, tag=True):
     arguments: list[str]  # of `headrace serve`
     files: dict[str, str]  # the texts to take in place of what is now on disk, by path
     databases: Databases
+    is_replay: bool  # of the config that has served, after a crash or a failed reload
 
 
 class Pools(Struct, tag=True):

@@ -33,7 +33,7 @@ class UsageLedger:
         """Raises `StartError`, as a server that cannot read it would forget its budgets."""
         try:
             self._table = await self._writer.run(UsageTable, self._path, self._kept_seconds)
-            await self._write()
+            self.counter.confirm(await self._writer.run(self._table.totals, time.time()))
         except RequestError as error:
             raise StartError(f"{self._path}: {error}") from None
 
@@ -50,7 +50,7 @@ class UsageLedger:
         """All that has been counted by now. A caller that is cancelled does not cut it short."""
         if self._committing:
             await asyncio.wait([self._committing])
-        self._committing = self._committing or asyncio.create_task(self._try_writing())
+        self._committing = self._committing or asyncio.create_task(self._write())
         await asyncio.wait([self._committing])
 
     async def report(self, kind: Kind, query: UsageQuery, asker: str, sees_all: bool) -> bytes:
@@ -68,9 +68,10 @@ class UsageLedger:
         with contextlib.closing(open_usage(self._path)) as database:
             return report(database, kind, query, owner, time.time())
 
-    async def _try_writing(self) -> None:
+    async def _write(self) -> None:
         try:
-            await self._write()
+            rows = self.counter.collect(now := time.time())
+            self.counter.confirm(await self._writer.run(self._table.commit, rows, now))
         except RequestError as error:
             if self._trouble != str(error):
                 log.error("Usage waits in memory, as %s cannot be written. %s", self._path, error)
@@ -82,7 +83,3 @@ class UsageLedger:
             self._trouble = ""
         finally:
             self._committing = None
-
-    async def _write(self) -> None:
-        rows = self.counter.collect(now := time.time())
-        self.counter.confirm(await self._writer.run(self._table.commit, rows, now))

@@ -75,6 +75,9 @@ class UsageTable:
     def close(self) -> None:
         self._db.close()
 
+    def totals(self, now: float) -> Totals:
+        return read_totals(self._db, now)
+
     def commit(self, rows: Rows, now: float) -> Totals | None:
         """Gives the current totals if another process has written, or a new day has begun."""
         totals = None

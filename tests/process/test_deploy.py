@@ -88,9 +88,10 @@ def test_a_stream_passes_through_nginx_under_a_root_path_token_by_token(launch, 
 
 @pytest.mark.needs("prometheus")
 def test_prometheus_scrapes_the_server_and_every_query_has_data(launch, tmp_path):
-    server = launch("echo", "--api-key", "k", "--admin-key", "admin").wait_until_ready()
+    (keys := tmp_path / "a.yaml").write_text("keys: [{name: a, key: scraper, metrics-only: true}]")
+    server = launch("echo", "--api-key", "k", "--config", keys).wait_until_ready()
     server.http.headers["authorization"] = "Bearer k"
-    (tmp_path / "key").write_text("admin")
+    (tmp_path / "key").write_text("scraper")
     changes = {
         "15s": "200ms",
         "headrace:8000": server.url.removeprefix("http://"),

@@ -56,7 +56,7 @@ def test_only_named_proxies_say_who_the_client_is(behind, peer, listed, client, 
     with httpx.Client(transport=httpx.HTTPTransport(local_address=peer), timeout=60) as http:
         reply = http.post(f"{behind.url}/admin/restart", headers={"x-forwarded-for": listed})
     assert reply.status_code == status
-    line = behind.wait_for_log(rf"INFO \[{reply.headers['x-request-id']}\] (\S+) ")
+    line = behind.wait_for_log(rf"INFO \[{reply.headers['x-request-id']}\] (\S+) \S+ POST ")
     assert line[1] == client
 
 

@@ -72,7 +72,8 @@ def test_sighup_replaces_one_worker_at_a_time_and_drops_nothing(launch, replicas
     old, counts = server.workers, set()
 
     def is_done():
-        counts.add(sum(not is_gone(worker) for worker in server.workers))
+        # A slow listing can miss the new worker at its start, and the old one at its end.
+        counts.add(max(sum(not is_gone(worker) for worker in server.workers) for _ in range(2)))
         return "Every worker has been replaced" in server.log
 
     def restart():

@@ -40,7 +40,12 @@ def test_keys_budgets_and_usage_outlast_a_restart_and_no_secret_is_kept(start, t
     stop(first)
 
     second = start().wait_until_ready()
-    assert [complete(second, s).status_code for s in (old, new, gone, "")] == [429, 429, 401, 401]
+    assert [complete(second, s).status_code for s in (old, new, gone, "any")] == [
+        429,
+        429,
+        401,
+        401,
+    ]
     assert used(second, headers=bearer(admin)) == (2, 8, 0, 14)
     kept = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     for text in (admin, old, new, gone, "hush"):

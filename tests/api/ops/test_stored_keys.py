@@ -8,7 +8,7 @@ import pytest
 from tests.support.asking import COMPLETIONS, HELLO
 from tests.support.batches import Batches, row
 from tests.support.dialects import MESSAGES, RESPONSES, openai_client
-from tests.support.readings import load, reading, samples
+from tests.support.readings import reading, samples
 from tests.support.reloading import bearer
 from tests.support.server import wait_for
 from tests.support.usage import add_key, become_admin, complete, requests_by, used
@@ -153,7 +153,7 @@ def test_revoking_ends_all_of_a_keys_work_and_no_other(server):
             c.chat.completions.create(model="echo", messages=HELLO, stream=True)
             for c in (first, second)
         ]
-        wait_for(lambda: sum(load(server)) == 7)
+        wait_for(lambda: reading(server, "headrace_key_open_requests") == 7)
         assert all(next(streams[0]).choices for _ in range(5))
         server.http.delete("/admin/keys/team").raise_for_status()
         with pytest.raises(openai.APIError, match="revoked"):

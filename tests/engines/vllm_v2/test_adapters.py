@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from tests.support.asking import ask_whole
-from tests.support.readings import load, reading
+from tests.support.readings import load, reading, samples
 from tests.support.server import Server, wait_for
+from tests.support.usage import requests_by
 
 PROMPT = list(b"A mill wheel turns")
 CONNECTOR = {
@@ -43,6 +44,19 @@ def test_each_adapter_is_listed_under_its_base(adapted):
         "one": "base",
         "two": "base",
     }
+
+
+def test_routers_and_the_ledger_see_which_adapter_is_in_use(adapted):
+    def info():
+        [labels] = [s.labels for s in samples(adapted) if s.name == "vllm:lora_requests_info"]
+        return labels["running_lora_adapters"], labels["max_lora"]
+
+    body = {"model": "two", "prompt": PROMPT, "max_tokens": 100, "ignore_eos": True}
+    with adapted.stream("/v1/completions", body) as chunks:
+        next(chunks)
+        assert info() == ("two", "1")
+    wait_for(lambda: info() == ("", "1"))
+    assert requests_by(adapted, "model")["two"]
 
 
 def test_each_adapter_equals_peft(adapted):
