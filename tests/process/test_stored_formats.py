@@ -8,12 +8,33 @@ import pytest
 
 from bench.servers import SIMULATED
 from bench.simulated import answer_to
+from gateway.keys.schema import KEY_MIGRATIONS
 from gateway.storage.record_schema import RECORD_MIGRATIONS
 from gateway.storage.schema import MIGRATIONS
+from gateway.usage.table import USAGE_MIGRATIONS, open_usage, read_totals
 from tests.support.batches import Batches, assert_each_is_answered_once
 from tests.support.dialects import openai_client
+from tests.support.reloading import bearer
 from tests.support.retries import events, text_of
 from tests.support.server import ROOT
+from tests.support.usage import FIELDS, complete, results
+
+# Those of the keys in the samples. "équipe" was rotated, and "gone" was revoked.
+SECRETS = {
+    "ops": "hr-ea9049fb4efb99af74ab117b6c5623f03207d189829b6c5e",
+    "équipe": "hr-a28e67a567ba438ef540f0330ccd6263cef3b7cfc069b9ec",
+    "équipe, before": "hr-e98a80203f6f289a06c6d83236ed70dbb176ae4521044fe8",
+    "scraper": "hr-9824040d7707bda8854a302bdda5baee70b1258a3c978f78",
+    "gone": "hr-0ff4972eb1517b38f998a328a0804fc5fa231a58949928ee",
+}
+USED_AT = 1_798_592_400
+
+
+def restore(sample, path):
+    path.parent.mkdir()
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.executescript((ROOT / "tests/stored" / sample).read_text(encoding="utf-8"))
+    return path
 
 
 @pytest.mark.parametrize("number", range(1, len(MIGRATIONS) + 1))
@@ -38,9 +59,8 @@ def test_an_ended_batch_is_read_and_an_unfinished_one_carries_on(launch, tmp_pat
 @pytest.mark.parametrize("number", range(1, len(RECORD_MIGRATIONS) + 1))
 def test_records_are_read_continued_and_resumed(launch, tmp_path, number):
     """The sample's first response was deleted, and its last two requests were under way."""
-    (tmp_path / "records").mkdir()
-    with contextlib.closing(sqlite3.connect(tmp_path / "records/records.sqlite")) as database:
-        database.executescript((ROOT / f"tests/stored/records-{number}.sql").read_text())
+    path = restore(f"records-{number}.sql", tmp_path / "records/records.sqlite")
+    with contextlib.closing(sqlite3.connect(path)) as database:
         query = "SELECT 'resp_' || id FROM records WHERE kept_until ORDER BY rowid"
         second, background = (one for (one,) in database.execute(query))
     flags = ["--state-dir", tmp_path, "--step-seconds", "0.01"]
@@ -58,3 +78,52 @@ def test_records_are_read_continued_and_resumed(launch, tmp_path, number):
     for key, length in (("ended", 3), ("running", 200)):
         pairs = events(server, key, {"prompt": "five", "max_tokens": length})
         assert (text_of(pairs), f"cmpl-{key}" in pairs[0][1]) == (answer_to("five", length), True)
+
+
+@pytest.mark.parametrize("number", range(1, len(KEY_MIGRATIONS) + 1))
+def test_keys_keep_their_secrets_and_settings(launch, tmp_path, number):
+    restore(f"keys-{number}.sql", tmp_path / "api-keys/keys.sqlite")
+    server = launch("demo", "--state-dir", tmp_path).wait_until_ready()
+
+    statuses = {name: complete(server, secret).status_code for name, secret in SECRETS.items()}
+    assert statuses == {
+        "ops": 200,
+        "équipe": 200,
+        "équipe, before": 401,
+        "scraper": 403,
+        "gone": 401,
+    }
+    key = server.http.get("/admin/keys/équipe", headers=bearer(SECRETS["ops"])).json()
+    assert key == key | {
+        "class": "bulk",
+        "weight": 2.5,
+        "models": ["demo"],
+        "max_concurrent_requests": 8,
+        "requests_per_minute": 600,
+        "tokens_per_minute": 90_000,
+        "tokens_per_day": 5_000_000,
+        "tokens_per_month": 100_000_000,
+        "created_at": 1_798_595_498,
+        "expires_at": 4_102_444_800,
+    }
+
+
+@pytest.mark.parametrize("number", range(1, len(USAGE_MIGRATIONS) + 1))
+def test_usage_is_reported_and_is_there_for_budgets(launch, tmp_path, number):
+    restore("keys-1.sql", tmp_path / "api-keys/keys.sqlite")
+    path = restore(f"usage-{number}.sql", tmp_path / "usage/usage.sqlite")
+    with contextlib.closing(open_usage(path)) as database:
+        assert sorted(read_totals(database, USED_AT).values()) == [18, 18, 47, 47, 94, 94]
+    server = launch("demo", "--state-dir", tmp_path, "--usage-days", "36500").wait_until_ready()
+
+    def report(name):
+        by = ["api_key_id", "model", "service_tier", "batch"]
+        found = results(server, headers=bearer(SECRETS[name]), start_time=USED_AT, group_by=by)
+        return sorted(tuple(result[field] for field in (*by, *FIELDS)) for result in found)
+
+    assert report("ops") == [
+        ("gone", "demo", "default", False, 1, 40, 0, 7),
+        ("ops", "demo", "flex", True, 2, 10, 0, 8),
+        team := ("équipe", "demo", "flex", False, 2, 80, 32, 14),
+    ]
+    assert report("équipe") == [team]
