@@ -47,7 +47,7 @@ def create_app(
     memory, chosen = config.memory, config.general.state_dir
     ledger = UsageLedger(Path(databases.usage), config.access.usage_days * DAY)
     keyring = Keyring(config.keys, ledger.counter)
-    manager = KeyManager(keyring, config, Path(databases.keys) if databases.keys else None)
+    manager = KeyManager(keyring, config, databases.keys)
     served = [ServedModel(model, config, supervisor, keyring.count) for model in config.models]
     keyring.on_revoked += [model.dispatcher.admission.forget for model in served]
     enabled = [route for route in ROUTES if route.is_enabled(config)]

@@ -41,7 +41,7 @@ class AdminClient:
             body = reply.json()
             if reply.is_success and expected in body:
                 return dict(body)
-            hint = " Set HEADRACE_ADMIN_KEY." if reply.status_code in (401, 403) and not key else ""
+            hint = " Set HEADRACE_ADMIN_KEY to an admin key." * (reply.status_code in (401, 403))
             raise StartError(body["error"]["message"] + hint)
         except (ValueError, LookupError, TypeError):
             message = f"{url} answered {reply.status_code}, and not as Headrace would"

@@ -17,6 +17,7 @@ from gateway.http.listener import Listener
 from gateway.http.tls import Tls
 from gateway.supervisor.ray_placement import require_ray
 from gateway.supervisor.server import Supervisor
+from gateway.supervisor.state_folder import folder_for_keys
 from gateway.telemetry.logs import start_logging
 from gateway.workers.keys import read_key
 
@@ -26,8 +27,7 @@ def run_serve(arguments: list[str]) -> str | None:
     flags = [word for word in arguments if with_dashes(word) != "--dry-run"]
     config = load_config(flags)
     if flags != arguments:
-        _check(config)
-        print(json.dumps(without_secrets(config), indent=2))
+        print(json.dumps(without_secrets(_checked(config)), indent=2))
         if any(model.engine_flags for model in config.models):
             print("Only the engine can check those under `engine-flags`.", file=sys.stderr)
         return None
@@ -49,11 +49,16 @@ async def _supervise(config: ServerConfig, listener: Listener, flags: list[str])
     return await supervisor.run()
 
 
-def _check(config: ServerConfig) -> None:
+def _checked(config: ServerConfig) -> ServerConfig:
     """It takes no port and no folder, so it can run beside the server that it is about."""
+    from gateway.keys import startup  # a supervisor has no need of it
+
     if config.tls.ssl_certfile:
         Tls(config.tls)
     if config.link.link_key:
         read_key(config.link.link_key, "front")
     if any(model.replicas.ray_address for model in config.models):
         require_ray()
+    config = startup.without_stored_secrets(config, folder := folder_for_keys(config))
+    uvloop.run(startup.check_stored_keys(config, folder))
+    return config

@@ -100,7 +100,8 @@ def _parse(arguments: list[str]) -> Namespace:
     add_server_flags(parser)
     options = parser.parse_args(list(map(with_dashes, arguments)))
     if options.until is not None and options.until <= options.since:
-        parser.error(f"--until must be after --since, which is {times.shown(options.since)}")
+        since = times.shown(options.since)
+        parser.error(f"--until is left out of the period, so it must be after --since, {since}")
     if options.since < time.time() - MAX_DAYS * DAY:
         parser.error(f"--since can be at most {MAX_DAYS} days ago")
     options.since = options.since // HOUR * HOUR

@@ -43,7 +43,8 @@ class GeneralConfig(Section, frozen=True):
     """A TOML or YAML file of these settings. The command line wins over it."""
     state_dir: Folder = None
     """The folder for batches, stored responses, usage, keys and merged adapters. Without this flag,
-    it is `$XDG_STATE_HOME/headrace` or `~/.local/state/headrace`, and no keys are stored."""
+    it is `$XDG_STATE_HOME/headrace` or `~/.local/state/headrace`, and the API stores no first
+    key."""
     disable_page: bool = False
     """Serve no web page at `/`."""
     disable_fastapi_docs: bool = False

@@ -8,6 +8,7 @@ import time
 
 from gateway import log
 from gateway.api.core.context import AppState
+from gateway.config.values import state_dir
 from gateway.http.listener import Listener
 from gateway.telemetry.logs import show
 from shared.capabilities import Capabilities
@@ -51,18 +52,20 @@ async def announce(listener: Listener | None, app: AppState) -> None:
 
 
 def _warn_of_access(listener: Listener, app: AppState) -> None:
-    tls, keyring = app.config.tls, app.keyring
+    tls, keyring, folder = app.config.tls, app.keyring, str(state_dir(app.config.general.state_dir))
     if not keyring.keys:
         log.warning(
             "Nobody can use this server, as its folder has had keys and has none now. "
             "Add one: headrace keys add NAME --admin --state-dir %s",
-            shlex.quote(str(app.config.general.state_dir)),
+            shlex.quote(folder),
         )
     if tls.ssl_ca_certs and tls.ssl_cert_reqs == ssl.CERT_NONE:
         log.warning("No client's certificate is checked, as --ssl-cert-reqs is not set")
     needs_certificate = tls.ssl_cert_reqs == ssl.CERT_REQUIRED
     if keyring.is_open and not (listener.is_loopback or listener.uds or needs_certificate):
         log.warning("Anyone who can reach this port can use the server: set --api-key")
+    elif keyring.is_open:
+        log.info("Clients need no API key, as there is none in the config or in %s", folder)
 
 
 def _show_example(listener: Listener, name: str, engine: Capabilities, app: AppState) -> None:

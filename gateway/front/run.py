@@ -7,6 +7,7 @@ from gateway.config.load import load_config
 from gateway.config.schema import LogConfig
 from gateway.config.sources import remembering
 from gateway.front.server import FrontServer, SupervisorFrames
+from gateway.keys.startup import without_stored_secrets
 from gateway.supervisor.messages import CannotStart, Launch, ToFront
 from shared.control import CONTROL_VERSION
 from shared.errors import StartError
@@ -25,7 +26,7 @@ async def run_front(
                 "stop the server and start it again"
             )
         with remembering(launch.files):
-            config = load_config(launch.arguments)
+            config = without_stored_secrets(load_config(launch.arguments), launch.databases.keys)
         start_log(config.log)
         return FrontServer(config, launch, frames, listener)
 

@@ -2,6 +2,7 @@
 
 import re
 import time
+import unicodedata
 from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
@@ -10,14 +11,14 @@ from msgspec import Meta, Struct
 
 from gateway.config.schema import KeySettings
 from gateway.config.values import LAST_TIME
-from gateway.keys.schema import StoredKey
+from gateway.keys.schema import SECRET, StoredKey
 from shared.errors import invalid
 
 MAX_NAME_LENGTH = 128
-MAX_GRACE_SECONDS = 365 * 86_400
+MAX_GRACE_DAYS = 365
 
-# The config gives these to keys that have no name, and a URL's path cannot hold the last two.
-_RESERVED = re.compile(r"anonymous|(key|admin)-\d+|\.\.?")
+# The names of keys that the config leaves unnamed, of a report's total, and of no URL's path.
+_RESERVED = re.compile(r"anonymous|(key|admin)-\d+|\(all\)|\.\.?")
 
 S = TypeVar("S", bound=Struct)
 
@@ -33,13 +34,28 @@ class NewKey(KeyChange, frozen=True, kw_only=True):
 
 
 class Rotation(Struct):
-    grace_seconds: Annotated[float, Meta(ge=0, le=MAX_GRACE_SECONDS)] = 0
+    grace_seconds: float = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.grace_seconds <= MAX_GRACE_DAYS * 86_400:
+            raise ValueError(f"The field `grace_seconds` must be from 0 to {MAX_GRACE_DAYS} days.")
+
+
+def read_name(text: str) -> str:
+    if SECRET.search(text):
+        raise invalid("name", "That is a key's secret. Give the key's name instead.")
+    return composed(text.strip())
+
+
+def composed(name: str) -> str:
+    """Names that look the same are the same, however their accents were typed."""
+    return unicodedata.normalize("NFC", name)
 
 
 def read_new(fields: dict[str, Any], served: Collection[str] | None) -> NewKey:
     """`served` are the names of the models, if they are known."""
     new = read_exactly(fields, NewKey)
-    name = new.name.strip()
+    name = read_name(new.name)
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or "/" in name:
         message = f"`name` must have 1 to {MAX_NAME_LENGTH} printable characters, and no slash."
         raise invalid("name", message)
@@ -87,4 +103,5 @@ def _check(key: KeyChange, fields: dict[str, Any], served: Collection[str] | Non
         raise invalid("expires_at", "`expires_at` is in the past. To end a key now, revoke it.")
     listed = set(key.models or ()) if "models" in fields else set()
     if served is not None and (unknown := listed.difference(served)):
-        raise invalid("models", f"`models` lists {min(unknown)[:200]!r}, which is not served.")
+        message = f"`models` lists {min(unknown)[:200]!r}, which is not served."
+        raise invalid("models", f"{message} The models are {', '.join(sorted(served))}.")

@@ -14,6 +14,7 @@ from gateway.telemetry.usage import UsageCounter
 from shared.errors import ErrorCode, Failure
 
 _UNKNOWN = Failure(ErrorCode.INVALID_API_KEY, "This server does not know that API key.")
+_GONE = Failure(ErrorCode.INVALID_API_KEY, f"{_UNKNOWN.message} It may have been revoked.")
 _ROTATED = Failure(ErrorCode.INVALID_API_KEY, "This API key has been rotated. Use the new one.")
 
 
@@ -73,7 +74,7 @@ class Keyring:
 
     def find(self, secret: bytes) -> Key | Failure:
         if (key := self._by_hash.get(secret_hash := hash_of(secret))) is None:
-            return _UNKNOWN
+            return _GONE if self.knows_stored_keys else _UNKNOWN
         stored = key.stored
         if stored and secret_hash == stored.old_hash and time.time() >= stored.old_until:
             return _ROTATED

@@ -1,6 +1,7 @@
 """Keeps a front's keyring equal to the stored keys, whichever process changes them."""
 
 import asyncio
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -18,13 +19,14 @@ POLL_SECONDS = 0.1
 
 
 class KeyManager:
-    def __init__(self, keyring: Keyring, config: ServerConfig, state_folder: Path | None) -> None:
+    def __init__(self, keyring: Keyring, config: ServerConfig, state_folder: str | None) -> None:
         """Without a `state_folder`, the server has only the keys of its config."""
         served = {name for model in config.models for name in (*model.names, *model.adapters)}
-        facts = ServerFacts({key.name: key for key in config.keys}, served)
+        facts = ServerFacts(config.keys, served)
         self._keyring = keyring
         self._config_file = config.general.config
-        self._store = KeyStore(state_folder, facts) if state_folder else None
+        self._is_folder_named = bool(config.general.state_dir)
+        self._store = KeyStore(Path(state_folder), facts) if state_folder else None
         # They advance only as updates are applied, so a task that is cancelled loses none.
         self._revision = 0
         self._owners: set[str] = set()
@@ -38,7 +40,7 @@ class KeyManager:
         try:
             clashes = self._apply(await self._read(store))
         except RequestError as error:
-            raise StartError(f"the API keys in {store.folder} cannot be read. {error}") from None
+            raise unreadable(store, error) from None
         for clash in clashes:
             if refuses_clashes:
                 raise StartError(clash)
@@ -50,7 +52,10 @@ class KeyManager:
 
     async def change(self, edit: Callable[[KeyStore], T]) -> T:
         """When it returns, the change is on disk and holds in this front."""
-        if not (store := self._store):
+        # Every server of this user shares the default folder, and its first key would close them.
+        if not (store := self._store) or not (
+            self._is_folder_named or self._keyring.knows_stored_keys
+        ):
             raise RequestError(
                 ErrorCode.CONFLICT,
                 "Keys are stored only in a folder that was named, so start the server with "
@@ -111,12 +116,17 @@ class KeyManager:
         clashes = []
         for stored in updates.written:
             if other := self._keyring.clash_with(stored):
+                arguments = stored.name, "--state-dir", str(self._store.folder.parent)
                 clashes.append(
                     f"the key {other.name!r} from {self._config_file or 'the flags or environment'}"
                     f" has the same {'name' if other.name == stored.name else 'secret'} as the key "
-                    f"{stored.name!r} in {self._store.folder}; change the first, or remove the "
-                    f"second with `headrace keys revoke --state-dir {self._store.folder.parent}`"
+                    f"{stored.name!r} in {self._store.folder}; take the first out, or remove the "
+                    f"second with `headrace keys revoke {shlex.join(arguments)}`"
                 )
             else:
                 self._keyring.put(stored)
         return clashes
+
+
+def unreadable(store: KeyStore, error: RequestError) -> StartError:
+    return StartError(f"the API keys in {store.folder} cannot be read. {error}")

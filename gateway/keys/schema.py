@@ -1,6 +1,7 @@
 """What is stored about a key. A change here, or to `KeySettings`, changes the stored format."""
 
 import hashlib
+import re
 import secrets
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec import Struct
 from gateway.config.schema import KeySettings
 
 STORED_OWNER = "id:"
+SECRET = re.compile(r"hr-(?P<tag>[0-9a-f]{8})[0-9a-f]{48}")
 
 
 class StoredKey(Struct, frozen=True, kw_only=True):
@@ -29,9 +31,9 @@ class StoredKey(Struct, frozen=True, kw_only=True):
         return [self.hash, self.old_hash] if self.old_hash else [self.hash]
 
 
-def new_secret() -> str:
+def new_secret(tag: str) -> str:
     """With 192 random bits, a quick hash is as safe as a slow one."""
-    return f"hr-{secrets.token_hex(24)}"
+    return f"hr-{tag}{secrets.token_hex(24)}"
 
 
 def hash_of(secret: bytes) -> str:
@@ -47,6 +49,8 @@ KEY_MIGRATIONS = [
         id TEXT NOT NULL UNIQUE,
         name TEXT NOT NULL UNIQUE,
         record TEXT NOT NULL
-    )
+    );
+    -- Each secret starts with it, so one from this store is known even after it was revoked.
+    CREATE TABLE store AS SELECT lower(hex(randomblob(4))) AS tag
     """,
 ]

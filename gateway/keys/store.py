@@ -15,8 +15,16 @@ from msgspec.structs import replace
 
 from gateway.config.keys import MAX_KEYS
 from gateway.config.schema import KeyConfig
-from gateway.keys.changes import Rotation, changed, read_exactly, read_new, settings_of
-from gateway.keys.schema import KEY_MIGRATIONS, STORED_OWNER, StoredKey, hash_of, new_secret
+from gateway.keys.changes import (
+    Rotation,
+    changed,
+    composed,
+    read_exactly,
+    read_name,
+    read_new,
+    settings_of,
+)
+from gateway.keys.schema import KEY_MIGRATIONS, SECRET, STORED_OWNER, StoredKey, hash_of, new_secret
 from gateway.storage.database import open_database
 from shared.disk import sync_to_disk
 from shared.errors import ErrorCode, RequestError
@@ -33,7 +41,7 @@ _decode = msgspec.json.Decoder(StoredKey).decode
 class ServerFacts(NamedTuple):
     """What a running server knows, and its folder does not."""
 
-    configured: dict[str, KeyConfig]  # by name
+    configured: list[KeyConfig]
     served: Collection[str]
 
 
@@ -49,7 +57,7 @@ class KeyStore:
     def __init__(self, state_folder: Path, server: ServerFacts | None = None) -> None:
         self.folder = state_folder / FOLDER
         self._server = server
-        self._configured = server.configured if server else {}
+        self._configured = {composed(key.name): key for key in server.configured} if server else {}
         self._served = server.served if server else None
         self._has_configured_admin = any(key.admin for key in self._configured.values())
         self._connection: sqlite3.Connection | None = None
@@ -68,6 +76,11 @@ class KeyStore:
         query = "SELECT record FROM keys ORDER BY name"
         return [_decode(row[0]) for row in self._db.execute(query)] if self.has_had_keys() else []
 
+    def has_made(self, secret: str) -> bool:
+        """Whether or not it still works."""
+        found = SECRET.fullmatch(secret)
+        return bool(found and self.has_had_keys() and found["tag"] == _tag(self._db))
+
     def updates(self, revision: int, known: Set[str]) -> KeyUpdates:
         """What any process has changed since a reader saw that revision, and those owners."""
         with self._transaction("BEGIN") as db:
@@ -82,7 +95,7 @@ class KeyStore:
 
     def add(self, fields: dict[str, Any]) -> tuple[StoredKey, str]:
         """The key, and its secret."""
-        new, secret = read_new(fields, self._served), new_secret()
+        new = read_new(fields, self._served)
         self._require_not_configured(new.name)
         is_first = not self.has_had_keys()
         if is_first and not (self._configured or (new.admin and new.expires_at is None)):
@@ -90,20 +103,21 @@ class KeyStore:
                 "The first key must be an admin key that does not expire, since from then on "
                 "only an admin key can manage keys."
             )
-        key = StoredKey(
-            id=secrets.token_hex(16),
-            name=new.name,
-            hash=hash_of(secret.encode()),
-            created_at=int(time.time()),
-            settings=settings_of(new),
-            expires_at=new.expires_at,
-        )
         with self._creating() if is_first else self._transaction() as db:
-            if db.execute("SELECT 1 FROM keys WHERE name = ?", [key.name]).fetchone():
-                raise _conflict(f"There is already a key named {key.name!r}.")
+            if db.execute("SELECT 1 FROM keys WHERE name = ?", [new.name]).fetchone():
+                raise _conflict(f"There is already a key named {new.name!r}.")
             count = db.execute("SELECT count(*) FROM keys").fetchone()[0]
             if count + len(self._configured) >= MAX_KEYS:
                 raise _conflict(f"A server can have {MAX_KEYS:,} keys. Revoke one first.")
+            secret = new_secret(_tag(db))
+            key = StoredKey(
+                id=secrets.token_hex(16),
+                name=new.name,
+                hash=hash_of(secret.encode()),
+                created_at=int(time.time()),
+                settings=settings_of(new),
+                expires_at=new.expires_at,
+            )
             return _put(db, key), secret
 
     def change(self, name: str, fields: dict[str, Any]) -> StoredKey:
@@ -111,8 +125,9 @@ class KeyStore:
             return _put(self._db, changed(key, fields, self._served))
 
     def rotate(self, name: str, fields: dict[str, Any]) -> tuple[StoredKey, str]:
-        until, secret = time.time() + read_exactly(fields, Rotation).grace_seconds, new_secret()
+        until = time.time() + read_exactly(fields, Rotation).grace_seconds
         with self._changing(name) as key:
+            secret = new_secret(_tag(self._db))
             key = replace(key, hash=hash_of(secret.encode()), old_hash=key.hash, old_until=until)
             return _put(self._db, key), secret
 
@@ -146,7 +161,7 @@ class KeyStore:
 
     @contextlib.contextmanager
     def _changing(self, name: str) -> Iterator[StoredKey]:
-        self._require_not_configured(name)
+        self._require_not_configured(name := read_name(name))
         if not self.has_had_keys():
             raise no_such_key(name)
         with self._transaction() as db:
@@ -173,6 +188,10 @@ class KeyStore:
 
 def _open(folder: Path) -> sqlite3.Connection:
     return open_database(folder / DATABASE, KEY_MIGRATIONS, "stored keys")
+
+
+def _tag(database: sqlite3.Connection) -> str:
+    return str(database.execute("SELECT tag FROM store").fetchone()[0])
 
 
 def _put(database: sqlite3.Connection, key: StoredKey) -> StoredKey:

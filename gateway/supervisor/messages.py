@@ -13,7 +13,7 @@ class Databases(Struct, frozen=True):
     usage: str
     records: str = ":memory:"
     has_records_on_disk: bool = False
-    keys: str | None = None  # the state folder, if it was named
+    keys: str | None = None  # the state folder
 
 
 class Launch(Struct, tag=True):

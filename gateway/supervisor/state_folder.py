@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -44,7 +45,14 @@ def hold_databases(config: ServerConfig, temporary: Path, stack: contextlib.Exit
         records = folder / RECORDS.name if (folder := memory()) else Path(":memory:")
         if not folder:
             log.warning("Records will not outlast their front, as there is no %s", SHARED_MEMORY)
-    return Databases(str(usage), str(records), is_on_disk, str(named) if named else None)
+    return Databases(str(usage), str(records), is_on_disk, folder_for_keys(config))
+
+
+def folder_for_keys(config: ServerConfig) -> str | None:
+    """A default folder that cannot be searched, as in many containers, stops no server."""
+    folder = state_dir(named := config.general.state_dir)
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    return str(folder) if named or os.access(nearest, os.X_OK) else None
 
 
 def _hold(folder: Path, stack: contextlib.ExitStack) -> str | None:

@@ -4,6 +4,7 @@ SQLite also writes the JSON. It holds no GIL meanwhile, so a large report holds 
 """
 
 import json
+import math
 import sqlite3
 from typing import Annotated, Any, Literal
 
@@ -17,12 +18,12 @@ from shared.errors import invalid
 # A page ends early, after the bucket that takes it past this.
 MAX_PAGE_BYTES = 8 * 2**20
 
-_Time = Annotated[int, Meta(ge=0, le=LAST_TIME)]
-_Group = Literal["api_key_id", "model", "batch", "service_tier", "project_id", "user_id"]
+_Time = Annotated[float, Meta(ge=0, le=LAST_TIME)]
+Group = Literal["api_key_id", "model", "batch", "service_tier", "project_id", "user_id"]
 
 # Each width's seconds, and the default and the largest number of buckets in a page.
 _WIDTHS = {"1h": (HOUR, 24, 168), "1d": (DAY, 7, 31)}
-_GROUPS: dict[_Group, str] = {
+_GROUPS: dict[Group, str] = {
     "project_id": "NULL",
     "user_id": "NULL",
     "api_key_id": "key",
@@ -42,7 +43,7 @@ class UsageQuery(Struct, frozen=True):
     start_time: _Time
     end_time: _Time | None = None
     bucket_width: Literal["1m", "1h", "1d"] = "1d"
-    group_by: list[_Group] = []
+    group_by: list[Group] = []
     api_key_ids: list[str] = []
     models: list[str] = []
     batch: bool | None = None
@@ -55,14 +56,15 @@ def report(
 ) -> bytes:
     """One page. With no `owner`, it covers every key."""
     width, limit = _width_and_limit(query)
-    start = max(query.start_time, query.page or 0) // HOUR * HOUR
+    start = int(max(query.start_time, query.page or 0)) // HOUR * HOUR
     end = query.end_time or int(now) + 1
+    last_stop = math.ceil((query.end_time or LAST_TIME) / HOUR) * HOUR
     statement, size = _statement(kind, query, owner), 0
     values: dict[str, Any] = {"kind": kind, "owner": owner, "batch": query.batch}
     values |= {"keys": json.dumps(query.api_key_ids), "models": json.dumps(query.models)}
     buckets: list[dict[str, Any]] = []
     while start < end and len(buckets) < limit and size < MAX_PAGE_BYTES:
-        stop = min((start // width + 1) * width, -(-(query.end_time or LAST_TIME) // HOUR) * HOUR)
+        stop = min((start // width + 1) * width, last_stop)
         [(results,)] = database.execute(statement, values | {"start": start, "stop": stop})
         bucket = {"object": "bucket", "start_time": start, "end_time": stop}
         buckets.append(bucket | {"results": msgspec.Raw(results)})

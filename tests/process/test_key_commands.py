@@ -5,6 +5,7 @@ import io
 import json
 import os
 import time
+import unicodedata
 
 import pytest
 
@@ -43,7 +44,11 @@ def test_a_keys_whole_life(launch, tmp_path, place):
     assert team.startswith(f"{name}  stored  10 of 1,500,000  10 of 2,000 ")
     assert "class bulk; old secret works until" in team
     assert [complete(server, secret).status_code for secret in (first, second)] == [200, 200]
-    keys("revoke", name)
+    decomposed = unicodedata.normalize("NFD", name)
+    assert (
+        "already a key" in run_headrace("keys", "add", decomposed, *target, env=environment).stderr
+    )
+    keys("revoke", decomposed)
     assert [complete(server, secret).status_code for secret in (first, second)] == [401, 401]
 
 
@@ -86,6 +91,11 @@ def test_usage_is_the_same_from_a_server_and_a_folder_and_names_stay_text(launch
     [
         ("keys add a --tokens-per-day 1.000", "not a whole number"),
         ("keys add a --admin --expires 31/12/2030", "not a time"),
+        ("keys add a --admin --expires 3m", "with s, min, h, d or w"),
+        ("keys rotate a --grace 24", "with s, min, h, d or w"),
+        ("keys rotate a --grace 400d", "from 0 to 365 days"),
+        ("keys add a --token-per-day 5", "see `headrace keys add --help`"),
+        (f"keys revoke hr-{'0' * 56}", "That is a key's secret"),
         ("keys set a", "name a setting"),
         ("keys rotate a", "no key named 'a'"),
         ("keys --json list", "comes first"),

@@ -21,13 +21,13 @@ from tests.support.usage import FIELDS, complete, results
 
 # Those of the keys in the samples. "équipe" was rotated, and "gone" was revoked.
 SECRETS = {
-    "ops": "hr-ea9049fb4efb99af74ab117b6c5623f03207d189829b6c5e",
-    "équipe": "hr-a28e67a567ba438ef540f0330ccd6263cef3b7cfc069b9ec",
-    "équipe, before": "hr-e98a80203f6f289a06c6d83236ed70dbb176ae4521044fe8",
-    "scraper": "hr-9824040d7707bda8854a302bdda5baee70b1258a3c978f78",
-    "gone": "hr-0ff4972eb1517b38f998a328a0804fc5fa231a58949928ee",
+    "ops": "hr-d59200285faf12a38f899aa293dc49905bd2cecfc5a82fbce14d79ae",
+    "équipe": "hr-d592002801139605657176b402357fb4eeaf62b70e804269a6799265",
+    "équipe, before": "hr-d5920028c031a0adf7d17c1a07ae22011cd5188482d72cff19fdf9a8",
+    "scraper": "hr-d59200286198a8832e50965d43dbe413f38ae9ea29208922393a48f3",
+    "gone": "hr-d59200285df42173db6b6ec527b47e634e3f24d439bc4925fa911d3a",
 }
-USED_AT = 1_798_592_400
+USED_AT = 1_798_596_000
 
 
 def restore(sample, path):
@@ -103,7 +103,7 @@ def test_keys_keep_their_secrets_and_settings(launch, tmp_path, number):
         "tokens_per_minute": 90_000,
         "tokens_per_day": 5_000_000,
         "tokens_per_month": 100_000_000,
-        "created_at": 1_798_595_498,
+        "created_at": 1_798_597_012,
         "expires_at": 4_102_444_800,
     }
 

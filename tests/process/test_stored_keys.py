@@ -60,11 +60,50 @@ def test_keys_budgets_and_usage_outlast_a_restart_and_no_secret_is_kept(start, t
     assert counts == [("echo", 4, 7)] * 2
 
 
-def test_the_default_folder_holds_no_keys_and_a_second_server_counts_in_memory(launch, tmp_path):
-    run_headrace("keys", "add", "ops", "--admin", "--state-dir", tmp_path / "headrace", check=True)
+def test_a_stored_keys_secret_in_the_servers_environment_is_no_second_key(start, tmp_path):
+    def add(name, folder=tmp_path):
+        return run_headrace("keys", "add", name, "--admin", "--state-dir", folder).stdout.strip()
+
+    admin, revoked, foreign = add("ops"), add("gone"), add("ops", tmp_path / "other")
+    run_headrace("keys", "revoke", "gone", "--state-dir", tmp_path, check=True)
+    for secret, status, names in ((revoked, 401, ["ops"]), (foreign, 200, ["key-1", "ops"])):
+        server = start(env={"HEADRACE_ADMIN_KEY": admin, "HEADRACE_API_KEY": secret})
+        assert complete(server.wait_until_ready(), secret).status_code == status
+        listed = server.http.get("/admin/keys", headers=bearer(admin)).json()["data"]
+        assert [key["name"] for key in listed] == names
+        stop(server)
+
+
+def test_a_secret_that_is_given_for_a_name_is_neither_stored_nor_logged(start):
+    server = start().wait_until_ready()
+    secret = become_admin(server)
+    replies = [
+        server.http.delete(f"/admin/keys/{secret}"),
+        server.http.post("/admin/keys", json={"name": secret}),
+    ]
+    assert all("That is a key's secret" in reply.text for reply in replies)
+    assert server.http.post("/admin/keys/sk-of-the-config/rotate").status_code == 404
+    stop(server)
+    assert server.log.count("/admin/keys/...") == 2
+    assert secret not in server.log
+    assert "sk-of-the-config" not in server.log
+
+
+def test_the_default_folder_takes_a_first_key_only_from_the_command(launch, tmp_path):
+    environment, folder = {"XDG_STATE_HOME": str(tmp_path)}, tmp_path / "headrace"
+    server = launch("echo", state_dir=None, env=environment).wait_until_ready()
+    assert f"need no API key, as there is none in the config or in {folder}" in server.log
+    assert "--state-dir" in server.http.post("/admin/keys", json={"name": "a", "admin": True}).text
+    added = run_headrace("keys", "add", "ops", "--admin", "--state-dir", folder)
+    assert f"{folder} had no keys before" in added.stderr
+    wait_for(lambda: complete(server, "any").status_code == 401)
+    server.http.headers.update(bearer(added.stdout.strip()))
+    assert complete(server, add_key(server, "team")).status_code == 200
+
+
+def test_a_second_server_on_the_default_folder_counts_in_memory(launch, tmp_path):
     options = {"state_dir": None, "env": {"XDG_STATE_HOME": str(tmp_path)}}
     first, second = (launch("echo", **options).wait_until_ready() for _ in range(2))
-    assert "--state-dir" in first.http.post("/admin/keys", json={"name": "a", "admin": True}).text
     assert complete(second, "any").status_code == 200
     assert (used(first), used(second)) == ((0, 0, 0, 0), (1, 3, 0, 7))
     assert ["Usage and budgets are kept in memory" in s.log for s in (first, second)] == [
@@ -93,7 +132,8 @@ def test_a_name_in_both_the_file_and_the_folder_is_refused(start, tmp_path):
     server.http.headers.update(bearer("sk-admin"))
     stored = add_key(server, "team")
     path.write_text(keys(admin="sk-admin", team="sk-team"))
-    for message in (failed_reload(server), start("--config", path).fatal_error()):
+    dry_run = run_headrace("serve", "--dry-run", "--config", path, "--state-dir", tmp_path)
+    for message in (failed_reload(server), start("--config", path).fatal_error(), dry_run.stderr):
         assert all(str(part) in message for part in ("'team'", path, tmp_path / "api-keys"))
 
     # The command cannot know the file's names. That must not stop a server that is running.

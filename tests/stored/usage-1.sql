@@ -7,12 +7,12 @@ CREATE TABLE totals (
         PRIMARY KEY (period, owner)
     ) WITHOUT ROWID
     ;
-INSERT INTO "totals" VALUES('2026-12','id:59117bac7fd67949707629b7c9492dc7',18);
-INSERT INTO "totals" VALUES('2026-12','id:5b7936c672aafca122b2c12881c1e30d',94);
-INSERT INTO "totals" VALUES('2026-12','id:eb37a379c6356d830ccf3c2280fcc65a',47);
-INSERT INTO "totals" VALUES('2026-12-30','id:59117bac7fd67949707629b7c9492dc7',18);
-INSERT INTO "totals" VALUES('2026-12-30','id:5b7936c672aafca122b2c12881c1e30d',94);
-INSERT INTO "totals" VALUES('2026-12-30','id:eb37a379c6356d830ccf3c2280fcc65a',47);
+INSERT INTO "totals" VALUES('2026-12','id:312d6715594a54740ef9ca8d9d11b4d1',94);
+INSERT INTO "totals" VALUES('2026-12','id:5f35d6ae675c141df9435d51b4a17494',47);
+INSERT INTO "totals" VALUES('2026-12','id:6aae42a20382582985d44ab282cf5e7d',18);
+INSERT INTO "totals" VALUES('2026-12-30','id:312d6715594a54740ef9ca8d9d11b4d1',94);
+INSERT INTO "totals" VALUES('2026-12-30','id:5f35d6ae675c141df9435d51b4a17494',47);
+INSERT INTO "totals" VALUES('2026-12-30','id:6aae42a20382582985d44ab282cf5e7d',18);
 CREATE TABLE usage (
         hour INTEGER NOT NULL,  -- its start, in Unix time
         owner TEXT NOT NULL,
@@ -27,8 +27,8 @@ CREATE TABLE usage (
         output_tokens INTEGER NOT NULL,
         PRIMARY KEY (hour, owner, key, model, kind, is_bulk, is_batch)
     ) WITHOUT ROWID;
-INSERT INTO "usage" VALUES(1798592400,'id:59117bac7fd67949707629b7c9492dc7','ops','demo','completions',1,1,2,10,0,8);
-INSERT INTO "usage" VALUES(1798592400,'id:5b7936c672aafca122b2c12881c1e30d','équipe','demo','completions',1,0,2,80,32,14);
-INSERT INTO "usage" VALUES(1798592400,'id:eb37a379c6356d830ccf3c2280fcc65a','gone','demo','completions',0,0,1,40,0,7);
+INSERT INTO "usage" VALUES(1798596000,'id:312d6715594a54740ef9ca8d9d11b4d1','équipe','demo','completions',1,0,2,80,32,14);
+INSERT INTO "usage" VALUES(1798596000,'id:5f35d6ae675c141df9435d51b4a17494','gone','demo','completions',0,0,1,40,0,7);
+INSERT INTO "usage" VALUES(1798596000,'id:6aae42a20382582985d44ab282cf5e7d','ops','demo','completions',1,1,2,10,0,8);
 COMMIT;
 PRAGMA user_version = 1;

@@ -59,7 +59,10 @@ class AuthMiddleware:
             return key
         if (objection := self._objection_to_address(scope)) is None:
             return self._keyring.anonymous
-        return key if isinstance(key, Failure) else Failure(ErrorCode.FORBIDDEN, objection)
+        if isinstance(key, Failure):
+            return key
+        about_key = "" if is_open else f"The API key {key.name!r} is not an admin key. "
+        return Failure(ErrorCode.FORBIDDEN, about_key + objection)
 
     def _identify(self, scope: Scope) -> Key | Failure:
         failure = _NO_KEY

@@ -14,6 +14,7 @@ from shared.logs import about, current_request
 # A client's id goes into logs and replies, so any other is replaced.
 _PLAIN = re.compile(rb"[\w.:/+=@|-]{1,128}")
 MAX_PATH_LENGTH = 200
+_KEYS = "/admin/keys/"
 log = logging.getLogger("headrace.access")
 
 
@@ -55,11 +56,14 @@ class AccessLog:
 
 
 def _log(scope: Scope, seconds: float) -> None:
+    path = scope["path"][:MAX_PATH_LENGTH]
+    if _KEYS in path and scope.get("status") != 200:  # what is no key's name may be a secret
+        path = f"{_KEYS}..."
     fields = {
         "client": scope["client"][0],
         "key": key.tenant.name if (key := scope.get("key")) else None,
         "method": quote(scope["method"][:MAX_PATH_LENGTH]),
-        "path": quote(scope["path"][:MAX_PATH_LENGTH]),
+        "path": quote(path),
         "status": scope.get("status"),
         "seconds": round(seconds, 4),
     }

@@ -11,7 +11,7 @@ from gateway.api.core.body import json_response, read_object
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
 from gateway.api.ops.slices import in_slices
-from gateway.keys.changes import KeyChange, NewKey, Rotation
+from gateway.keys.changes import KeyChange, NewKey, Rotation, read_name
 from gateway.keys.keyring import Key
 from gateway.keys.listing import describe, describe_stored
 from gateway.keys.schema import StoredKey
@@ -31,7 +31,8 @@ async def list_keys(context: RequestContext, request: Request) -> Response:
 @route("GET", "/admin/keys/{name}", Access.ADMIN)
 async def retrieve_key(context: RequestContext, request: Request) -> Response:
     """Describe an API key."""
-    if (key := context.app.keyring.by_name.get(name := request.path_params["name"])) is None:
+    by_name, name = context.app.keyring.by_name, request.path_params["name"]
+    if (key := by_name.get(name) or by_name.get(read_name(name))) is None:
         raise no_such_key(name)
     return json_response(_described(key, context.app.ledger.counter))
 
@@ -51,7 +52,7 @@ async def change_key(context: RequestContext, request: Request) -> Response:
     """Change an API key's settings."""
     name, fields = request.path_params["name"], await read_object(request)
     key = await context.app.keys.change(lambda store: store.change(name, fields))
-    log_admin_action(request, "change key", name, fields)
+    log_admin_action(request, "change key", key.name, fields)
     return json_response(describe_stored(key, context.app.ledger.counter.spent))
 
 
@@ -60,18 +61,17 @@ async def rotate_key(context: RequestContext, request: Request) -> Response:
     """Give an API key a new secret."""
     name, fields = request.path_params["name"], await read_object(request)
     key, secret = await context.app.keys.change(lambda store: store.rotate(name, fields))
-    log_admin_action(request, "rotate key", name, fields)
+    log_admin_action(request, "rotate key", key.name, fields)
     return _with_secret(context, key, secret)
 
 
 @route("DELETE", "/admin/keys/{name}", Access.ADMIN)
 async def revoke_key(context: RequestContext, request: Request) -> Response:
     """Revoke an API key, and end its requests and batches."""
-    name = request.path_params["name"]
-    await context.app.keys.change(lambda store: store.revoke(name))
-    log_admin_action(request, "revoke key", name)
+    key = await context.app.keys.change(lambda store: store.revoke(request.path_params["name"]))
+    log_admin_action(request, "revoke key", key.name)
     await context.app.batches.cancel_revoked()
-    return json_response({"object": "key", "name": name, "deleted": True})
+    return json_response({"object": "key", "name": key.name, "deleted": True})
 
 
 def _described(key: Key, counter: UsageCounter) -> dict[str, Any]:

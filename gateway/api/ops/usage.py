@@ -1,6 +1,6 @@
 """OpenAI's /v1/organization/usage routes."""
 
-from typing import Any
+from typing import Any, get_args
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,7 +9,8 @@ from gateway.api.core.body import convert_exactly
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import JSON, Access, route
 from gateway.telemetry.usage import Kind
-from gateway.usage.report import UsageQuery
+from gateway.usage.report import Group, UsageQuery
+from shared.errors import invalid
 
 _LISTS = ("group_by", "api_key_ids", "models")
 
@@ -40,4 +41,6 @@ def _fields(request: Request) -> dict[str, Any]:
             fields.setdefault(name, []).extend(value.split(",") if name == "group_by" else [value])
         else:
             fields[name] = value
+    if not set(fields.get("group_by", ())) <= set(groups := get_args(Group)):
+        raise invalid("group_by", f"`group_by` takes only {', '.join(groups)}.")
     return fields

@@ -8,7 +8,7 @@ from typing import Any
 from gateway.cli import times
 from gateway.cli.admin_client import add_server_flags
 from gateway.config.flags import CommandParser, with_dashes
-from gateway.keys.changes import KeyChange
+from gateway.keys.changes import KeyChange, read_name
 
 _DESCRIPTION = """\
 Manage the API keys of a server that has a --state-dir. A change holds at once.
@@ -39,7 +39,7 @@ def parse(arguments: list[str]) -> Namespace:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         if name != "list":
-            command.add_argument("name", metavar="NAME", type=str.strip)
+            command.add_argument("name", metavar="NAME", type=read_name)
         if name in ("add", "set"):
             _add_settings(command)
         if name == "rotate":
@@ -49,9 +49,12 @@ def parse(arguments: list[str]) -> Namespace:
         add_server_flags(command)
     if arguments and arguments[0] not in (*_COMMANDS, "-h", "--help"):
         parser.error(f"one of {', '.join(_COMMANDS)} comes first")
-    options = parser.parse_args(list(map(with_dashes, arguments)))
+    options, unknown = parser.parse_known_args(list(map(with_dashes, arguments)))
+    command = commands.choices[options.command]
+    if unknown:
+        command.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.command == "set" and not settings_in(options):
-        parser.error("name a setting to change, such as --tokens-per-day 5M")
+        command.error("name a setting to change, such as --tokens-per-day 5M")
     return options
 
 
@@ -95,5 +98,7 @@ def _limit(text: str) -> int | None:
     number = Decimal(re.sub("[,_]", "", found[1])) * _SCALES[found[2]] if found else 0
     # In much of the world, 1.000 is a thousand.
     if not found or number < 1 or number % 1 or ("." in word and not found[2]):
-        raise ArgumentTypeError(f"{text!r} is not a whole number such as 5000 or 20k, or `none`")
+        raise ArgumentTypeError(
+            f"{text!r} is not a whole number above 0, such as 5000 or 20k, or `none`"
+        )
     return int(number)

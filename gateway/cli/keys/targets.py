@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -52,13 +53,14 @@ class FolderKeys:
 
     def all(self) -> Json:
         with self._store() as store:
-            if not self._folder.is_dir():
-                raise StartError(f"there is no folder {self._folder}")
             return {"object": "list", "data": list(map(self._described, store.all()))}
 
     def add(self, fields: Json) -> Json:
-        with self._changing() as store:
+        with self._changing(may_create=True) as store:
+            is_first = not store.has_had_keys()
             key, secret = store.add(fields)
+        if is_first:  # or else a mistyped folder would pass for the server's
+            print(f"{self._folder} had no keys before this one.", file=sys.stderr)
         return self._described(key) | {"key": secret}
 
     def change(self, name: str, fields: Json) -> Json:
@@ -75,13 +77,15 @@ class FolderKeys:
             return {"object": "key", "name": store.revoke(name).name, "deleted": True}
 
     @contextlib.contextmanager
-    def _store(self) -> Iterator[KeyStore]:
+    def _store(self, may_create: bool = False) -> Iterator[KeyStore]:
         with disk_faults(), contextlib.closing(KeyStore(self._folder)) as store:
+            if not (may_create or self._folder.is_dir()):
+                raise StartError(f"there is no folder {self._folder}")
             yield store
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[KeyStore]:
-        with self._store() as store:
+    def _changing(self, may_create: bool = False) -> Iterator[KeyStore]:
+        with self._store(may_create) as store:
             if os.geteuid() == 0 and self._folder.exists() and self._folder.stat().st_uid:
                 raise StartError(
                     f"run this as the user who owns {self._folder}, as the server could not read "

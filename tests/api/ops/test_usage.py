@@ -86,7 +86,7 @@ def test_openais_client_reads_it_and_a_key_sees_only_itself(server):
     def report(secret, **query):
         with openai.OpenAI(base_url=f"{server.url}/v1", admin_api_key=secret, api_key="") as client:
             page = client.admin.organization.usage.completions(
-                start_time=int(time.time()) - 3600, group_by=["api_key_id", "model"], **query
+                start_time=time.time() - 3600, group_by=["api_key_id", "model"], **query
             )
         type(page).model_validate(page.to_dict())
         return {(r.api_key_id, r.model, r.output_tokens) for b in page.data for r in b.results}
