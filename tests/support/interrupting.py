@@ -1,6 +1,7 @@
 """Strikes a fault while many answers are under way."""
 
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.asking import ask_streamed, ask_whole
@@ -10,11 +11,13 @@ from tests.support.server import wait_for
 class _Watched:
     """A server that counts a stream's events as they are read."""
 
-    def __init__(self, server):
+    def __init__(self, server, together):
+        self._together = together
         self.http, self.events, self._server = server.http, 0, server
 
     @contextlib.contextmanager
     def stream(self, path, body):
+        self._together.wait()  # or on a busy machine, the first could end before the last began
         with self._server.stream(path, body) as events:
             yield map(self._count, events)
 
@@ -35,7 +38,8 @@ def are_whole(answers, length=1000):
 
 def ask_through(fault, server, streamed, whole=(), after=4):
     """The answers, in order. `fault` comes when every stream has had some events, and none all."""
-    watched = [_Watched(server) for _ in streamed]
+    together = threading.Barrier(len(streamed))
+    watched = [_Watched(server, together) for _ in streamed]
     with ThreadPoolExecutor(len(streamed) + len(whole)) as threads:
         answers = [threads.submit(ask_whole, server, **options) for options in whole]
         streams = [
