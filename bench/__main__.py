@@ -26,6 +26,10 @@ COMMANDS = {
     "routing": trials.add_routing,
     "chaos": trials.add_chaos,
     "failover": trials.add_failover,
+    "turns": trials.add_turns,
+    "churn": trials.add_churn,
+    "quick-start": trials.add_quick_start,
+    "paused-batch": trials.add_paused_batch,
 }
 
 

@@ -39,8 +39,8 @@ class Footprint(NamedTuple):
     processes: int
 
     @classmethod
-    def at_rest(cls, server: ServerProcess) -> Self:
-        server.wait_until_whole(REPLICAS)
+    def at_rest(cls, server: ServerProcess, replicas: int = REPLICAS) -> Self:
+        server.wait_until_whole(replicas)
         time.sleep(1)  # for the new workers' sockets to connect
         own, family = (server.root, server.front), server.root.children(recursive=True)
         memory = sum(process.memory_info().rss for process in own)

@@ -29,7 +29,8 @@ def measure_failover(setup: Setup, streams: int, rounds: int) -> str:
     measured = []
     with HEADRACE.start(setup, "--replicas", "2") as server:
         for number in range(rounds):
-            server.wait_until_whole(2)
+            server.wait_until_whole(2, most_spares=2)
+            server.wait_until_quiet()
             measured.append(uvloop.run(_round(server, streams, number)))
     pauses, prefills, gaps = ([1000 * s for s in column] for column in zip(*measured, strict=True))
     return (
@@ -41,7 +42,7 @@ def measure_failover(setup: Setup, streams: int, rounds: int) -> str:
 
 async def _round(server: ServerProcess, streams: int, number: int) -> _Round:
     arrivals: list[list[float]] = [[] for _ in range(streams)]
-    victim = min(server.workers, key=lambda worker: worker.create_time())
+    victim = min(server.serving_workers, key=lambda worker: worker.create_time())
     killed_at = 0.0
 
     async def stream(session: aiohttp.ClientSession, index: int) -> None:

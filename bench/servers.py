@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
@@ -21,6 +22,7 @@ from bench.errors import BenchError
 from gateway.workers.keys import write_keys
 
 START_LIMIT_SECONDS = 900
+QUIET_SECONDS, QUIET_SHARE = 1, 0.1
 LOG_END_CHARS = 8000
 
 # For vLLM's CPU build on a small machine, where the engine shares cores with server and client.
@@ -46,6 +48,13 @@ class ServerProcess:
         return children_running(self.root, "engine_worker")
 
     @property
+    def serving_workers(self) -> list[psutil.Process]:
+        """Without a spare."""
+        with urllib.request.urlopen(f"{self.url}/status") as reply:
+            pids = [r["pid"] for model in json.load(reply)["models"] for r in model["replicas"]]
+        return [worker for worker in self.workers if worker.pid in pids]
+
+    @property
     def fronts(self) -> list[psutil.Process]:
         return children_running(self.root, "gateway.front")
 
@@ -55,16 +64,29 @@ class ServerProcess:
         [front] = self.fronts
         return front
 
-    def wait_until_whole(self, replicas: int) -> None:
+    def wait_until_whole(self, replicas: int, most_spares: int = 0) -> None:
         """Until every replica is ready, and no other worker or front is starting or stopping."""
         deadline = time.monotonic() + START_LIMIT_SECONDS
-        while _states(self.url) != ["ready"] * replicas or (
-            len(self.workers),
-            len(self.fronts),
-        ) != (replicas, 1):
+        counts = [(replicas + spares, 1) for spares in range(most_spares + 1)]
+        while (
+            _states(self.url) != ["ready"] * replicas
+            or (len(self.workers), len(self.fronts)) not in counts
+        ):
             if time.monotonic() > deadline or "failed" in _states(self.url):
                 raise BenchError(f"the replicas are {_states(self.url)}")
             time.sleep(0.1)
+
+    def wait_until_quiet(self) -> None:
+        """Until no worker is at work, and so a spare has done its imports."""
+        deadline, before = time.monotonic() + START_LIMIT_SECONDS, -math.inf
+        while time.monotonic() < deadline and (workers := self.workers):
+            with contextlib.suppress(psutil.Error):
+                family = [p for worker in workers for p in (worker, *worker.children(True))]
+                used = sum(sum(process.cpu_times()[:4]) for process in family)
+                if abs(used - before) < QUIET_SHARE * QUIET_SECONDS:
+                    return
+                before = used
+            time.sleep(QUIET_SECONDS)
 
 
 def children_running(parent: psutil.Process, module: str) -> list[psutil.Process]:
@@ -153,7 +175,7 @@ def _becomes_healthy(url: str, process: subprocess.Popen[bytes]) -> bool:
     while process.poll() is None and time.monotonic() < deadline:
         with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
             return True
-        time.sleep(0.5)
+        time.sleep(0.1)
     return False
 
 

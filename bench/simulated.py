@@ -76,6 +76,7 @@ class SimulatedEngine:
 
     def __init__(self, settings: EngineSettings) -> None:
         self._flags = parse_flags("simulated", _parser(), settings.flags)
+        time.sleep(self._flags.load_seconds)
         self.capabilities = Capabilities(
             engine="simulated",
             model=settings.model,
@@ -179,6 +180,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--overlap", action="store_true")  # the worker's own time, as a GPU does
     parser.add_argument("--prefill-tokens-per-second", type=float, default=20_000)
     parser.add_argument("--cache-tokens", type=int, default=100_000)
+    parser.add_argument("--load-seconds", type=float, default=0)
+    parser.add_argument("--gpu-memory-utilization", type=float)  # the supervisor goes by it
     return parser
 
 

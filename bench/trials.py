@@ -20,6 +20,7 @@ from bench.queue_cost import measure_queue_cost
 from bench.report.report import add_output_flags, publish
 from bench.routing import measure_routing
 from bench.servers import SIMULATED
+from bench.swaps import measure_churn, measure_paused_batch, measure_quick_start, measure_turns
 
 Parser = argparse.ArgumentParser
 Args = argparse.Namespace
@@ -135,6 +136,44 @@ def add_failover(parser: Parser) -> None:
     parser.add_argument("--engine", default=SIMULATED, help="default: the simulated engine")
     _add_counts(parser, streams=4)
     add_setup_flags(parser, SMALL_MODEL, rounds=5)
+    parser.set_defaults(run=run)
+
+
+def add_turns(parser: Parser) -> None:
+    """count what three busy models get when they fit one at a time"""
+    _add_counts(parser, seconds=90, load_seconds=2)
+    parser.set_defaults(run=lambda args: print(measure_turns(args.seconds, args.load_seconds)))
+
+
+def add_churn(parser: Parser) -> None:
+    """load, unload, add and remove a model many times, and see what is left"""
+    _add_counts(parser, cycles=100)
+    parser.set_defaults(run=lambda args: print(measure_churn(args.cycles)))
+
+
+def add_quick_start(parser: Parser) -> None:
+    """time a cold start, and a start with a spare worker"""
+
+    def run(args: Args) -> None:
+        with chosen_setup(args, [], args.engine) as setup:
+            print(measure_quick_start(setup, args.rounds))
+
+    parser.add_argument("--engine", choices=["vllm", "portable"], default="vllm")
+    add_setup_flags(parser, SMALL_MODEL)
+    parser.set_defaults(run=run)
+
+
+def add_paused_batch(parser: Parser) -> None:
+    """check a batch that is paused by chats for another model"""
+
+    def run(args: Args) -> None:
+        with chosen_setup(args, [], args.engine) as setup:
+            print(measure_paused_batch(setup, args.bulk_model, args.rows, args.chat_gap))
+
+    parser.add_argument("--engine", choices=["vllm", "portable"], default="vllm")
+    parser.add_argument("--bulk-model", default=SMALL_MODEL.replace("135M", "360M"))
+    _add_counts(parser, rows=8, chat_gap=10)
+    add_setup_flags(parser, SMALL_MODEL)
     parser.set_defaults(run=run)
 
 

@@ -14,16 +14,27 @@ CONTROL_VERSION = 2
 # A job's id begins with the number of its front, so jobs of two fronts can share a worker.
 JOB_BITS = 40
 
+# Their imports take seconds, and their models may come from the hub.
+BUILT_IN_ENGINES = ("auto", "vllm", "portable")
+
+
+class Imports(Struct, frozen=True):
+    """The first message to a worker."""
+
+    engine: str | None  # that a spare imports while it waits for its settings
+    logs_json: bool  # for the supervisor to read
+
 
 class WorkerSettings(Struct, frozen=True):
-    """The first message to a worker."""
+    """The second."""
 
     worker: int
     protocol: int  # the version of `shared/wire.py` that its fronts speak
     engine: dict[str, Any]  # `EngineSettings`, of that version
     log_level: str
     stall_timeout: float
-    logs_json: bool  # for the supervisor to read
+    folder: str = ""  # for its own files, which go when it does
+    only_downloads: bool = False  # and then ends
 
     @property
     def heartbeat_seconds(self) -> float:
@@ -52,6 +63,12 @@ class Loaded(Struct, tag=True):
     on_accelerator: bool
 
 
+class Progress(Struct, tag=True):
+    """Of its start, for people."""
+
+    text: str
+
+
 class StartFailed(Struct, tag=True):
     reason: str
 
@@ -66,7 +83,7 @@ class FinishedAJob(Struct, tag=True):
     """Sent once. It shows that the engine works."""
 
 
-FromWorker = Loaded | StartFailed | Heartbeat | FinishedAJob
+FromWorker = Progress | Loaded | StartFailed | Heartbeat | FinishedAJob
 
 
 def command_address(folder: str) -> str:

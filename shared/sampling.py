@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from shared.adapters import AdapterFiles
+
 
 class Grammar(Struct, frozen=True, omit_defaults=True):
     kind: Literal["json", "regex", "choice", "grammar", "structural_tag", "llguidance"]
@@ -53,6 +55,7 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     bad_words: list[str] = []
     grammar: Grammar | None = None
     adapter: str | None = None
+    adapter_files: AdapterFiles | None = None  # of one that was loaded at run time
     cache_salt: str | None = None
     pooling: Pooling | None = None
     vllm_xargs: str | None = None  # a JSON object, for the operator's own logits processors
@@ -72,6 +75,11 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     logprobs: int | None = None  # how many alternatives; 0 gives the sampled token's alone
     logprob_token_ids: list[int] = []  # the alternatives, in place of the likeliest
     prompt_logprobs: int | None = None
+
+    @property
+    def adapter_key(self) -> str | None:
+        """By which an engine knows it."""
+        return self.adapter_files.digest if self.adapter_files else self.adapter
 
 
 OPTIONS = frozenset(Sampling.__struct_fields__)

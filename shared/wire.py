@@ -102,7 +102,18 @@ class Attach(Struct, array_like=True, tag=True):
     log_level: str
 
 
-Command = Prepare | Run | Abort | Ask | Sync | Attach
+class TryAdapter(Struct, array_like=True, tag=True):
+    """Load the adapter that is now there. `AdapterTried` answers it."""
+
+    id: int
+    source: str
+
+
+class ForgetAdapter(Struct, array_like=True, tag=True):
+    digest: str
+
+
+Command = Prepare | Run | Abort | Ask | Sync | Attach | TryAdapter | ForgetAdapter
 
 
 class Commands(Struct, array_like=True, tag=True):
@@ -162,4 +173,12 @@ class Step(Struct, array_like=True, tag=True):
     aborts: int = 0  # how many the loop has handled since the last step
 
 
-Report = Hello | PrepareResults | Step | Synced
+class AdapterTried(Struct, array_like=True, tag=True):
+    session: int
+    id: int
+    digest: str = ""
+    folder: str = ""  # where the worker found the files
+    refusal: Failure | None = None
+
+
+Report = Hello | PrepareResults | Step | Synced | AdapterTried

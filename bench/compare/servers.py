@@ -1,6 +1,7 @@
 """How each server is started, with the settings that make it fastest."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from bench.compare.setup import Setup
@@ -21,10 +22,16 @@ class Launcher:
         kept = self.environment.items() - _FAST_TOKENIZER.items()
         return replace(self, environment=dict(kept))
 
-    def start(self, setup: Setup, *flags: str) -> contextlib.AbstractContextManager[ServerProcess]:
+    @contextlib.contextmanager
+    def start(
+        self, setup: Setup, *flags: str, waits_for_spare: bool = True
+    ) -> Iterator[ServerProcess]:
         command = [word.format(model=setup.model, engine=setup.engine) for word in self.command]
         environment = setup.environment | self.environment
-        return running([*command, *flags, *setup.flags], setup.bin_dir, environment)
+        with running([*command, *flags, *setup.flags], setup.bin_dir, environment) as server:
+            if waits_for_spare:  # its imports are a part of the start
+                server.wait_until_quiet()
+            yield server
 
 
 HEADRACE = Launcher(

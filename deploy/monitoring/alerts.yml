@@ -13,6 +13,7 @@ groups:
         expr: |
           sum by (instance, model_name) (vllm:num_requests_waiting)
           unless sum by (instance, model_name) (headrace_replica_ready) > 0
+          unless sum by (instance, model_name) (headrace_model_on_standby) > 0
         for: 5m
         labels: {severity: critical}
         annotations:

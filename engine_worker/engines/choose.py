@@ -1,5 +1,6 @@
 """Turns `--engine` into a loaded engine."""
 
+import contextlib
 import importlib.util
 import pkgutil
 import sys
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from engine_worker import log
 from engine_worker.engines.devices import has_nvidia_gpu
 from engine_worker.engines.protocol import Engine
+from engine_worker.weights.download import require_folder_if_a_path
+from shared.control import BUILT_IN_ENGINES
 from shared.errors import StartError
 from shared.settings import EngineSettings
 
@@ -23,8 +26,27 @@ _HOW = (
 )
 
 
-def load_engine(settings: EngineSettings) -> Engine:
+def import_ahead(name: str) -> None:
+    """For a spare. Whatever fails here is tried again, and reported, when a model is loaded."""
+    if name == "auto":
+        name = "portable" if _obstacle_to_vllm() else "vllm"
+    with contextlib.suppress(Exception):
+        pkgutil.resolve_name(BUILT_IN[name])
+        importlib.import_module("engine_worker.weights.adapter_cache")
+        if name == "vllm":
+            pkgutil.resolve_name("engine_worker.engines.vllm.compat.ahead:work_ahead")()
+        else:
+            importlib.import_module("transformers.modeling_layers")
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        sys.exit("A spare worker would hold GPU memory, so there is none")
+
+
+def load_engine(settings: EngineSettings, begin: Callable[[str], object] = str) -> Engine:
+    """`begin` is told of each stage."""
+    begin("starting the engine")
     name = settings.engine
+    if name in BUILT_IN_ENGINES:
+        require_folder_if_a_path(settings.model)
     if name == "auto":
         obstacle = _obstacle_to_vllm()
         name = "portable" if obstacle else "vllm"
@@ -41,6 +63,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         )
     except (ImportError, AttributeError, ValueError) as error:
         raise StartError(f"cannot import the engine {name!r}: {error}") from error
+    begin("reading the weights")
     if name in BUILT_IN:
         # Imported here, so that an engine without transformers starts quickly.
         from engine_worker.weights.adapter_cache import with_adapter_merged

@@ -1,5 +1,6 @@
 """What the worker needs from an engine. It is provisional: a release may change it."""
 
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -95,6 +96,16 @@ class SpeculativeEngine(Engine, Protocol):
     """One that declares `is_speculative`."""
 
     def drafts(self) -> Drafts: ...
+
+
+class AdaptableEngine(Engine, Protocol):
+    """One that declares `max_loras`. These run on the loop's thread."""
+
+    def load_adapter(self, key: str, folder: Path) -> None:
+        """For sequences with that `adapter_key`. If it raises, the engine is as it was."""
+
+    def drop_adapter(self, key: str) -> None:
+        """No sequence has it. Its folder stays until this returns."""
 
 
 class TrainableEngine(Engine, Protocol):

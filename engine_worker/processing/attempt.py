@@ -21,6 +21,7 @@ class Attempt(ABC):
         self.attempt = run.attempt
         self.priority = run.priority
         self.request_id = run.request_id
+        self.adapter_key = run.prepared.sampling.adapter_key
         self.is_prefilling = True
         self._prepared = run.prepared
 

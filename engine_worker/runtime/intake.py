@@ -6,15 +6,20 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, TypeGuard
+
+from msgspec.structs import replace
 
 from engine_worker import log
 from engine_worker.engines.protocol import Engine
 from engine_worker.processing.prepare import prepare_to_fit
+from engine_worker.runtime.adapters import Adapters, OnLoop
 from engine_worker.runtime.loop import LoopCommand, stage
 from engine_worker.runtime.sessions import Session
 from engine_worker.runtime.stalls import LONGEST_GRACE_SECONDS, Activity
+from shared.adapters import AdapterFiles
 from shared.channels import Receiver, Sender
 from shared.control import (
     JOB_BITS,
@@ -22,17 +27,20 @@ from shared.control import (
     ToWorker,
     command_address,
 )
-from shared.errors import ErrorCode, Failure, failure_of
+from shared.errors import ErrorCode, Failure, RequestError, failure_of
 from shared.frames import BlockingFrames
+from shared.outputs import Output
 from shared.prompts import Passages, Prompt, TextPrompt, TokenPrompt
 from shared.weight_sync import Sync, SyncCommand
 from shared.wire import (
     Abort,
+    AdapterTried,
     Ask,
     Attach,
     Command,
     Commands,
     Detokenize,
+    ForgetAdapter,
     Hello,
     Prepare,
     PrepareResult,
@@ -40,6 +48,7 @@ from shared.wire import (
     Run,
     TokenizerQuery,
     TokenizerResult,
+    TryAdapter,
 )
 
 # Slow work has threads of its own, so that it delays no ordinary request. With more than one,
@@ -67,15 +76,15 @@ class SessionSync(NamedTuple):
     command: SyncCommand
 
 
-ForLoop = LoopCommand | SessionChange | SessionSync
+ForLoop = LoopCommand | SessionChange | SessionSync | OnLoop
 
 
 def start_intake(
-    supervisor: BlockingFrames, engine: Engine, to_loop: SimpleQueue[ForLoop]
+    supervisor: BlockingFrames, engine: Engine, adapters: Adapters, to_loop: SimpleQueue[ForLoop]
 ) -> list[Activity]:
-    intake = _Intake(engine, to_loop)
+    intake = _Intake(engine, adapters, to_loop)
     activities = []
-    for work in (intake.take_commands, *[intake.do_slow_work] * SLOW_THREADS):
+    for work in (intake.take_commands, intake.load_adapters, *[intake.do_slow_work] * SLOW_THREADS):
         activities.append(activity := Activity(lambda: LONGEST_GRACE_SECONDS))
         threading.Thread(target=_exit_on_error, args=[work, activity], daemon=True).start()
     threading.Thread(target=_pass_on, args=[supervisor], daemon=True).start()
@@ -91,10 +100,12 @@ def _pass_on(supervisor: BlockingFrames) -> None:
 
 
 class _Intake:
-    def __init__(self, engine: Engine, to_loop: SimpleQueue[ForLoop]) -> None:
+    def __init__(self, engine: Engine, adapters: Adapters, to_loop: SimpleQueue[ForLoop]) -> None:
         self._engine = engine
         self._to_loop = to_loop
         self._slow_work: SimpleQueue[tuple[_Work, Session]] = SimpleQueue()
+        self._adapters = adapters
+        self._adapter_work: SimpleQueue[tuple[_Work | TryAdapter, Session]] = SimpleQueue()
         self._sessions: dict[int, Session] = {}
         # The command that each job is still wanted by. An abort can overtake slow work, and
         # the lock keeps that work from starting the job afterwards.
@@ -121,6 +132,42 @@ class _Intake:
             work, session = activity.wait_for(self._slow_work.get)
             self._do([work], session)
 
+    def load_adapters(self, activity: Activity) -> None:
+        """A download or a long step may keep it waiting, which is no stall."""
+        while True:
+            work, session = activity.wait_for(self._adapter_work.get)
+            if isinstance(work, TryAdapter):
+                session.report(activity.wait_for(partial(self._try_adapter, work, session)))
+            elif failure := activity.wait_for(partial(self._fetch_adapter, work)):
+                self._refuse(work, session, failure)
+            else:
+                self._slow_work.put((work, session))
+
+    def _try_adapter(self, command: TryAdapter, session: Session) -> AdapterTried:
+        try:
+            digest, folder = self._adapters.fetch_new(command.source)
+        except RequestError as error:
+            return AdapterTried(session.id, command.id, refusal=error.failure)
+        self._adapters.release(digest)
+        return AdapterTried(session.id, command.id, digest, str(folder))
+
+    def _fetch_adapter(self, work: _Work) -> Failure | None:
+        try:
+            if files := _adapter_files(work):
+                self._adapters.fetch(files)
+        except RequestError as error:
+            return replace(error.failure, param="model")
+        return None
+
+    def _refuse(self, work: _Work, session: Session, failure: Failure) -> None:
+        with self._lock:
+            if self._wanted.get(work.job) is work:
+                del self._wanted[work.job]
+                if isinstance(work, Run):
+                    self._to_loop.put(Output(work.job, work.attempt, [], "", failure=failure))
+        if not isinstance(work, Run):
+            session.report(PrepareResults(session.id, [PrepareResult(work.job, refusal=failure)]))
+
     def _change_sessions(self, change: ToWorker, receiver: Receiver[Commands | ToWorker]) -> None:
         with self._lock:
             if isinstance(change, OpenSession):
@@ -141,6 +188,12 @@ class _Intake:
         if isinstance(command, Sync):
             self._to_loop.put(SessionSync(session, command.command))
             return False
+        if isinstance(command, ForgetAdapter):
+            self._adapters.forget(command.digest)
+            return False
+        if isinstance(command, TryAdapter):
+            self._adapter_work.put((command, session))
+            return False
         with self._lock:
             if isinstance(command, Abort):
                 self._wanted.pop(command.job, None)
@@ -148,6 +201,9 @@ class _Intake:
                 return False
             if isinstance(command, Prepare | Run):
                 self._wanted[command.job] = command
+        if (files := _adapter_files(command)) and not self._adapters.hold(files.digest):
+            self._adapter_work.put((command, session))
+            return False
         if is_slow(command):
             self._slow_work.put((command, session))
             return False
@@ -172,6 +228,8 @@ class _Intake:
                     del self._wanted[command.job]
                     if loop_command:
                         self._to_loop.put(loop_command)
+        for files in filter(None, map(_adapter_files, works)):
+            self._adapters.release(files.digest)
         if results:
             session.report(PrepareResults(session.id, results))
 
@@ -190,6 +248,12 @@ def prepare(engine: Engine, command: Prepare | Ask) -> PrepareResult:
     except Exception as error:
         refusal = failure_of(error, log, command.request_id, _CANNOT_PREPARE)
         return PrepareResult(command.job, refusal=refusal)
+
+
+def _adapter_files(work: _Work) -> AdapterFiles | None:
+    if isinstance(work, Ask):
+        return None
+    return (work.prepared if isinstance(work, Run) else work).sampling.adapter_files
 
 
 def _answer(engine: Engine, query: TokenizerQuery) -> TokenizerResult:

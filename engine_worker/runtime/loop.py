@@ -73,6 +73,10 @@ class EngineLoop:
         blanks = self._blank_steps
         return not blanks or blanks <= sum(s.length for s in self._sequences.values())
 
+    @property
+    def adapters_in_use(self) -> set[str | None]:
+        return self._slots.adapters
+
     def grace_seconds(self) -> float:
         """Another thread calls this, hence the copy."""
         return sum(sequence.grace_seconds for sequence in list(self._sequences.values()))

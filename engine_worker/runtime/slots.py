@@ -51,6 +51,10 @@ class SlotAllocator:
         """With a slot or without."""
         return list(self._starts)
 
+    @property
+    def adapters(self) -> set[str | None]:
+        return {start.sequence.adapter_key for start in self._starts.values()}
+
     def join(self, start: Start) -> None:
         self._starts[start.sequence.job] = start
         self._waiting[start.sequence.priority][start.sequence.job] = start

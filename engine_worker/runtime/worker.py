@@ -7,21 +7,26 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn, cast
 
 import msgspec
 
 from engine_worker import log
-from engine_worker.engines.choose import load_engine
+from engine_worker.engines.choose import import_ahead, load_engine
 from engine_worker.engines.protocol import Engine, TrainableEngine
+from engine_worker.runtime.adapters import Adapters
 from engine_worker.runtime.intake import ForLoop, SessionChange, SessionSync, start_intake
 from engine_worker.runtime.loop import EngineLoop
+from engine_worker.runtime.progress import reporting_progress
 from engine_worker.runtime.sessions import Session, report_step
 from engine_worker.runtime.stalls import Activity
 from engine_worker.runtime.warm_up import warm_up
 from engine_worker.runtime.watchdog import Watchdog
-from shared.control import FinishedAJob, Loaded, StartFailed, WorkerSettings
+from engine_worker.weights.download import download_weights
+from shared.control import FinishedAJob, Imports, Loaded, StartFailed, WorkerSettings
 from shared.errors import RequestError, StartError
 from shared.frames import BlockingFrames
 from shared.logs import JsonFormatter, TextFormatter
@@ -36,53 +41,71 @@ THREAD_STACK_BYTES = 256 * 2**20
 
 
 def run_worker(supervisor: BlockingFrames) -> int:
-    settings: WorkerSettings = supervisor.receive(WorkerSettings)
+    imports: Imports = supervisor.receive(Imports)
     handler = logging.StreamHandler()
-    handler.setFormatter(JsonFormatter() if settings.logs_json else TextFormatter())
+    handler.setFormatter(JsonFormatter() if imports.logs_json else TextFormatter())
     logging.basicConfig(handlers=[handler])
-    logging.getLogger("headrace").setLevel(settings.log_level)
     # Prompts are tokenized one at a time, so a thread pool would only compete with the model.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     threading.stack_size(THREAD_STACK_BYTES)
     faulthandler.enable()
     gc.set_threshold(GC_THRESHOLD)
+    if imports.engine:
+        import_ahead(imports.engine)
+        gc.freeze()  # vLLM collects several times as it loads, and would walk all of that
+    settings: WorkerSettings = supervisor.receive(WorkerSettings)
+    logging.getLogger("headrace").setLevel(settings.log_level)
 
+    loop_commands: SimpleQueue[ForLoop] = SimpleQueue()
     try:
-        engine, loop = _load(settings)
+        with reporting_progress(supervisor, settings.engine["model"]) as begin:
+            if settings.only_downloads:
+                download_weights(settings.engine["model"], settings.engine["flags"])
+                return 0
+            engine, loop, adapters = _load(settings, begin, loop_commands)
     except Exception as error:
         supervisor.send(StartFailed(_explain(error, settings.engine["model"])))
         return 1
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
-        _serve(settings, engine, loop, supervisor)
+        _serve(settings, engine, loop, adapters, loop_commands, supervisor)
     finally:
         engine.close()
 
 
-def _load(settings: WorkerSettings) -> tuple[Engine, EngineLoop]:
+def _load(
+    settings: WorkerSettings, begin: Callable[[str], None], to_loop: SimpleQueue[ForLoop]
+) -> tuple[Engine, EngineLoop, Adapters]:
     if settings.protocol != PROTOCOL_VERSION:
         raise StartError(
             f"the worker speaks protocol {PROTOCOL_VERSION}, and the front {settings.protocol}: "
             "install the same version for both, and reload"
         )
     wanted = msgspec.convert(settings.engine | {"worker": settings.worker}, EngineSettings)
-    engine = load_engine(wanted)
+    engine = load_engine(wanted, begin)
     if wanted.weight_sync_timeout and not engine.capabilities.trainable:
         raise StartError("--enable-rl needs a model that generates text, on a built-in engine")
+    adapters = Adapters(engine, Path(settings.folder), to_loop.put)
+    adapters.load_configured(wanted.adapters)
+    begin("warming up")
     _try_templates(engine, wanted.chat_templates)
     warm_up(engine, loop := EngineLoop(engine))
-    return engine, loop
+    return engine, loop, adapters
 
 
 def _serve(
-    settings: WorkerSettings, engine: Engine, loop: EngineLoop, supervisor: BlockingFrames
+    settings: WorkerSettings,
+    engine: Engine,
+    loop: EngineLoop,
+    adapters: Adapters,
+    loop_commands: SimpleQueue[ForLoop],
+    supervisor: BlockingFrames,
 ) -> NoReturn:
-    loop_commands: SimpleQueue[ForLoop] = SimpleQueue()
     sessions: dict[int, Session] = {}  # by front
     activity = Activity(loop.grace_seconds)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
-    activities = [activity, *start_intake(supervisor, engine, loop_commands)]
+    activities = [activity, *start_intake(supervisor, engine, adapters, loop_commands)]
     Watchdog(settings, supervisor, activities).start()
     supervisor.send(Loaded(engine.capabilities.revision, engine.capabilities.on_accelerator))
 
@@ -97,18 +120,26 @@ def _serve(
             trainable = cast(TrainableEngine, engine)
             trouble = activity.wait_for(lambda: _sync(trainable, command.command))
             command.session.report(Synced(command.session.id, trouble))
+        elif callable(command):
+            command()
         else:
             loop.handle(command)
+
+    def drop_unwanted_adapters() -> None:
+        if adapters.unwanted:
+            adapters.drop_unwanted(loop.adapters_in_use)
 
     has_finished_a_job = False
     while True:
         while loop.idle:
             handle(activity.wait_for(loop_commands.get))
+            drop_unwanted_adapters()
         while not loop_commands.empty():
             handle(loop_commands.get())
         outputs = loop.step()
         report_step(sessions, outputs, loop.load, loop.take_aborted())
         activity.progress += loop.is_advancing
+        drop_unwanted_adapters()
         if not has_finished_a_job and any(output.finish for output in outputs):
             has_finished_a_job = True
             supervisor.send(FinishedAJob())

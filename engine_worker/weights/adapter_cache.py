@@ -9,18 +9,17 @@ import sys
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import snapshot_download
 from msgspec.structs import replace
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from engine_worker import log
+from engine_worker.weights.download import ADAPTER_FILES, adapter_folder
 from shared.disk import sync_to_disk
 from shared.errors import StartError
 from shared.settings import EngineSettings
 
 MAX_MERGED_MODELS = 4
 MERGE_VERSION = 2  # raise it when a merge comes to write something else
-_ADAPTER_FILES = ["adapter_*", "token*", "*tokens*.json", "vocab*", "merges.txt", "chat_template*"]
 
 
 def with_adapter_merged(settings: EngineSettings, engine: str) -> EngineSettings:
@@ -46,12 +45,6 @@ def with_adapter_merged(settings: EngineSettings, engine: str) -> EngineSettings
     return replace(settings, model=str(merged))
 
 
-def adapter_folder(name: str, revision: str | None = None) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    return Path(snapshot_download(name, revision=revision, allow_patterns=_ADAPTER_FILES))
-
-
 def _relevant_flags(flags: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--dtype", nargs="?", default="auto")
@@ -63,7 +56,7 @@ def _relevant_flags(flags: list[str]) -> argparse.Namespace:
 def _fingerprint(adapter: Path, dtype: str) -> str:
     """By content, so that an adapter that was trained further in place is merged again."""
     digest = hashlib.sha256(f"{MERGE_VERSION} {dtype}".encode())
-    for path in sorted({path for pattern in _ADAPTER_FILES for path in adapter.glob(pattern)}):
+    for path in sorted({path for pattern in ADAPTER_FILES for path in adapter.glob(pattern)}):
         if path.is_file():
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -1,5 +1,6 @@
 """The tensors that a trainer may send, by the names that it knows them by."""
 
+import copy
 import math
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,13 @@ def tensors_of(network: torch.nn.Module) -> Tensors:
         tied={name: first_names[t] for name, t in named.items() if first_names[t] != name},
         size=sum(tensor.numel() for tensor in first_names),
     )
+
+
+def built_shapes(config: Any) -> dict[str, list[int]]:
+    """As transformers builds the model, and so as an adapter's trainer saw it, unquantized."""
+    with torch.device("meta"):
+        network = getattr(transformers, config.architectures[0])(copy.deepcopy(config))
+    return tensors_of(network).shapes
 
 
 def tensors_of_saved(model: str, revision: str | None, trust_remote_code: bool) -> Tensors:

@@ -20,12 +20,24 @@ from gateway.api.dialects.responses.stored import conclude
 from gateway.api.dialects.rl import rollouts, weights  # noqa: F401
 from gateway.api.dialects.tokens import generate, tokenize  # noqa: F401
 from gateway.api.middleware.stack import wrap
-from gateway.api.ops import admin, health, keys, metrics, openapi, page, status, usage  # noqa: F401
+from gateway.api.ops import (  # noqa: F401
+    adapters,
+    admin,
+    health,
+    keys,
+    metrics,
+    model_admin,
+    openapi,
+    page,
+    status,
+    usage,
+)
 from gateway.batches.manager import BatchManager
 from gateway.config.schema import ServerConfig
 from gateway.config.values import state_dir
 from gateway.keys.keyring import Keyring
 from gateway.keys.manager import KeyManager
+from gateway.models.adapters import AdapterManager
 from gateway.models.served_model import ServedModel
 from gateway.requests.records.store import RecordStore
 from gateway.storage.group_commit import GroupCommit
@@ -47,8 +59,11 @@ def create_app(
     memory, chosen = config.memory, config.general.state_dir
     ledger = UsageLedger(Path(databases.usage), config.access.usage_days * DAY)
     keyring = Keyring(config.keys, ledger.counter)
-    manager = KeyManager(keyring, config, databases.keys)
     served = [ServedModel(model, config, supervisor, keyring.count) for model in config.models]
+    manager = KeyManager(
+        keyring, config, databases.keys, lambda: [n for s in served for n in s.adapters]
+    )
+    of_adapters = AdapterManager(served, databases.models, supervisor)
     keyring.on_revoked += [model.dispatcher.admission.forget for model in served]
     enabled = [route for route in ROUTES if route.is_enabled(config)]
     inference_routes = {route.path: route for route in enabled if isinstance(route, InferenceRoute)}
@@ -62,7 +77,16 @@ def create_app(
     database = GroupCommit(Path(databases.records), supervisor.front, limits)
     store = RecordStore(database, supervisor, conclude)
     state = AppState(
-        config, served, keyring, manager, ledger, enabled, inference_routes, store, supervisor
+        config,
+        served,
+        of_adapters,
+        keyring,
+        manager,
+        ledger,
+        enabled,
+        inference_routes,
+        store,
+        supervisor,
     )
     state.batches = BatchManager(
         config.batches,

@@ -15,10 +15,11 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class AdminClient:
-    def __init__(self, url: str | None, key: str | None) -> None:
+    def __init__(self, url: str | None, key: str | None, takes_folder: bool = True) -> None:
         self._url = server_root(DEFAULT_URL if url is None else url)
         self._key = (key or os.environ.get("HEADRACE_ADMIN_KEY", "")).strip()
         self._is_default = url is None
+        self._hint = ". Give the server's --url" + ", or its --state-dir" * takes_folder
 
     def call(self, method: str, path: str, expected: str, **request: Any) -> dict[str, Any]:
         """Headrace's reply has the field `expected`. Raises `StartError`."""
@@ -35,7 +36,7 @@ class AdminClient:
         except httpx.LocalProtocolError:  # its text would show the key
             raise StartError("the admin key has a character that cannot be sent") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            hint = ". Give the server's --url, or its --state-dir" * self._is_default
+            hint = self._hint * self._is_default
             raise StartError(f"cannot reach {url}: {error}{hint}") from None
         try:
             body = reply.json()

@@ -14,6 +14,7 @@ from shared.errors import RequestError, StartError
 _COMMANDS = {
     "serve": "serve a model over OpenAI's HTTP API",
     "reload": "have a running server take its config file and code again",
+    "models": "add, list, remove, load and unload a running server's models",
     "keys": "add, list, change, rotate and revoke API keys",
     "usage": "report the tokens that each key has used",
     "batch": "run a file of requests",
@@ -51,6 +52,11 @@ def _run() -> int:
                 from gateway.cli.reload import run_reload
 
                 run_reload(arguments)
+                return 0
+            case ["models", *arguments]:
+                from gateway.cli.models import run_models
+
+                run_models(arguments)
                 return 0
             case ["keys", *arguments]:
                 from gateway.cli.keys.command import run_keys

@@ -17,7 +17,7 @@ from gateway.http.listener import Listener
 from gateway.http.tls import Tls
 from gateway.supervisor.ray_placement import require_ray
 from gateway.supervisor.server import Supervisor
-from gateway.supervisor.state_folder import folder_for_keys
+from gateway.supervisor.state_folder import MODELS, folder_for_keys
 from gateway.telemetry.logs import start_logging
 from gateway.workers.keys import read_key
 
@@ -27,7 +27,7 @@ def run_serve(arguments: list[str]) -> str | None:
     flags = [word for word in arguments if with_dashes(word) != "--dry-run"]
     config = load_config(flags)
     if flags != arguments:
-        print(json.dumps(without_secrets(_checked(config)), indent=2))
+        print(json.dumps(without_secrets(_checked(config, flags)), indent=2))
         if any(model.engine_flags for model in config.models):
             print("Only the engine can check those under `engine-flags`.", file=sys.stderr)
         return None
@@ -49,10 +49,14 @@ async def _supervise(config: ServerConfig, listener: Listener, flags: list[str])
     return await supervisor.run()
 
 
-def _checked(config: ServerConfig) -> ServerConfig:
+def _checked(config: ServerConfig, flags: list[str]) -> ServerConfig:
     """It takes no port and no folder, so it can run beside the server that it is about."""
-    from gateway.keys import startup  # a supervisor has no need of it
+    # A supervisor has no need of these.
+    from gateway.front.added_models import AddedModels
+    from gateway.keys import startup
 
+    if named := config.general.state_dir:
+        config = AddedModels(str(named / MODELS), {}).load_config(flags)
     if config.tls.ssl_certfile:
         Tls(config.tls)
     if config.link.link_key:

@@ -47,13 +47,14 @@ def read_file(path: Path) -> ConfigFile:
                     "in TOML, put it above the first [[table]]"
                 )
         tables = _tables("models", entries.pop("models", None))
-        models = [_model(f"models[{place}].", table) for place, table in enumerate(tables)]
+        models = [model_layer(f"models[{place}].", table) for place, table in enumerate(tables)]
         return ConfigFile(_layer("", entries), models, _convert("keys", keys, KeyConfig))
     except StartError as error:
         raise StartError(f"in {path}: {error}") from None
 
 
-def _model(where: str, entries: dict[str, Any]) -> Layer:
+def model_layer(where: str, entries: dict[str, Any]) -> Layer:
+    entries = _by_name(where, entries)
     for name in entries.keys() & {*options_of(ServerConfig), *ALIASES, "keys", "models"}:
         raise StartError(f"`{where}{name}` is for the whole server: put it at the file's top")
     if parsed(entries.get("model")) in (None, ""):

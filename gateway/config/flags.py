@@ -61,6 +61,24 @@ def read_flags(parser: CommandParser, options: dict[str, Option], words: list[st
     return layer
 
 
+def by_flag(words: list[str]) -> dict[str, list[str]]:
+    """The values of each of an engine's flags, by its name. The last of a name counts."""
+    return {name: values for name, values, _ in split_flags(words)}
+
+
+def split_flags(words: list[str]) -> list[tuple[str, list[str], list[str]]]:
+    """Each flag's name, its values, and all of its words."""
+    flags: list[tuple[str, list[str], list[str]]] = []
+    for word in words:
+        if re.match(r"--?[A-Za-z]", word) or not flags:
+            name, equals, value = word.lstrip("-").partition("=")
+            flags.append((name, [value] if equals else [], []))
+        else:
+            flags[-1][1].append(word)
+        flags[-1][2].append(word)
+    return flags
+
+
 def with_dashes(word: str) -> str:
     """vLLM takes --max_model_len for --max-model-len, and scripts rely on that."""
     return re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)

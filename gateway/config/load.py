@@ -1,10 +1,12 @@
 """Makes the config from a command line, its file and the environment. It changes none of them."""
 
 import difflib
+from collections.abc import Sequence
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gateway.config import values
+from gateway.config.added import AddedModelError, Entry, added_layer, first_name
 from gateway.config.file import ConfigFile, read_file
 from gateway.config.flags import CommandParser, Layer, read_flags
 from gateway.config.keys import KEY_VARIABLES, gather_keys
@@ -26,7 +28,7 @@ A LIST is JSON or plain words. In a SIZE, 1k is 1,000 and 1K is 1,024.
 
 Other flags go to the engine, and come after MODEL. The vllm engine takes vLLM's engine flags.
 The portable engine also takes --device, --revision, --trust-remote-code, --max-logprobs,
---max-num-batched-tokens and --kv-cache-memory-bytes.
+--max-num-batched-tokens, --kv-cache-memory-bytes, --enable-lora, --max-loras and --max-lora-rank.
 """,
 }
 _WORKER_TEXTS = {
@@ -43,7 +45,9 @@ _GUARDS = (
 )
 
 
-def load_config(words: list[str], default_model: str = DEFAULT_MODEL) -> ServerConfig:
+def load_config(
+    words: list[str], default_model: str = DEFAULT_MODEL, added: Sequence[Entry] = ()
+) -> ServerConfig:
     """The command line wins over one of the file's `models`, and that over the file's top."""
     parser = CommandParser("headrace serve", **_SERVE_TEXTS)
     flags = read_flags(parser, options_of(ServerConfig, ModelConfig), words)
@@ -57,6 +61,8 @@ def load_config(words: list[str], default_model: str = DEFAULT_MODEL) -> ServerC
         )
     if len(file.models) > MAX_MODELS:
         raise StartError(f"{path} lists more than {MAX_MODELS} `models`")
+    if max(1, len(file.models)) + len(added) > MAX_MODELS:
+        raise StartError(f"a server can have {MAX_MODELS} models")
     models = [] if file.models else [_model(Layer({"model": default_model}).under(given))]
     for place, own in enumerate(file.models):
         try:
@@ -66,6 +72,10 @@ def load_config(words: list[str], default_model: str = DEFAULT_MODEL) -> ServerC
     names = [name for model in models for name in {*model.names, *model.adapters}]
     if twice := [name for name in names if names.count(name) > 1]:
         raise StartError(f"two of `models` are named {twice[0]!r}: set `served-model-name` in each")
+    engines = {model.engine.engine for model in models}
+    for entry in added:
+        models.append(model := _added_model(entry, given, engines, names))
+        names += [*model.names, *model.adapters]
     sections = fill_sections(ServerConfig, given.values)
     keys = gather_keys(sections["access"], file.keys, set(names))
     secrets = KEY_VARIABLES | {key.key_env for key in keys if key.key_env}
@@ -89,6 +99,16 @@ def load_worker_config(words: list[str]) -> WorkerConfig:
     return WorkerConfig(
         **fill_sections(WorkerConfig, flags.values), engine_flags=flags.engine_flags
     )
+
+
+def _added_model(entry: Entry, server: Layer, engines: set[str], taken: list[str]) -> ModelConfig:
+    try:
+        model = replace(_model(added_layer(entry, server, engines)), is_added=True)
+        if twice := [name for name in (*model.names, *model.adapters) if name in taken]:
+            raise StartError(f"another model or adapter is also named {twice[0]!r}")
+    except StartError as error:
+        raise AddedModelError(f"for the added model {first_name(entry)!r}, {error}") from None
+    return model
 
 
 def _model(given: Layer) -> ModelConfig:
@@ -134,6 +154,12 @@ def _check_workers(config: ServerConfig) -> None:
         raise StartError("--accept-workers and --link-key go together: see `headrace link-keys`")
     if sum(model.rl.enable_rl for model in config.models) > 1:
         raise StartError("`enable-rl` may be set for only one of `models`: TRL names none")
+    for model in filter(config.is_pinned, config.models):
+        if model.replicas.idle_timeout or config.general.max_loaded_models:
+            raise StartError(
+                f"{model.names[0]!r} cannot be unloaded, as it has --enable-rl or workers on other "
+                "machines: leave out --idle-timeout and --max-loaded-models"
+            )
     for model in filter(config.has_remote_workers, config.models):
         if model.rl.enable_rl:
             raise StartError("--enable-rl needs all of its model's replicas on this machine")

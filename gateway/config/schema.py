@@ -42,9 +42,13 @@ class GeneralConfig(Section, frozen=True):
     config: File = None
     """A TOML or YAML file of these settings. The command line wins over it."""
     state_dir: Folder = None
-    """The folder for batches, stored responses, usage, keys and merged adapters. Without this flag,
-    it is `$XDG_STATE_HOME/headrace` or `~/.local/state/headrace`, and the API stores no first
-    key."""
+    """The folder for batches, stored responses, usage, keys, and added models and adapters. Without
+    this flag, it is `$XDG_STATE_HOME/headrace` or `~/.local/state/headrace`, the API stores no
+    first key, and added models and adapters last only until the server stops."""
+    max_loaded_models: Limit = None
+    """How many models may be loaded at a time. The others load when they have work."""
+    disable_spare_worker: bool = False
+    """Keep no spare process with the engine's libraries imported. It shortens each later load."""
     disable_page: bool = False
     """Serve no web page at `/`."""
     disable_fastapi_docs: bool = False
@@ -221,7 +225,7 @@ class EngineConfig(Section, frozen=True):
     max_num_seqs: EngineValue = None
     """How many sequences one replica runs at a time."""
     lora_modules: Annotated[list[tuple[str, str]], Read(values.adapter, "NAME=PATH", "*")] = []
-    """LoRA adapters to serve beside the model. They need the vLLM engine."""
+    """LoRA adapters to serve beside the model."""
 
 
 class ReplicaConfig(Section, frozen=True):
@@ -234,6 +238,8 @@ class ReplicaConfig(Section, frozen=True):
     no model lists are divided evenly among the remaining replicas."""
     stall_timeout: Timeout = 30
     """Replace a worker that has made no progress for this long."""
+    idle_timeout: Annotated[float | None, Read(values.timeout, "SECONDS")] = None
+    """Unload a model that has had no work for this long. Its next request loads it again."""
     ray_address: Annotated[str, Read(str.strip, "ADDRESS")] = ""
     """Have this Ray cluster place the replicas."""
     ray_resources: Annotated[dict[str, float] | None, Read(values.resources, "JSON")] = None
@@ -331,6 +337,8 @@ class NodeConfig(Section, frozen=True):
     """The GPUs to divide among them. Without this flag, all GPUs are divided."""
     state_dir: Folder = None
     """The folder for merged adapters."""
+    disable_spare_worker: bool = False
+    """Keep no spare process with the engine's libraries imported. It shortens each later load."""
     host: Annotated[str, Read(str, "HOST")] = "127.0.0.1"
     """The address for `--port`."""
     port: Annotated[int | None, Read(values.port, "PORT")] = None
@@ -384,6 +392,7 @@ class ModelConfig(Struct, frozen=True):
     rl: RlConfig
     engine_flags: list[str]  # those that the front does not know; the engine parses them
     profiles: Profiles
+    is_added: bool = False  # at run time
 
     @property
     def names(self) -> list[str]:
@@ -392,6 +401,11 @@ class ModelConfig(Struct, frozen=True):
     @property
     def adapters(self) -> list[str]:
         return [name for name, _ in self.engine.lora_modules]
+
+    @property
+    def takes_adapters(self) -> bool:
+        given = [f for f in self.engine_flags if f in ("--enable-lora", "--no-enable-lora")]
+        return bool(self.adapters) or given[-1:] == ["--enable-lora"]
 
 
 class ServerConfig(Struct, frozen=True):
@@ -415,6 +429,10 @@ class ServerConfig(Struct, frozen=True):
 
     def has_remote_workers(self, model: ModelConfig) -> bool:
         return bool(model.replicas.ray_address or self.link.link_key)
+
+    def is_pinned(self, model: ModelConfig) -> bool:
+        """It is never unloaded: a trainer's weights would be lost, or its workers are not ours."""
+        return model.rl.enable_rl or self.has_remote_workers(model)
 
 
 class WorkerConfig(Struct, frozen=True):

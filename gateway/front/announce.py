@@ -34,18 +34,16 @@ async def announce(listener: Listener | None, app: AppState) -> None:
         seconds = time.monotonic() - started
         if not done:
             for served in loading.values():
-                if not served.replicas.failure:
-                    state = (
-                        "Still loading" if served.replicas.handles else "No worker has joined for"
-                    )
-                    log.info("%s %s (%.0f s)", state, served.name, seconds)
+                if not (served.replicas.handles or served.replicas.failure):
+                    log.info("No worker has joined for %s (%.0f s)", served.name, seconds)
             continue
         served = loading.pop(ready := done.pop())
         engine = ready.result()
         _warn_of_dropped_defaults(engine, served.disabled_options)
         log.info(
-            "Loaded %s in %.0f s on the %s engine: %d tokens of context, %d sequences at a time",
-            *(served.name, seconds, engine.engine, engine.max_model_len, engine.max_num_seqs),
+            "Loaded %s%s on the %s engine: %d tokens of context, %d sequences at a time",
+            *(served.name, "" if served.replicas.has_been_on_standby else f" in {seconds:.0f} s"),
+            *(engine.engine, engine.max_model_len, engine.max_num_seqs),
         )
         if is_first and listener:
             _show_example(listener, served.name, engine, app)

@@ -3,9 +3,9 @@
 import socket
 from collections.abc import Callable
 
-from gateway.config.load import load_config
 from gateway.config.schema import LogConfig
 from gateway.config.sources import remembering
+from gateway.front.added_models import AddedModels
 from gateway.front.server import FrontServer, SupervisorFrames
 from gateway.keys.startup import without_stored_secrets
 from gateway.supervisor.messages import CannotStart, Launch, ToFront
@@ -25,10 +25,13 @@ async def run_front(
                 "this version of Headrace needs a supervisor of its own: "
                 "stop the server and start it again"
             )
+        added = AddedModels(launch.databases.models, launch.files, launch.edit)
         with remembering(launch.files):
-            config = without_stored_secrets(load_config(launch.arguments), launch.databases.keys)
+            config = without_stored_secrets(
+                added.load_config(launch.arguments), launch.databases.keys
+            )
         start_log(config.log)
-        return FrontServer(config, launch, frames, listener)
+        return FrontServer(config, launch, frames, listener, added=added)
 
     return await serve(control, make)
 

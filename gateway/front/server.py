@@ -14,6 +14,7 @@ from gateway.api.app import create_app
 from gateway.api.core.recorded import revive
 from gateway.api.middleware.forwarding import take_forwarded
 from gateway.config.schema import ServerConfig
+from gateway.front.added_models import AddedModels
 from gateway.front.announce import announce
 from gateway.front.handover import Handover
 from gateway.front.wanted import wanted_by
@@ -23,6 +24,7 @@ from gateway.http.garbage import collect_garbage
 from gateway.http.listener import BACKLOG, Listener
 from gateway.http.tls import Tls
 from gateway.scheduler.job import number_jobs_for
+from gateway.storage.files import on_disk
 from gateway.supervisor import messages
 from gateway.supervisor.client import SupervisorClient
 from shared.errors import ErrorCode, Failure, RequestError, StartError
@@ -49,11 +51,13 @@ class FrontServer:
         frames: SupervisorFrames,
         listener: socket.socket,
         private_store: Path | None = None,
+        added: AddedModels | None = None,
     ) -> None:
         """With a `private_store` for its batches, it serves only this process, and shows no URL."""
         number_jobs_for(launch.number)
         self._config, network = config, config.network
         self._launch = launch
+        self._added = added or AddedModels(None, {})
         self._frames = frames
         self._is_private = private_store is not None
         self._tls = Tls(config.tls) if config.tls.ssl_certfile else None
@@ -78,6 +82,7 @@ class FrontServer:
             # If a replay did not start, the server would have no front.
             await state.keys.open(refuses_clashes=not self._launch.is_replay)
             stack.push_async_callback(state.keys.close)
+            await state.adapters.read(bool(self._added.edit) or not self._launch.is_replay)
             await state.ledger.open()
             stack.push_async_callback(state.ledger.close)
             try:
@@ -106,6 +111,8 @@ class FrontServer:
             match message:
                 case messages.Pools():
                     self._workers.update(message)
+                case messages.Incoming():
+                    self._supervisor.incoming = message.progress
                 case messages.Predecessors():
                     self._handover.note_predecessors(message)
                 case messages.Counted():
@@ -128,6 +135,7 @@ class FrontServer:
         state, connections = self.state, self._connections
         with contextlib.suppress(RequestError):  # `follow` reports it
             await state.keys.catch_up()
+        await self._take_over_models()
         self._handover.restore(order.counters, order.state)
         for served in state.models:
             if served.weight_sync:
@@ -149,6 +157,18 @@ class FrontServer:
         self._is_active = self._has_been_active = True
         self._report()
 
+    async def _take_over_models(self) -> None:
+        """The front before this one could change adapters until it was released."""
+        adapters, edit = self.state.adapters, self._added.edit
+        try:
+            await on_disk(self._added.store)
+            await adapters.read()
+            if edit and edit.remove:
+                await adapters.unload_those_of(edit.remove)
+        except (RequestError, StartError) as error:
+            log.error("The added models and adapters may not outlast this front. %s", error)
+        self._run_beside(adapters.keep_sweeping())
+
     async def _resume_batches(self) -> None:
         try:
             await self.state.batches.resume()
@@ -160,7 +180,8 @@ class FrontServer:
         for served in state.models:
             if served.weight_sync:
                 await served.weight_sync.until_between_updates()
-        self._supervisor.is_released, self._is_active = True, False
+        async with state.adapters.storing:
+            self._supervisor.is_released, self._is_active = True, False
         self._connections.stop_accepting()
         if self._forwarded:
             self._forwarded.close()

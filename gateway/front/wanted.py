@@ -1,19 +1,24 @@
 """Tells the supervisor what a config asks for, so that it need not understand the config."""
 
+import contextlib
 import hashlib
+import importlib.util
 import json
 from typing import Any
 
 import msgspec
 
 from gateway.api.core.context import AppState
+from gateway.config.flags import by_flag
 from gateway.config.keys import is_from_environment
 from gateway.config.listing import key_settings, model_settings, server_settings
-from gateway.config.schema import ServerConfig
+from gateway.config.schema import ModelConfig, ServerConfig
 from gateway.models.served_model import ServedModel
 from gateway.supervisor.messages import PoolSpec, Wanted
 from gateway.workers.status import WorkerSpec
 from shared.wire import PROTOCOL_VERSION
+
+VLLM_MEMORY_SHARE = 0.92
 
 
 def wanted_by(app: AppState, files: dict[str, str]) -> Wanted:
@@ -41,7 +46,24 @@ def _pool(served: ServedModel, config: ServerConfig) -> PoolSpec:
     is_spread = config.has_remote_workers(served.config)
     worker = WorkerSpec(PROTOCOL_VERSION, engine, replicas.stall_timeout, is_spread)
     local = 0 if replicas.ray_address else replicas.replicas
-    return PoolSpec(served.config.names, worker, local, replicas.gpus)
+    return PoolSpec(
+        *(served.config.names, worker, local, replicas.gpus),
+        memory_share=_memory_share(served.config),
+        idle_timeout=replicas.idle_timeout,
+        max_loaded=config.general.max_loaded_models,
+        is_pinned=config.is_pinned(served.config),
+    )
+
+
+def _memory_share(model: ModelConfig) -> float:
+    """Of each of its GPUs. Only vLLM sets a part aside without being told to."""
+    given = by_flag(model.engine_flags)
+    with contextlib.suppress(LookupError, ValueError):  # the engine refuses a wrong value
+        if 0 <= (share := float(given["gpu-memory-utilization"][0])) <= 1:
+            return share
+    engine = model.engine.engine
+    is_vllm = engine == "vllm" or (engine == "auto" and importlib.util.find_spec("vllm"))
+    return VLLM_MEMORY_SHARE if is_vllm and "kv-cache-memory-bytes" not in given else 0
 
 
 def _ray(config: ServerConfig) -> list[Any]:

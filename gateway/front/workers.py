@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from gateway.models.served_model import ServedModel
+from gateway.scheduler.residency import Demand
 from gateway.supervisor.messages import Pools, Uses
 from gateway.workers.reader import ReportReader
 from shared.wire import Hello, Report
@@ -25,6 +26,7 @@ class Workers:
         self._reader = ReportReader(self._on_report, on_error)
         self._needed = list(self._models)
         self._idle_seconds: dict[str, float] | None = None  # by model, once it drains
+        self._demands: dict[str, Demand] = {}
         self._sent: Uses | None = None
 
     def update(self, pools: Pools) -> None:
@@ -41,10 +43,9 @@ class Workers:
         """`expected` are names of models that requests are about to give jobs."""
         for name, served in self._models.items():
             served.dispatcher.tick(seconds)
+            self._demands[name] = served.take_demand()
             if (idle := self._idle_seconds) is not None and name in self._needed:
-                is_expected = any(
-                    n in expected for n in (*served.config.names, *served.config.adapters)
-                )
+                is_expected = any(n in expected for n in (*served.config.names, *served.adapters))
                 idle[name] = (
                     0 if served.dispatcher.has_jobs or is_expected else idle[name] + seconds
                 )
@@ -72,6 +73,6 @@ class Workers:
             for served in self._models.values()
             for session, attachment in served.replicas.attachments.items()
         }
-        if (uses := Uses(sessions, list(self._needed))) != self._sent:
+        if (uses := Uses(sessions, list(self._needed), dict(self._demands))) != self._sent:
             self._sent = uses
             self._send(uses)

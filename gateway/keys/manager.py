@@ -19,10 +19,16 @@ POLL_SECONDS = 0.1
 
 
 class KeyManager:
-    def __init__(self, keyring: Keyring, config: ServerConfig, state_folder: str | None) -> None:
+    def __init__(
+        self,
+        keyring: Keyring,
+        config: ServerConfig,
+        state_folder: str | None,
+        adapters: Callable[[], list[str]] = list,
+    ) -> None:
         """Without a `state_folder`, the server has only the keys of its config."""
-        served = {name for model in config.models for name in (*model.names, *model.adapters)}
-        facts = ServerFacts(config.keys, served)
+        names = [name for model in config.models for name in model.names]
+        facts = ServerFacts(config.keys, lambda: [*names, *adapters()])
         self._keyring = keyring
         self._config_file = config.general.config
         self._is_folder_named = bool(config.general.state_dir)

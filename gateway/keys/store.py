@@ -6,7 +6,7 @@ import secrets
 import sqlite3
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Callable, Collection, Iterator, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +42,7 @@ class ServerFacts(NamedTuple):
     """What a running server knows, and its folder does not."""
 
     configured: list[KeyConfig]
-    served: Collection[str]
+    served: Callable[[], Collection[str]]
 
 
 class KeyUpdates(NamedTuple):
@@ -58,7 +58,7 @@ class KeyStore:
         self.folder = state_folder / FOLDER
         self._server = server
         self._configured = {composed(key.name): key for key in server.configured} if server else {}
-        self._served = server.served if server else None
+        self._served = server.served if server else lambda: None
         self._has_configured_admin = any(key.admin for key in self._configured.values())
         self._connection: sqlite3.Connection | None = None
 
@@ -95,7 +95,7 @@ class KeyStore:
 
     def add(self, fields: dict[str, Any]) -> tuple[StoredKey, str]:
         """The key, and its secret."""
-        new = read_new(fields, self._served)
+        new = read_new(fields, self._served())
         self._require_not_configured(new.name)
         is_first = not self.has_had_keys()
         if is_first and not (self._configured or (new.admin and new.expires_at is None)):
@@ -122,7 +122,7 @@ class KeyStore:
 
     def change(self, name: str, fields: dict[str, Any]) -> StoredKey:
         with self._changing(name) as key:
-            return _put(self._db, changed(key, fields, self._served))
+            return _put(self._db, changed(key, fields, self._served()))
 
     def rotate(self, name: str, fields: dict[str, Any]) -> tuple[StoredKey, str]:
         until = time.time() + read_exactly(fields, Rotation).grace_seconds

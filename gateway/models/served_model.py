@@ -12,9 +12,14 @@ from gateway.config.values import state_dir
 from gateway.models.weight_sync import WeightSync
 from gateway.quota import KeyCount
 from gateway.scheduler.dispatcher import Dispatcher
+from gateway.scheduler.residency import Demand
 from gateway.supervisor.client import SupervisorClient
 from gateway.workers.replica_set import ReplicaSet
+from shared.adapters import AdapterFiles
 from shared.settings import EngineSettings, ParserSettings, PromptPolicy
+
+# Longer than a batch waits before it tries a row again.
+ASKING_SECONDS = 1
 
 
 class ServedModel:
@@ -27,6 +32,8 @@ class ServedModel:
     ) -> None:
         self.config = config
         self.name = config.names[0]
+        # By name. Those of the config have no files here, as each worker loads them at its start.
+        self.adapters: dict[str, AdapterFiles | None] = dict.fromkeys(config.adapters)
         self.created = int(time.time())
         self.disabled_options = frozenset(config.requests.disable_options)
         is_spread = server.has_remote_workers(config)
@@ -34,6 +41,8 @@ class ServedModel:
         self.replicas = ReplicaSet(self.dispatcher)
         self.settings = engine_settings(config, state_dir(server.general.state_dir))
         self.settings_hash = _hash(self.settings)
+        self.early_requests = 0  # that wait to learn what it can do
+        self._asked_until = dict.fromkeys((Demand.BULK, Demand.INTERACTIVE), 0.0)
         self.weight_sync = None
         if timeout := self.settings.weight_sync_timeout:
             self.weight_sync = WeightSync(self.replicas, self.dispatcher, supervisor, timeout)
@@ -46,6 +55,15 @@ class ServedModel:
     def is_settled(self) -> bool:
         """Its tasks are known, or it has failed to load."""
         return bool(self.dispatcher.capabilities or self.replicas.failure)
+
+    def ask_for_load(self, is_bulk: bool) -> None:
+        """For work that cannot have jobs until the model is known, and keeps asking."""
+        demand = Demand.BULK if is_bulk else Demand.INTERACTIVE
+        self._asked_until[demand] = time.monotonic() + ASKING_SECONDS
+
+    def take_demand(self) -> Demand:
+        asked = [demand for demand, until in self._asked_until.items() if until > time.monotonic()]
+        return max([self.dispatcher.take_demand(), *asked])
 
     def is_made_for(self, task: str) -> bool:
         return bool((engine := self.dispatcher.capabilities) and task in engine.tasks)

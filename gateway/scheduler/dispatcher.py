@@ -13,6 +13,7 @@ from gateway.scheduler.events import Answered
 from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.quarantine import Quarantine
 from gateway.scheduler.replica import Replica, ReplicaState
+from gateway.scheduler.residency import Demand
 from gateway.scheduler.router import Router
 from gateway.scheduler.states import JobTable
 from gateway.scheduler.tenant import QueueContext
@@ -43,6 +44,7 @@ class Dispatcher:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.capabilities: Capabilities | None = None
+        self.is_on_standby = False  # it has no worker on purpose, and gets one when it has work
         self.admission = AdmissionControl(config, tenants)
         self.metrics = Metrics()
         self._resume_timeout = config.resume_timeout
@@ -65,6 +67,7 @@ class Dispatcher:
         self._closing: Failure | None = None
         self._outage_seconds = self._suspects_seconds = self._starved_seconds = 0.0
         self._tokens_at_bulk_progress = [0, 0]
+        self._has_had_jobs = [False, False]  # by whether they were bulk
 
     # For requests.
 
@@ -82,6 +85,8 @@ class Dispatcher:
     @property
     def trouble(self) -> Failure | None:
         """Why a new request would not be served now."""
+        if self.is_on_standby:
+            return self._closing
         if failure := self._closing or self._outage or self.updates.obstacle:
             return failure
         states = {replica.state for replica in self._replicas.values()}
@@ -148,8 +153,22 @@ class Dispatcher:
             (running if job.replica else waiting).add(job.source.sampling.adapter)
         return adapters
 
-    def expect_replicas(self, count: int) -> None:
-        self._expected_replicas = count
+    def adapter_digests(self) -> set[str]:
+        """Those that jobs need, of adapters that were loaded at run time."""
+        needed = ((j.prepared or j.source).sampling.adapter_files for j in self._jobs.live.values())
+        return {files.digest for files in needed if files}
+
+    def take_demand(self) -> Demand:
+        """The most urgent work that it has, or has had since the last call."""
+        (interactive, bulk), self._has_had_jobs = self._has_had_jobs, [False, False]
+        if interactive or self.admission.depths[False].jobs:
+            return Demand.INTERACTIVE
+        return Demand.BULK if bulk or self.admission.bulk.jobs else Demand.NONE
+
+    def expect_replicas(self, count: int, is_on_standby: bool = False) -> None:
+        self._expected_replicas, self.is_on_standby = count, is_on_standby
+        if is_on_standby and not self._closing:
+            self._outage = None if self.capabilities else _LOADING
         self.tick(0)
 
     def on_hello(self, worker: int, replica: Replica, capabilities: Capabilities) -> None:
@@ -188,7 +207,10 @@ class Dispatcher:
         for job in jobs:
             self._forget_if_gone(job)
         held = replica.running | replica.preparing
-        self.metrics.resumes += len(replica.running)
+        if self.is_on_standby and not death:
+            self.metrics.preemptions += len(replica.running)
+        else:
+            self.metrics.resumes += len(replica.running)
         self._jobs.wait_first([j for j in jobs if j.id in held and j.state is not JobState.ENDED])
         self.updates.review()
         self._router.route()
@@ -202,7 +224,8 @@ class Dispatcher:
 
     def tick(self, seconds: float) -> None:
         self._crashes.tick(seconds)
-        self._outage_seconds = 0 if self._replicas else self._outage_seconds + seconds
+        is_out = not (self._replicas or self.is_on_standby)
+        self._outage_seconds = self._outage_seconds + seconds if is_out else 0
         quarantine = self._quarantine
         self._suspects_seconds = self._suspects_seconds + seconds if quarantine.suspects else 0
         has_time = self._suspects_seconds < self._resume_timeout
@@ -247,6 +270,7 @@ class Dispatcher:
             tokens = job.prompt_length, len(job.delivered_ids)
             job.stats = JobStats(context.is_bulk, *tokens, arrived_at=self._clock())
             job.source.unfinished_jobs += 1
+            self._has_had_jobs[context.is_bulk] = True
             self.admission.add(job)
             if observer := context.observer:
                 job.timeline = observer.follow(job.index)

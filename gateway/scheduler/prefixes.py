@@ -22,7 +22,7 @@ PrefixHash = tuple[int, int]
 def hash_prefixes(prompt: Prompt, sampling: Sampling) -> list[PrefixHash]:
     """Longest first."""
     prefix_hashes: list[PrefixHash] = []
-    state, chars = hash((sampling.cache_salt, sampling.adapter)), 0
+    state, chars = hash((sampling.cache_salt, sampling.adapter_key)), 0
     for piece in _pieces(prompt):
         state = hash((state, piece))
         chars += len(piece) * (PIECE_CHARS // PIECE_TOKENS if isinstance(piece, tuple) else 1)

@@ -19,24 +19,29 @@ OVERLOAD_SLACK = 4
 
 
 class ReplicaState(StrEnum):
-    """As /health gives it. A `Replica` is never loading or failed, but its supervisor can be."""
+    """As /health gives it. A `Replica` has only those from `ready` to `restarting`."""
 
     LOADING = auto()
     READY = auto()
     STALLED = auto()  # its heartbeats are late, or report no progress
     STALE = auto()  # it lacks tensors that a trainer has changed
     RESTARTING = auto()  # its worker is gone, or only finishes its jobs; that worker never returns
+    UNLOADING = auto()  # it finishes its interactive jobs, and hands back the others
+    UNLOADED = auto()
     FAILED = auto()
 
 
 class Replica:
-    def __init__(self, slots: int, weights_epoch: str, send: Callable[[Command], None]) -> None:
+    def __init__(
+        self, slots: int, weights_epoch: str, send: Callable[[Command], None], max_adapters: int = 0
+    ) -> None:
         self.slots = slots
         self.weights_epoch = weights_epoch
         self.state = ReplicaState.READY  # only `update` changes it
         self.missing_tensors: set[str] = set()
         self.load = Load(0, 0.0)
         self.prefixes = Prefixes()
+        self.adapters = deque[str](maxlen=max_adapters)  # that it ran last, and so has in its slots
         self.running: dict[int, Job] = {}
         self.running_by_priority = [0] * len(Priority)
         # The worker still owes a reply for these. They may have ended, and can still crash it.
@@ -75,6 +80,10 @@ class Replica:
         jobs = {*self.preparing.values(), *self.running.values(), *self.aborting}
         return sorted(jobs, key=lambda job: job.id)
 
+    @property
+    def has_interactive_jobs(self) -> bool:
+        return any(not job.tenant_usage.is_bulk for job in self.running.values())
+
     def note_step(self, load: Load, finishes: int) -> None:
         self.load = load
         self._finishes_per_step += SMOOTHING * (finishes - self._finishes_per_step)
@@ -92,6 +101,10 @@ class Replica:
             self.running[job.id] = job
             self.running_by_priority[job.priority] += 1
             job.tenant_usage.running += 1
+            if adapter := job.source.sampling.adapter_key:
+                if adapter in self.adapters:
+                    self.adapters.remove(adapter)
+                self.adapters.append(adapter)
         if job.prepared is None:
             self.preparing[job.id] = job
         self.send(job.command(run))
@@ -110,15 +123,22 @@ def idlest(replicas: list[Replica], priority: Priority) -> Replica:
     return max(replicas, key=lambda replica: _idleness(replica, priority))
 
 
-def best_prefix_match(
-    replicas: list[Replica], prefix_hashes: list[PrefixHash], priority: Priority
+def best_match(
+    replicas: list[Replica],
+    adapter: str | None,
+    prefix_hashes: list[PrefixHash],
+    priority: Priority,
 ) -> Replica:
-    """Of those with room that are not overloaded, the one that has seen most of the prompt."""
+    """Of those with room that are not overloaded: by the adapter, and then by the prompt."""
     with_room = [replica for replica in replicas if replica.room(priority) > 0]
     ceiling = OVERLOAD_RATIO * min(len(r.running) for r in with_room) + OVERLOAD_SLACK
     return max(
         (replica for replica in with_room if len(replica.running) <= ceiling),
-        key=lambda replica: (replica.prefixes.longest(prefix_hashes), _idleness(replica, priority)),
+        key=lambda r: (
+            adapter in r.adapters,
+            r.prefixes.longest(prefix_hashes),
+            _idleness(r, priority),
+        ),
     )
 
 

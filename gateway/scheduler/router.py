@@ -6,7 +6,7 @@ from enum import Enum, auto
 from gateway.quota import KeyCount
 from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.quarantine import Quarantine
-from gateway.scheduler.replica import Replica, best_prefix_match, idlest
+from gateway.scheduler.replica import Replica, best_match, idlest
 from gateway.scheduler.states import JobTable
 from shared.errors import ErrorCode, Failure
 from shared.priority import Priority
@@ -110,11 +110,11 @@ class Router:
     def _with_room(self, usable: list[Replica], job: Job, priority: Priority) -> Replica | None:
         if (replica := idlest(usable, priority)).room(priority) <= 0:
             return None
-        return (
-            best_prefix_match(usable, job.source.prefix_hashes, priority)
-            if self._follows_prefixes
-            else replica
-        )
+        adapter = job.source.sampling.adapter_key if len(usable) > 1 else None
+        if not (adapter or self._follows_prefixes):
+            return replica
+        prefix_hashes = job.source.prefix_hashes if self._follows_prefixes else []
+        return best_match(usable, adapter, prefix_hashes, priority)
 
     @property
     def _follows_prefixes(self) -> bool:

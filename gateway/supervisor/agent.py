@@ -38,9 +38,12 @@ class Agent:
             CONTROL_VERSION, node.served_model_name or node.model, host, node.replicas, instance
         )
         self._link = Link(str(node.connect), config.link.link_timeout, key, register)
-        self._machine = Machine(gathers_logs(config.log), KEY_VARIABLES, self._review)
         [self._devices] = assign_devices([(node.replicas, node.gpus)], os.environ)
         self._folder = PrivateFolder(socket_folders())
+        has_spares = not node.disable_spare_worker
+        self._machine = Machine(
+            gathers_logs(config.log), KEY_VARIABLES, self._folder, has_spares, self._review
+        )
         self._tunnels = Tunnels(self._folder, self._link.send)
         self._replicas: list[ReplicaSupervisor] = []
         self._failed: set[ReplicaSupervisor] = set()
@@ -71,6 +74,7 @@ class Agent:
             return await self._end
         finally:
             await self._stop_replicas(self._replicas, self._loading)  # the link is still up
+            await self._machine.close()
             await asyncio.sleep(LAST_MESSAGE_SECONDS)
             linking.cancel()
             await asyncio.wait([linking])
@@ -142,6 +146,7 @@ class Agent:
 
     def _review(self) -> None:
         replicas = self._replicas
+        self._machine.keep_spares(replicas if self._has_been_ready else [])
         if not self._has_been_ready and any(map(is_ready, replicas)):
             self._has_been_ready = True
             log.info("Headrace's worker is ready")

@@ -8,6 +8,7 @@ from shared.errors import StartError
 # The supervisor itself acts on these, and it is not replaced.
 NEED_A_RESTART = (
     *("host", "port", "uds", "TLS", "state-dir", "records-in-memory", "Ray"),
+    "disable-spare-worker",
     *("accept-workers", "link-key", "link-timeout"),
     *("log-format", "log-file", "log-rotation", "log-keep"),
 )

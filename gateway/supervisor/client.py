@@ -4,6 +4,8 @@ import asyncio
 import itertools
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from gateway.supervisor.messages import (
     EndPredecessors,
     FromFront,
@@ -11,6 +13,7 @@ from gateway.supervisor.messages import (
     Predecessors,
     Reload,
     Reloaded,
+    SetLoaded,
 )
 
 POLL_SECONDS = 0.02
@@ -20,6 +23,7 @@ class SupervisorClient:
     def __init__(self, front: int, send: Callable[[FromFront], None]) -> None:
         self.front = front  # this one's number
         self.predecessors = Predecessors()
+        self.incoming: dict[str, str] = {}  # the progress of models that a reload is adding
         self.is_released = False  # a newer front takes all new requests
         self.is_stopping = False
         self.successor: str | None = None  # that front's address
@@ -28,9 +32,9 @@ class SupervisorClient:
         self._ids = itertools.count()
         self._reloads: dict[int, asyncio.Future[Reloaded]] = {}
 
-    async def reload(self, restarts: list[str] | None) -> Reloaded:
+    async def ask(self, request: Reload | SetLoaded) -> Reloaded:
         self._reloads[number := next(self._ids)] = outcome = asyncio.Future[Reloaded]()
-        self.send(Reload(number, restarts))
+        self.send(replace(request, id=number))
         return await asyncio.shield(outcome)
 
     def on_reloaded(self, outcome: Reloaded) -> None:

@@ -4,7 +4,6 @@ import os
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import chain
 
 from gateway import log
 
@@ -22,7 +21,7 @@ def assign_devices(
 ) -> list[list[Devices]]:
     """Each model wants a number of replicas, and may name its GPUs. The others share the rest."""
     if wants == [(1, [])]:
-        return [[Devices({})]]
+        return [[Devices({}, ",".join(_gpus(environment)[1]) or None)]]
     if not any(replicas for replicas, _ in wants):
         return [[] for _ in wants]
     # Compute threads wait for each other, so there must be no more of them than cores.
@@ -37,8 +36,8 @@ def assign_devices(
         _split(gpus, replicas) if gpus else [next(of_rest) for _ in range(replicas)]
         for replicas, gpus in wants
     ]
-    taken = [gpu for listed in chain(*lists) if listed for gpu in listed.split(",")]
-    if len(set(taken)) < len(taken):
+    taken = [[gpu for gpus in own if gpus for gpu in gpus.split(",")] for own in lists]
+    if any(len(set(own)) < len(own) for own in taken):
         log.warning("Replicas share GPUs, so each needs a lower --gpu-memory-utilization")
     return [
         [

@@ -5,11 +5,12 @@ import os
 from collections.abc import Collection
 
 from gateway import log
+from gateway.scheduler.residency import Shares, fit_together
 from gateway.supervisor.devices import assign_devices
-from gateway.supervisor.hosts import ReplicaHost
+from gateway.supervisor.hosts import ReplicaHost, is_ready
 from gateway.supervisor.machine import Machine
 from gateway.supervisor.messages import PoolSpec
-from gateway.supervisor.pool import Plan, Pool
+from gateway.supervisor.pool import Plan, Pool, is_crowded
 from gateway.supervisor.remote_node import RemoteNode
 from gateway.supervisor.replica import ReplicaSupervisor
 from gateway.supervisor.sources import Sources, stamp_sources
@@ -18,6 +19,7 @@ from gateway.workers.messages import Register, Welcome
 from shared.errors import StartError
 
 MAX_REPLICAS = 512
+POLL_SECONDS = 0.02
 WORKER_IDS_PER_NODE = 100_000
 
 
@@ -37,28 +39,86 @@ class Fleet:
         assigned = await asyncio.to_thread(assign_devices, wants, os.environ)
         stamps = [await asyncio.to_thread(stamp_sources, spec.worker.engine) for spec in specs]
         serving = [replica for pool in self.current.values() for replica in pool.replicas]
-        spare = list(dict.fromkeys(r for r in (*serving, *self.replicas) if r.is_running))
+        known = dict.fromkeys((*serving, *self.replicas))
+        unclaimed = [replica for replica in known if replica.is_running or replica.is_on_standby]
         plan, self.failed_nodes = {}, {}
-        for spec, all_devices, stamp in zip(specs, assigned, stamps, strict=True):
+        for spec, all_devices in zip(specs, assigned, strict=True):
             plan[spec.names[0]] = pool = Pool(spec, [], self.nodes)
-            before = self.current.get(pool.name)
             pool.has_served = bool(self.current)  # a reload returns only when a new model serves
             for number, devices in enumerate(all_devices):
                 label = f"{number} of {pool.name!r}" if len(specs) > 1 else str(number)
-                new = ReplicaSupervisor(label, spec.worker, devices, self.machine)
-                if kept := next((r for r in spare if not _difference(r, new, stamp)), None):
-                    spare.remove(kept)
-                elif before and number < len(before.replicas):
-                    old = before.replicas[number]
-                    new.restarts, new.deaths = old.restarts + 1, old.deaths
-                    pool.why_restarted = _difference(old, new, stamp)
-                pool.replicas.append(kept or new)
-            if before:
-                pool.follow(before)
+                pool.replicas.append(ReplicaSupervisor(label, spec.worker, devices, self.machine))
+        take_turns = is_crowded(list(plan.values()))
+        for pool, stamp in zip(plan.values(), stamps, strict=True):
+            for replica in pool.replicas:
+                replica.is_on_standby = take_turns and not pool.spec.is_pinned
+            self._keep_replicas(pool, stamp, unclaimed)
         return plan
+
+    def _keep_replicas(
+        self, pool: Pool, stamp: Sources, unclaimed: list[ReplicaSupervisor]
+    ) -> None:
+        before, chosen = self.current.get(pool.name), list[ReplicaSupervisor]()
+        for number, new in enumerate(pool.replicas):
+            equal = (r for r in unclaimed if r not in chosen and not _difference(r, new, stamp))
+            chosen.append(next(equal, new))
+            if before and number < len(before.replicas):
+                old = before.replicas[number]
+                new.restarts, new.deaths = old.restarts + 1, old.deaths
+                if chosen[-1] is new:
+                    pool.why_restarted = _difference(old, new, stamp)
+        # A model that comes and goes does so with all of its replicas, so it keeps all or none.
+        comes_and_goes = any(replica.is_on_standby for replica in (*pool.replicas, *chosen))
+        is_whole = any(chosen == other.replicas for other in self.current.values())
+        may_stay_unloaded = not (pool.spec.is_pinned and comes_and_goes)
+        if not comes_and_goes or (is_whole and may_stay_unloaded):
+            pool.replicas = chosen
+            unclaimed[:] = [replica for replica in unclaimed if replica not in chosen]
+        if before:
+            pool.follow(before)
+            pool.has_served |= any(replica.is_on_standby for replica in pool.replicas)
+
+    def incoming(self) -> dict[str, str]:
+        """The progress of each model that a reload is adding."""
+        return {
+            name: next((s.progress for _, s in pool.statuses() if s.progress), "waiting")
+            for name, pool in (self.next or {}).items()
+            if name not in self.current
+        }
+
+    def start_what_fits(self) -> None:
+        """At the server's start, in the order of its config."""
+        shares: list[Shares] = []
+        for pool in self.current.values():
+            if not fit_together([*shares, own := pool.shares(pool.spec.max_loaded)]):
+                log.info("%s does not fit beside the others, so it loads on demand", pool.name)
+                continue
+            shares.append(own)
+            for replica in pool.replicas:
+                replica.is_on_standby = False
+                self.start(replica)
+
+    async def load(self, pool: Pool) -> None:
+        """As if it had an interactive request. Raises `StartError`."""
+        pool.load_requests += 1
+        self.machine.note_change()
+        try:
+            while not any(map(is_ready, pool.hosts)):
+                if all(failures := [replica.failure for replica in pool.replicas]):
+                    raise StartError(f"{pool.name} did not load: {failures[0]}")
+                if pool not in (*self.current.values(), *(self.next or {}).values()):
+                    raise StartError(f"a reload came before {pool.name} had loaded")
+                await asyncio.sleep(POLL_SECONDS)
+        finally:
+            pool.load_requests -= 1
 
     def start(self, replica: ReplicaSupervisor) -> None:
         replica.start()
+        if replica not in self.replicas:
+            self.replicas.append(replica)
+
+    def download(self, replica: ReplicaSupervisor) -> None:
+        replica.download()
         if replica not in self.replicas:
             self.replicas.append(replica)
 
@@ -81,7 +141,7 @@ class Fleet:
 
     async def close(self) -> None:
         self.current, self.next = {}, None
-        await asyncio.gather(*map(self.stop, self.replicas))
+        await asyncio.gather(self.machine.close(), *map(self.stop, self.replicas))
 
     def admit(self, register: Register, send: Send) -> RemoteNode:
         """Raises `StartError` with the reason for a refusal."""

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
+from gateway.scheduler.residency import Demand
 from gateway.supervisor import messages
 from gateway.supervisor.folders import PrivateFolder
 from gateway.supervisor.pool import Plan, Pool
@@ -54,6 +55,7 @@ class Front:
         self.folder: str | None = None  # once it has been activated
         self._on_message = on_message
         self._sessions: dict[str, Sessions] = {}  # by model
+        self._demands: dict[str, Demand] = {}  # likewise
         self._sent: dict[type, object] = {}
         self._frames: Frames[messages.FromFront, messages.Launch | messages.ToFront] | None = None
         self._silent_seconds = 0.0
@@ -69,6 +71,9 @@ class Front:
     @property
     def is_attached(self) -> bool:
         return all(sessions.are_answered for sessions in self._sessions.values())
+
+    def demand_for(self, pool: Pool) -> Demand:
+        return self._demands.get(pool.name, Demand.NONE) if pool in self.pools else Demand.NONE
 
     def send(self, message: messages.ToFront) -> None:
         if self._frames:
@@ -154,6 +159,7 @@ class Front:
                 case messages.FrontStatus():
                     self.status = message
                 case messages.Uses():
+                    self._demands = message.demands
                     for name, sessions in list(self._sessions.items()):
                         sessions.note_uses(message.sessions)
                         if name not in message.models:

@@ -46,12 +46,16 @@ class Fronts:
         return [pool for front in self.draining for pool in front.pools]
 
     async def start(
-        self, arguments: list[str], databases: messages.Databases, files: dict[str, str]
+        self,
+        arguments: list[str],
+        databases: messages.Databases,
+        files: dict[str, str],
+        edit: bytes = b"",
     ) -> Front:
         """Gives it once it has said what it wants. Raises `StartError` if it cannot."""
         number, is_first = next(self._numbers), self.current is None
         launch = messages.Launch(
-            CONTROL_VERSION, number, is_first, arguments, files, databases, bool(files)
+            CONTROL_VERSION, number, is_first, arguments, files, databases, bool(files), edit
         )
         self.all.append(front := Front(launch, self._launch, self._take))
         front.life.add_done_callback(lambda _: self._forget(front))

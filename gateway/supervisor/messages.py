@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from gateway.scheduler.residency import Demand
 from gateway.workers.status import PoolStatus, SessionUse, WorkerSpec
 
 # From the supervisor to a front.
@@ -14,6 +15,7 @@ class Databases(Struct, frozen=True):
     records: str = ":memory:"
     has_records_on_disk: bool = False
     keys: str | None = None  # the state folder
+    models: str | None = None  # the folder for those that were added, and for adapters
 
 
 class Launch(Struct, tag=True):
@@ -26,10 +28,17 @@ class Launch(Struct, tag=True):
     files: dict[str, str]  # the texts to take in place of what is now on disk, by path
     databases: Databases
     is_replay: bool  # of the config that has served, after a crash or a failed reload
+    edit: bytes = b""  # from `Reload`
 
 
 class Pools(Struct, tag=True):
     by_model: dict[str, PoolStatus]
+
+
+class Incoming(Struct, tag=True):
+    """The models that a reload is adding."""
+
+    progress: dict[str, str]
 
 
 class Predecessors(Struct, tag=True):
@@ -79,7 +88,18 @@ class Notice(Struct, tag=True):
     subject: str
 
 
-ToFront = Pools | Predecessors | Counted | Activate | Release | Successor | Stop | Reloaded | Notice
+ToFront = (
+    Pools
+    | Incoming
+    | Predecessors
+    | Counted
+    | Activate
+    | Release
+    | Successor
+    | Stop
+    | Reloaded
+    | Notice
+)
 
 
 # From a front to the supervisor.
@@ -90,6 +110,10 @@ class PoolSpec(Struct, frozen=True):
     worker: WorkerSpec
     replicas: int  # on this machine
     gpus: list[str]
+    memory_share: float = 0  # that a replica takes of each of its GPUs
+    idle_timeout: float | None = None
+    max_loaded: int | None = None  # of the server's models
+    is_pinned: bool = False  # it is never unloaded
 
 
 class Wanted(Struct, tag=True):
@@ -116,6 +140,7 @@ class Uses(Struct, tag=True):
 
     sessions: dict[int, SessionUse]
     models: list[str]  # whose workers it still needs
+    demands: dict[str, Demand] = {}  # by model
 
 
 class FrontStatus(Struct, tag=True):
@@ -130,10 +155,21 @@ class FrontStatus(Struct, tag=True):
 class Reload(Struct, tag=True):
     id: int = 0
     restarts: list[str] | None = []  # the models whose workers to replace after it; none is all
+    edit: bytes = b""  # a change for the next front to make to the config, in place of reading it
+
+
+class SetLoaded(Struct, tag=True):
+    """`Reloaded` answers it."""
+
+    model: str
+    is_loaded: bool
+    id: int = 0
 
 
 class EndPredecessors(Struct, tag=True):
     """The draining fronts' answers may wait no longer."""
 
 
-FromFront = Wanted | CannotStart | Uses | FrontStatus | Reload | Notice | EndPredecessors
+FromFront = (
+    Wanted | CannotStart | Uses | FrontStatus | Reload | SetLoaded | Notice | EndPredecessors
+)

@@ -1,9 +1,12 @@
 """The replicas that one config gives one model."""
 
+from collections import Counter
+
 from msgspec.structs import replace
 
 from gateway import log
 from gateway.scheduler.replica import ReplicaState
+from gateway.scheduler.residency import Shares, fit_together
 from gateway.supervisor.hosts import ReplicaHost, is_ready
 from gateway.supervisor.messages import PoolSpec
 from gateway.supervisor.remote_node import RemoteNode
@@ -23,6 +26,7 @@ class Pool:
         self.failure: str | None = None  # while every replica has given up
         self.has_served = False
         self.why_restarted: str | None = None  # if it replaces replicas of the pool before it
+        self.load_requests = 0  # of operators and reloads
         self._all_nodes = all_nodes
         self._failed: set[ReplicaSupervisor] = set()
 
@@ -40,6 +44,19 @@ class Pool:
     @property
     def hosts(self) -> list[ReplicaHost]:
         return [*self.replicas, *self.nodes]
+
+    @property
+    def is_on_standby(self) -> bool:
+        left = [replica for replica in self.replicas if not replica.failure]
+        return self.has_served and bool(left) and all(replica.is_on_standby for replica in left)
+
+    def shares(self, max_loaded: int | None) -> Shares:
+        """What it takes of each GPU, and of `--max-loaded-models`."""
+        listed = [replica.devices.gpus for replica in self.replicas]
+        gpus = Counter(gpu for own in listed if own for gpu in own.split(","))
+        shares = {f"GPU {gpu}": min(1, n * self.spec.memory_share) for gpu, n in gpus.items()}
+        shares["models"] = 1 / max_loaded if max_loaded else 0
+        return {name: part for name, part in shares.items() if part and not self.spec.is_pinned}
 
     def statuses(self) -> list[tuple[ReplicaHost, ReplicaStatus]]:
         """Local replicas have the first numbers."""
@@ -75,3 +92,9 @@ class Pool:
 
 
 Plan = dict[str, Pool]  # by the model's first name
+
+
+def is_crowded(pools: list[Pool]) -> bool:
+    """Its models, or the old and the new workers of one, must take turns."""
+    has_limit = any(pool.spec.max_loaded for pool in pools)
+    return has_limit or not fit_together(pool.shares(None) for pool in pools)

@@ -5,6 +5,8 @@ import contextlib
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from gateway import log
 from gateway.supervisor import changes
 from gateway.supervisor.fleet import Fleet
@@ -49,9 +51,7 @@ class Reloader:
         front = await self._start_front({})
         assert front.wanted
         self._fleet.current = plan = await self._fleet.plan(front.wanted.pools)
-        for pool in plan.values():
-            for replica in pool.replicas:
-                self._fleet.start(replica)
+        self._fleet.start_what_fits()
         front.use(plan, self._folder)
         await self._switch(front, plan)
         self._started.set()
@@ -66,7 +66,7 @@ class Reloader:
         waiting = (
             task
             for task, other in self._requests.items()
-            if task is not self._running and other.restarts == request.restarts
+            if task is not self._running and replace(other, id=request.id) == request
         )
         if (task := next(waiting, None)) is None:
             if self._is_closed or len(self._requests) >= MAX_WAITING_RELOADS:
@@ -124,7 +124,7 @@ class Reloader:
             self._running = asyncio.current_task()
             log.info("Reloading")
             try:
-                changed, rollout = await self._reload_from_disk()
+                changed, rollout = await self._replace_front(request.edit)
             except StartError as error:
                 log.error("The reload failed: %s", error)
                 raise
@@ -133,12 +133,12 @@ class Reloader:
                 await self._restart(request.restarts, rollout, changed)
             return changed
 
-    async def _reload_from_disk(self) -> tuple[dict[str, Any], Rollout]:
+    async def _replace_front(self, edit: bytes) -> tuple[dict[str, Any], Rollout]:
         before = self._wanted
         assert before
         if len(self._fronts.draining) >= MAX_DRAINING_FRONTS:
             raise StartError(f"{MAX_DRAINING_FRONTS} earlier fronts are still finishing requests")
-        front = await self._start_front({})
+        front = await self._start_front(before.files if edit else {}, edit)
         assert front.wanted
         try:
             rollout, troubles = await self._roll_out(front)
@@ -200,6 +200,8 @@ class Reloader:
                 continue
             if not (pool.has_served or pool.failure):
                 log.warning("Not restarting %s, which is still loading", pool.name)
+                continue
+            if pool.is_on_standby:  # its next worker is new in any case
                 continue
             restarts.append(replace_workers(rollout.untouched(pool)))
             if pool.name in by_outcome["kept"]:

@@ -4,7 +4,7 @@ A front uses only workers with its own settings and code, so no answer is contin
 """
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from typing import NamedTuple
 
 from gateway.supervisor.devices import Devices
@@ -30,8 +30,12 @@ class Rollout:
         self._old, self._new = fleet.current, plan
         self._draining = draining
         self._left: list[_Change] = []
+        old = {replica for pool in self._old.values() for replica in pool.replicas}
+        # Those that must take turns. Each is loaded once, in its turn, to show that it can be.
+        self._trials = [p for p in plan.values() if p.is_on_standby and old.isdisjoint(p.replicas)]
         for pool in plan.values():
-            self._left += [_Change(pool, r) for r in pool.replicas if not r.is_running]
+            stopped = [r for r in pool.replicas if not (r.is_running or r.is_on_standby)]
+            self._left += [_Change(pool, replica) for replica in stopped]
             self._left += [
                 _Change(pool, node)
                 for node in fleet.nodes
@@ -40,10 +44,11 @@ class Rollout:
                 and not any(node in other.nodes for other in plan.values())
             ]
         self.reasons = {  # by model, for those that get new workers
-            change.pool.name: change.pool.why_restarted or "its settings changed"
-            for change in self._left
+            pool.name: pool.why_restarted or "its settings changed"
+            for pool in (*(change.pool for change in self._left), *self._trials)
         }
         self.started = {change.host for change in self._left}
+        self.started.update(replica for pool in self._trials for replica in pool.replicas)
         self.has_lost_a_model = False
 
     async def before_switch(self, front: asyncio.Task[str]) -> None:
@@ -53,15 +58,10 @@ class Rollout:
         """
         for pool in self._new.values():
             first = next((change for change in self._left if change.pool is pool), None)
-            if first and self._can_spare(self._in_the_way_of(first)):
-                making = asyncio.create_task(self._make(first))
-                try:
-                    await asyncio.wait([making, front], return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    making.cancel()
-                if not making.done():
-                    raise StartError(front.result())
-                making.result()
+            if pool in self._trials:
+                await _unless_ended(front, self._fleet.load(pool))
+            elif first and self._can_spare(self._in_the_way_of(first)):
+                await _unless_ended(front, self._make(first))
 
     async def undo(self) -> None:
         """For a reload that has failed before the switch."""
@@ -69,7 +69,8 @@ class Rollout:
         await asyncio.gather(*map(self._fleet.stop, incoming))
         for pool in self._old.values():
             for replica in pool.replicas:
-                self._fleet.start(replica)
+                if not replica.is_on_standby:
+                    self._fleet.start(replica)
 
     async def until_old_are_gone(self) -> None:
         """They first finish the answers that they have begun."""
@@ -154,6 +155,17 @@ class Rollout:
             if len(others) < len(pool.hosts) and not any(map(is_ready, others)):
                 return False
         return True
+
+
+async def _unless_ended(front: asyncio.Task[str], work: Coroutine[None, None, None]) -> None:
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task, front], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+    if not task.done():
+        raise StartError(front.result())
+    task.result()
 
 
 def _overlap(one: Devices, other: Devices) -> bool:

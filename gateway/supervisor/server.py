@@ -15,6 +15,7 @@ from gateway.supervisor.folders import PrivateFolder, socket_folders
 from gateway.supervisor.front import Front, Launcher, launch_process
 from gateway.supervisor.fronts import Fronts
 from gateway.supervisor.machine import Machine
+from gateway.supervisor.on_demand import OnDemand
 from gateway.supervisor.reloader import Reloader
 from gateway.supervisor.remotes import Remotes
 from gateway.supervisor.state_folder import USAGE, hold_databases
@@ -34,13 +35,21 @@ class Supervisor:
     ) -> None:
         """With a `private_launcher`, it serves only its own process, and is not reloaded."""
         self._is_private = private_launcher is not None
-        machine = Machine(gathers_logs(config.log), config.secret_variables, self._review)
-        self._fleet = Fleet(machine)
-        has_remotes = any(map(config.has_remote_workers, config.models))
-        self._remotes = Remotes(config, self._fleet) if has_remotes else None
         self._held = contextlib.ExitStack()
         self._folder = PrivateFolder(socket_folders())
         self._held.callback(self._folder.close)
+        has_spares = not (config.general.disable_spare_worker or self._is_private)
+        machine = Machine(
+            gathers_logs(config.log),
+            config.secret_variables,
+            self._folder,
+            has_spares,
+            self._review,
+        )
+        self._fleet = Fleet(machine)
+        self._on_demand = OnDemand(self._fleet)
+        has_remotes = any(map(config.has_remote_workers, config.models))
+        self._remotes = Remotes(config, self._fleet) if has_remotes else None
         if self._is_private:
             databases = messages.Databases(str(self._folder.path / USAGE.name))
         else:
@@ -106,8 +115,19 @@ class Supervisor:
         async def answer(request: messages.Reload) -> None:
             front.send(await self._reloader.request(request))
 
+        async def set_loaded(request: messages.SetLoaded) -> None:
+            try:
+                await self._on_demand.set_loaded(request.model, request.is_loaded)
+            except StartError as error:
+                front.send(messages.Reloaded(request.id, trouble=str(error)))
+            else:
+                front.update_sessions()  # so that its answer agrees with /status
+                front.send(messages.Reloaded(request.id))
+
         if isinstance(message, messages.Reload):
             self._run_beside(answer(message))
+        elif isinstance(message, messages.SetLoaded):
+            self._run_beside(set_loaded(message))
         else:
             self._fleet.machine.note_change()
 
@@ -121,8 +141,17 @@ class Supervisor:
         if not self._reloader.may_roll_back:
             for pool in dict.fromkeys([*pools, *self._fronts.draining_pools()]):
                 pool.review(has_siblings=len(pools) > 1)
+        if any(pool.has_served or pool.failure for pool in pools):
+            for pool in pools:  # the server has started, so requests may now wait for these
+                pool.has_served |= any(replica.is_on_standby for replica in pool.replicas)
+        self._on_demand.review(self._fronts.all, self._fronts.draining_pools())
         for front in self._fronts.all:
             front.update_sessions()
+        if serving := self._fronts.current:
+            serving.send_if_changed(messages.Incoming(self._fleet.incoming()))
         self._fleet.stop_unused(self._fronts.draining_pools())
+        self._fleet.machine.keep_spares(
+            [*self._fleet.replicas, *(r for p in pools for r in p.replicas)]
+        )
         if pools and all(failures := [pool.failure or "" for pool in pools]) and not self._trouble:
             self.stop("; ".join(failures))

@@ -66,7 +66,8 @@ class Sessions:
                 if session := self._open.get((host, worker.id)) or self._begin(host, worker.id):
                     workers.append(replace(worker, session=session.id, folder=session.folder))
             replicas.append(replace(status, workers=workers))
-        return PoolStatus(replicas, ended, self.pool.failure, self.pool.has_served)
+        pool = self.pool
+        return PoolStatus(replicas, ended, pool.failure, pool.has_served, pool.is_on_standby)
 
     def close(self) -> PoolStatus:
         ended = {session.id: self._close(*key) for key, session in list(self._open.items())}

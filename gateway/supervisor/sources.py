@@ -20,16 +20,21 @@ class Sources(NamedTuple):
 
 
 def stamp_sources(engine: dict[str, Any]) -> Sources:
+    code = stamp_code(engine["engine"], engine["parsers"]["tool_parser_plugin"])
+    return Sources(stamp_weights(engine, _MODEL_FILES), code)
+
+
+def stamp_code(engine: str, plugin: str | None = None) -> str:
     """Code counts by its content, as an install gives every file a new time."""
     digest = hashlib.sha256(repr(_installed_packages()).encode())
-    for file in _code_files(engine):
+    for file in _code_files(engine, plugin):
         with contextlib.suppress(OSError):
             digest.update(file.name.encode() + file.read_bytes())
-    return Sources(stamp_weights(engine, _MODEL_FILES), digest.hexdigest())
+    return digest.hexdigest()
 
 
-def _code_files(engine: dict[str, Any]) -> Iterator[Path]:
-    own_engine = engine["engine"].rpartition(":")[0]
+def _code_files(engine: str, plugin: str | None) -> Iterator[Path]:
+    own_engine = engine.rpartition(":")[0]
     for module in filter(None, ("engine_worker", "shared", own_engine)):
         top, *rest = module.split(".")  # finding more than its top package would import that
         if (spec := importlib.util.find_spec(top)) is None:
@@ -37,7 +42,7 @@ def _code_files(engine: dict[str, Any]) -> Iterator[Path]:
         for root in spec.submodule_search_locations or filter(None, [spec.origin]):
             path = Path(root, *rest)
             yield from sorted(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
-    if plugin := engine["parsers"]["tool_parser_plugin"]:
+    if plugin:
         yield Path(plugin)
 
 

@@ -14,6 +14,7 @@ from gateway.supervisor.folders import PrivateFolder
 from gateway.supervisor.messages import Databases
 
 RECORDS, USAGE = Path("records/records.sqlite"), Path("usage/usage.sqlite")
+MODELS = "models"
 SHARED_MEMORY = Path("/dev/shm")
 # A server that was just killed may hold the lock for a moment longer.
 LOCK_WAIT_SECONDS = 0.2
@@ -35,6 +36,9 @@ def hold_databases(config: ServerConfig, temporary: Path, stack: contextlib.Exit
         unheld["stored responses and answers for retries"], is_on_disk = cause, False
     if cause := _hold(usage.parent, stack):
         unheld["usage and budgets"], usage = cause, (memory() or temporary) / USAGE.name
+    models = named / MODELS if named else temporary / MODELS
+    if named and (cause := _hold(models, stack)):
+        unheld["added models and adapters"], models = cause, temporary / MODELS
     for what, cause in unheld.items():
         log.warning(
             "%s are kept in memory, as %s. To keep them on disk, give this server a --state-dir "
@@ -45,7 +49,9 @@ def hold_databases(config: ServerConfig, temporary: Path, stack: contextlib.Exit
         records = folder / RECORDS.name if (folder := memory()) else Path(":memory:")
         if not folder:
             log.warning("Records will not outlast their front, as there is no %s", SHARED_MEMORY)
-    return Databases(str(usage), str(records), is_on_disk, folder_for_keys(config))
+    return Databases(
+        str(usage), str(records), is_on_disk, folder_for_keys(config), str(models.absolute())
+    )
 
 
 def folder_for_keys(config: ServerConfig) -> str | None:

@@ -1,8 +1,8 @@
 """One worker, from the start of its process until the last of its children is gone."""
 
 import asyncio
-import socket
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import psutil
@@ -10,26 +10,26 @@ import psutil
 from gateway import log
 from gateway.scheduler.crashes import Death
 from gateway.scheduler.replica import ReplicaState
-from gateway.supervisor.child_log import ENGINE_LOG
 from gateway.supervisor.process import ChildProcess
 from gateway.supervisor.sources import Sources, stamp_sources
+from gateway.supervisor.spares import WorkerFrames, WorkerProcess
 from gateway.supervisor.weights import hash_weights, stamp_weights
 from gateway.workers.status import SessionUse, WorkerStatus
 from shared import control
 from shared.control import WorkerSettings
-from shared.frames import Frames
 
 # Past this share of --stall-timeout, a worker gets no new jobs and does not count as healthy.
 UNRESPONSIVE_SHARE = 1 / 3
 LAST_MESSAGE_SECONDS = 1
 DRAIN_POLL_SECONDS = 0.05
+LOG_PROGRESS_SECONDS = 10
 
 
 class Worker:
     def __init__(
         self,
         settings: WorkerSettings,
-        environment: dict[str, str],
+        start: Callable[[], Awaitable[WorkerProcess]],
         is_spread: bool,
         on_change: Callable[[], None],
     ) -> None:
@@ -37,26 +37,28 @@ class Worker:
         self.process: ChildProcess | None = None
         self.sessions: dict[int, SessionUse] = {}
         self.sources: Sources | None = None
-        self.weights_epoch = ""
+        self.weights_epoch, self.progress = "", "starting"
         self.is_loaded = self.on_accelerator = self.has_finished_a_job = False
         self.death: Death | None = None
         self.served_seconds = 0.0
         self._settings = settings
         self._on_change = on_change
         self._stamp = self._weights_mark = stamp_weights(settings.engine)
-        self._frames: Frames[control.FromWorker, WorkerSettings | control.ToWorker] | None = None
-        self._is_retiring = self._is_stalled = False
+        self._frames: WorkerFrames | None = None
+        self._leaving_as: ReplicaState | None = None
+        self._is_stalled = False
         self._silent_seconds = self._stuck_seconds = 0.0
-        self._start_failure: str | None = None
+        self.start_failure: str | None = None
+        self._started_at = self._logged_at = time.monotonic()
         loop = asyncio.get_running_loop()
         self._stopping: asyncio.Future[None] = loop.create_future()
         self.ready: asyncio.Future[Any] = loop.create_future()  # once a front has accepted it
         # Its result says how the worker ended.
-        self.life = asyncio.create_task(self._live(environment, is_spread))
+        self.life = asyncio.create_task(self._live(start, is_spread))
 
     def status(self, is_counted: bool) -> WorkerStatus:
         state = ReplicaState.STALLED if self._is_stalled else ReplicaState.READY
-        state = ReplicaState.RESTARTING if self._is_retiring else state
+        state = self._leaving_as or state
         return WorkerStatus(
             self.id, state if is_counted else ReplicaState.LOADING, self.weights_epoch
         )
@@ -88,7 +90,7 @@ class Worker:
     def note_use(self, session: int, use: SessionUse) -> None:
         self.sessions[session] = use
         if use.refusal:
-            self._start_failure = use.refusal
+            self.start_failure = use.refusal
             self.stop()
         elif use.is_accepted and not self.ready.done():
             self.ready.set_result(None)
@@ -97,33 +99,28 @@ class Worker:
         if not self._stopping.done():
             self._stopping.set_result(None)
 
-    async def retire(self, finish_jobs: bool) -> None:
-        """Without `finish_jobs`, its jobs are resumed elsewhere."""
+    async def retire(
+        self, finish_jobs: bool, state: ReplicaState = ReplicaState.RESTARTING
+    ) -> None:
+        """Without `finish_jobs`, its jobs are resumed elsewhere. `state` says which may finish."""
         if finish_jobs:
-            self._is_retiring = True
+            self._leaving_as = state
             self._on_change()
             while self.is_loaded and not all(use.is_drained for use in self.sessions.values()):  # noqa: ASYNC110
                 await asyncio.sleep(DRAIN_POLL_SECONDS)
         self.stop()
         await asyncio.wait([self.life])
 
-    async def _live(self, environment: dict[str, str], is_spread: bool) -> str:
+    async def _live(self, start: Callable[[], Awaitable[WorkerProcess]], is_spread: bool) -> str:
         engine = self._settings.engine
         self.sources = await asyncio.to_thread(stamp_sources, engine)
         if is_spread:
             self._weights_mark = await asyncio.to_thread(hash_weights, engine, self._stopping.done)
-        log_name = ENGINE_LOG if self._settings.logs_json else None
         try:
-            ours, theirs = socket.socketpair()
-            with theirs:
-                self._frames = await Frames.on(ours, control.FromWorker)
-                self.process = process = await ChildProcess.start(
-                    "engine_worker", [theirs.fileno()], environment, log_name
-                )
+            process, self._frames = await start()
         except OSError as error:
-            if self._frames:
-                self._frames.close()
             return f"cannot start a worker process: {error}"
+        self.process = process
         self._frames.send(self._settings)
         reading = asyncio.create_task(self._read())
         try:
@@ -132,7 +129,7 @@ class Worker:
         finally:
             reading.cancel()
             self._frames.close()
-        return self._start_failure or f"the worker process {process.pid} {ending}"
+        return self.start_failure or f"the worker process {process.pid} {ending}"
 
     async def _serve(self, process: ChildProcess) -> str:
         death, ending = None, "was stopped"
@@ -158,13 +155,24 @@ class Worker:
                     self._stuck_seconds = message.stuck_seconds
                 case control.FinishedAJob():
                     self.has_finished_a_job = True
+                case control.Progress():
+                    self._note_progress(message.text)
                 case control.Loaded() if not self._stopping.done():
+                    self.progress = ""
                     self.weights_epoch = f"{message.revision} {self._weights_mark}"
                     self.is_loaded, self.on_accelerator = True, message.on_accelerator
                     self._on_change()
                 case control.StartFailed():
-                    self._start_failure = message.reason
+                    self.start_failure = message.reason
                     self.stop()
+
+    def _note_progress(self, text: str) -> None:
+        if (now := time.monotonic()) >= self._logged_at + LOG_PROGRESS_SECONDS:
+            self._logged_at, seconds = now, now - self._started_at
+            log.info("Still loading %s (%.0f s): %s", self._settings.engine["model"], seconds, text)
+        if text != self.progress:
+            self.progress = text
+            self._on_change()
 
     async def _watch(
         self, process: ChildProcess, until: asyncio.Future[None] | None = None

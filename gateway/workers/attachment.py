@@ -1,6 +1,7 @@
 """A front's side of a session with one worker, on this machine or another."""
 
 import asyncio
+import itertools
 import logging
 from typing import Any
 
@@ -12,7 +13,7 @@ from shared.capabilities import Capabilities
 from shared.channels import Sender
 from shared.control import command_address
 from shared.weight_sync import Sync, SyncCommand, Synced
-from shared.wire import Attach, Commands
+from shared.wire import AdapterTried, Attach, Commands, TryAdapter
 
 
 class Attachment:
@@ -26,16 +27,22 @@ class Attachment:
         self._sender: Sender[Commands] = Sender(command_address(status.folder))
         self.outbox = Outbox(lambda commands: self._sender.send(Commands(status.session, commands)))
         self._synced: asyncio.Future[Synced] | None = None
+        self._tries: dict[int, asyncio.Future[AdapterTried]] = {}
+        self._try_ids = itertools.count()
         self._closed: asyncio.Future[None] = asyncio.Future()
         self.outbox.send(Attach(logging.getLevelName(log.getEffectiveLevel())))
 
     @property
     def use(self) -> SessionUse:
-        replica, is_retiring = self.replica, self.status.state is ReplicaState.RESTARTING
+        replica, is_drained = self.replica, False
+        if self.status.state is ReplicaState.RESTARTING:
+            is_drained = not (replica and replica.jobs)
+        elif self.status.state is ReplicaState.UNLOADING:
+            is_drained = not (replica and replica.has_interactive_jobs)
         return SessionUse(
             is_accepted=self.capabilities is not None,
             refusal=self.refusal,
-            is_drained=is_retiring and not (replica and replica.jobs),
+            is_drained=is_drained,
             is_trained=replica is not None and replica.weights_epoch != self.status.weights_epoch,
         )
 
@@ -56,6 +63,20 @@ class Attachment:
             return answer.result()
         await self.dismiss("it did not answer during a weight update")
         return None
+
+    async def try_adapter(self, source: str) -> AdapterTried | None:
+        """None if it is gone."""
+        if not self._closed.done():
+            self._tries[number := next(self._try_ids)] = answer = asyncio.Future[AdapterTried]()
+            self.outbox.send(TryAdapter(number, source))
+            ends: list[asyncio.Future[Any]] = [answer, self._closed]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                return answer.result()
+        return None
+
+    def on_adapter_tried(self, answer: AdapterTried) -> None:
+        self._tries.pop(answer.id).set_result(answer)
 
     def on_synced(self, answer: Synced) -> None:
         if self._synced and not self._synced.done():

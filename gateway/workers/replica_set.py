@@ -14,7 +14,7 @@ from gateway.workers.status import PoolStatus, ReplicaStatus, SessionEnd
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure
 from shared.weight_sync import Synced
-from shared.wire import Hello, PrepareResults, Report, Step
+from shared.wire import AdapterTried, Hello, PrepareResults, Report, Step
 
 MAX_REMEMBERED_NODES = 4096
 
@@ -36,7 +36,13 @@ class ReplicaHandle(NamedTuple):
         return self.worker.replica if self.worker else None
 
     @property
+    def is_ready(self) -> bool:
+        return self.state is ReplicaState.READY
+
+    @property
     def state(self) -> ReplicaState:
+        if self.status.state is ReplicaState.UNLOADING:
+            return self.status.state
         if replica := self.replica:
             return replica.state
         return self.status.state if self.status.serving is None else ReplicaState.LOADING
@@ -48,6 +54,7 @@ class ReplicaSet:
         self.first_ready: asyncio.Future[Capabilities] = asyncio.Future()
         self.failure: str | None = None  # while every replica has given up
         self.is_awaited = False  # requests wait for its first worker, and are not refused
+        self.has_been_on_standby = False
         self.blameless_deaths = 0  # that are still to be put down to another front's jobs
         self._dispatcher = dispatcher
         self._statuses: list[ReplicaStatus] = []
@@ -62,8 +69,21 @@ class ReplicaSet:
             handles.append(ReplicaHandle(status, worker if worker and worker.replica else None))
         return handles
 
+    @property
+    def state(self) -> str:
+        """Of the model as a whole."""
+        states = {handle.state for handle in self.handles}
+        if self.failure:
+            return "failed"
+        if ReplicaState.READY in states:
+            return "loaded"
+        if ReplicaState.UNLOADING in states:
+            return "unloading"
+        return "unloaded" if states == {ReplicaState.UNLOADED} else "loading"
+
     def update(self, pool: PoolStatus, listen: Callable[[str, bool], None]) -> None:
         self._statuses = pool.replicas
+        self.has_been_on_standby |= pool.is_on_standby
         self.is_awaited = pool.is_awaited and not (pool.failure or self.first_ready.done())
         ended = [(self.attachments.pop(session), end) for session, end in pool.ended.items()]
         for attachment, _ in ended:
@@ -83,7 +103,9 @@ class ReplicaSet:
                 self.attachments[worker.session].status = worker
                 self._follow_status(self.attachments[worker.session])
         states = [replica.state for replica in pool.replicas]
-        self._dispatcher.expect_replicas(len(states) - states.count(ReplicaState.FAILED))
+        self._dispatcher.expect_replicas(
+            len(states) - states.count(ReplicaState.FAILED), pool.is_on_standby
+        )
         if pool.failure and not self.failure:
             self._dispatcher.end_all(NO_ENGINE)
         self.failure = pool.failure
@@ -96,6 +118,8 @@ class ReplicaSet:
                 self._dispatcher.on_prepared(report)
             case Synced():
                 attachment.on_synced(report)
+            case AdapterTried():
+                attachment.on_adapter_tried(report)
             case Hello():
                 attachment.refusal = self._objection_to(attachment, report.capabilities)
                 if attachment.refusal:
@@ -120,11 +144,11 @@ class ReplicaSet:
             return
         is_new = attachment.replica is None
         attachment.replica = replica = attachment.replica or Replica(
-            engine.max_num_seqs, status.weights_epoch, attachment.outbox.send
+            engine.max_num_seqs, status.weights_epoch, attachment.outbox.send, engine.max_loras
         )
         replica.update(
             is_responsive=status.state is not ReplicaState.STALLED,
-            retire=status.state is ReplicaState.RESTARTING,
+            retire=status.state in (ReplicaState.RESTARTING, ReplicaState.UNLOADING),
         )
         if not is_new:
             return

@@ -38,6 +38,7 @@ class ReplicaStatus(Struct, frozen=True):
     pid: int | None = None  # on this machine
     host: str | None = None  # of another machine
     node: str = ""  # the same for as long as that machine's `headrace worker` runs
+    progress: str = ""  # of a worker that is loading
 
 
 class SessionEnd(Struct, frozen=True):
@@ -50,6 +51,7 @@ class PoolStatus(Struct, frozen=True):
     ended: dict[int, SessionEnd]  # by session, since the last status
     failure: str | None  # while every replica has given up
     is_awaited: bool  # clients may have been served by it, so they wait while it loads
+    is_on_standby: bool = False  # it is unloaded, or is on its way there or back
 
 
 class SessionUse(Struct, frozen=True):
@@ -57,5 +59,5 @@ class SessionUse(Struct, frozen=True):
 
     is_accepted: bool = False
     refusal: str | None = None  # why the worker must be stopped
-    is_drained: bool = False  # the worker is retiring, and has none of this front's jobs
+    is_drained: bool = False  # the worker is leaving, and this front has no job to finish on it
     is_trained: bool = False  # a trainer has changed its weights

@@ -9,7 +9,6 @@ import pytest
 import torch
 import transformers
 
-from engine_worker.engines.portable.options import parse_options
 from engine_worker.weights import adapter_cache as cache
 from shared.errors import StartError
 from shared.settings import EngineSettings
@@ -97,8 +96,3 @@ def test_a_missing_base_is_named(tmp_path):
         cache.with_adapter_merged(
             EngineSettings(str(tmp_path), state_dir=str(tmp_path)), "portable"
         )
-
-
-def test_adapters_beside_the_base_need_vllm():
-    with pytest.raises(StartError, match="--lora-modules needs the vllm engine"):
-        parse_options(EngineSettings(MODEL, adapters={"tuned": "folder"}))

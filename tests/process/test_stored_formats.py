@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import sqlite3
+from copy import deepcopy
 
 import pytest
 
@@ -14,6 +15,7 @@ from gateway.storage.schema import MIGRATIONS
 from gateway.usage.table import USAGE_MIGRATIONS, open_usage, read_totals
 from tests.support.batches import Batches, assert_each_is_answered_once
 from tests.support.dialects import openai_client
+from tests.support.on_demand import until_states
 from tests.support.reloading import bearer
 from tests.support.retries import events, text_of
 from tests.support.server import ROOT
@@ -127,3 +129,19 @@ def test_usage_is_reported_and_is_there_for_budgets(launch, tmp_path, number):
         team := ("équipe", "demo", "flex", False, 2, 80, 32, 14),
     ]
     assert report("équipe") == [team]
+
+
+def test_an_added_model_and_its_adapter_are_served(launch, tmp_path, smollm_reference):
+    """The folder that the adapter came from has gone, so only the stored copy is left."""
+    import peft
+
+    from tests.support.adapters import answered_by
+
+    shutil.copytree(ROOT / "tests/stored/models-1", tmp_path / "models")
+    [copy] = (tmp_path / "models/adapters").iterdir()
+    tuned = peft.PeftModel.from_pretrained(deepcopy(smollm_reference), copy)
+    server = launch("echo", "--state-dir", tmp_path).wait_until_ready()
+    until_states(server, echo="loaded", added="loaded")
+    assert server.http.get("/v1/models/added").json()["max_model_len"] == 512
+    models = {"added": smollm_reference, "tuned": tuned}
+    assert [answered_by(server, models, name) for name in models] == [["added"], ["tuned"]]

@@ -8,6 +8,9 @@ tests:
       - {series: 'process_cpu_seconds_total{job="headrace", instance="c"}', values: 0+20x20}
       - {series: 'vllm:num_requests_waiting{model_name="good"}', values: 0x20}
       - {series: 'vllm:num_requests_waiting{model_name="empty"}', values: 0x20}
+      - {series: 'vllm:num_requests_waiting{model_name="unloaded"}', values: 0x20}
+      - {series: 'headrace_model_on_standby{model_name="unloaded"}', values: 1x20}
+      - {series: 'headrace_model_on_standby{model_name="bad"}', values: 0x20}
       - {series: 'vllm:num_requests_waiting{model_name="bad"}', values: 0x20}
       - {series: 'headrace_replica_ready{model_name="good", engine="0"}', values: 1x20}
       - {series: 'headrace_replica_ready{model_name="good", engine="1"}', values: 0x20}

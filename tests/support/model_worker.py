@@ -69,7 +69,7 @@ class ModelWorker:
         self.slots, self.sequences = SlotAllocator(slots), {}  # the second: those that have a slot
         self._dispatcher, self._epoch = dispatcher, epoch
         self._commands, self._results, self._steps, self._aborts = deque(), [], [], 0
-        self.replica = Replica(slots, str(epoch), self._receive)
+        self.replica = Replica(slots, str(epoch), self._receive, max_adapters=1)
         dispatcher.on_hello(worker, self.replica, ENGINE)
 
     def _receive(self, command):

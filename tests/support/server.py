@@ -49,7 +49,16 @@ def is_gone(process):
 class Command:
     """A `headrace` process, with its output in a file."""
 
-    def __init__(self, *arguments, engine=None, cwd=None, env=None, command=None, vllm=CPU_VLLM):
+    def __init__(
+        self,
+        *arguments,
+        engine=None,
+        cwd=None,
+        env=None,
+        command=None,
+        vllm=CPU_VLLM,
+        has_spare=False,
+    ):
         bin_dir = Path(sys.executable).parent
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **(env or {})}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # it doubles the time of each start
@@ -57,6 +66,10 @@ class Command:
             bin_dir = vllm / "bin"
             environment |= vllm_environment(vllm)
             arguments += ("--enforce-eager",)
+        # A spare would double the time that the tests spend on imports.
+        has_workers = arguments[:1] in (("serve",), ("worker",)) and not command
+        if has_workers and not has_spare and engine in (None, "vllm", "portable"):
+            arguments = (arguments[0], "--disable-spare-worker", *arguments[1:])
         # A real engine takes all the CPU that it can get, and other tests run beside it.
         nice = ["nice", "-n", "5"] if re.search("vllm|portable", engine or "") else []
         self._folder = tempfile.TemporaryDirectory()

@@ -45,6 +45,7 @@ class Chunk(NamedTuple):
     cache: KvCache
     token_ids: list[int]
     all_logits: bool = False  # not only those after the last token
+    adapter: str | None = None
 
 
 def _grown(states: Tensor, needed: int) -> Tensor:

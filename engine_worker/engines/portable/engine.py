@@ -1,6 +1,7 @@
 """The `Engine` protocol on a transformers model that generates text."""
 
 from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -38,7 +39,8 @@ class PortableEngine:
         self._model = model = PackedModel(settings.model, options)
         hf_tokenizer: Any = AutoTokenizer.from_pretrained(settings.model, **source_of(options))
         cache_tokens = options.kv_cache_memory_bytes // model.kv_bytes_per_token
-        self._scheduler = Scheduler(options.max_num_batched_tokens, cache_tokens)
+        max_loras = (options.max_loras or options.max_num_seqs) if options.enable_lora else 0
+        self._scheduler = Scheduler(options.max_num_batched_tokens, cache_tokens, max_loras)
         eos_ids = eos_token_ids(model.generation_config, hf_tokenizer.eos_token_id)
         self.tokenizer = tokenizer = wrap_tokenizer(
             hf_tokenizer, model.vocab_size, eos_ids, revision=options.revision
@@ -55,7 +57,7 @@ class PortableEngine:
             tasks=frozenset(
                 {"completion", "chat"} if hf_tokenizer.chat_template else {"completion"}
             ),
-            options=OPTIONS - {"adapter", "vllm_xargs", None if self._grammars else "grammar"},
+            options=OPTIONS - {"vllm_xargs", None if self._grammars else "grammar"},
             max_model_len=_context_length(
                 options.max_model_len, model.config.max_position_embeddings, cache_tokens
             ),
@@ -66,6 +68,7 @@ class PortableEngine:
             sampling_defaults=sampling_defaults(model.generation_config),
             tokenizer_info=tokenizer.info(),
             trainable=Trainable("gloo", [""], model.tensors) if timeout else None,
+            max_loras=max_loras,
         )
         self._receiver = WeightReceiver(0, GlooTransport, model.load_tensor)
         renderer = ChatRenderer(hf_tokenizer, settings.prompts.content_format)
@@ -128,6 +131,14 @@ class PortableEngine:
 
     def close(self) -> None:
         """Everything that this engine holds goes with its process."""
+
+    def load_adapter(self, key: str, folder: Path) -> None:
+        assert self._model.adapters
+        self._model.adapters.load(key, folder)
+
+    def drop_adapter(self, key: str) -> None:
+        assert self._model.adapters
+        self._model.adapters.drop(key)
 
     def run_on_ranks(self, command: RankCommand) -> list[str | None]:
         return [self._receiver.handle(command)]

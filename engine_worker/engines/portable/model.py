@@ -2,7 +2,8 @@
 
 import argparse
 import itertools
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -12,6 +13,9 @@ from engine_worker.engines.portable.options import dtype_of, source_of
 from engine_worker.weights.tensors import tensors_of
 from shared.capabilities import Tensors
 from shared.errors import StartError
+
+if TYPE_CHECKING:
+    from engine_worker.engines.portable.adapters import PeftAdapters
 
 _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -24,6 +28,7 @@ class PackedModel:
         self.config = self._network.config.get_text_config()
         self.generation_config: dict[str, Any] = self._network.generation_config.to_diff_dict()
         self._network.to(options.device)
+        self.adapters = _adapters_of(self._network, options) if options.enable_lora else None
         if not self._use_packed_attention():
             raise StartError(
                 f"the portable engine cannot run {name!r} ({self.config.model_type}): it takes "
@@ -41,13 +46,23 @@ class PackedModel:
     def load_tensor(self, name: str, tensor: torch.Tensor) -> None:
         self._network.get_parameter(name).copy_(tensor)
 
+    def forward(self, chunks: list[Chunk]) -> Sequence[torch.Tensor]:
+        """For each chunk, its rows of logits, in float32 on the CPU. Each adapter takes a pass."""
+        if self.adapters is None:
+            return self._run(chunks)
+        logits: dict[int, torch.Tensor] = {}
+        for adapter in {chunk.adapter for chunk in chunks}:
+            own = {place: chunk for place, chunk in enumerate(chunks) if chunk.adapter == adapter}
+            self.adapters.activate(adapter)
+            logits.update(zip(own, self._run(list(own.values())), strict=True))
+        return [logits[place] for place in range(len(chunks))]
+
     @torch.inference_mode()
-    def forward(self, chunks: list[Chunk]) -> tuple[torch.Tensor, ...]:
-        """For each chunk, its rows of logits, in float32 on the CPU."""
+    def _run(self, chunks: list[Chunk]) -> tuple[torch.Tensor, ...]:
         tokens: list[int] = []
         positions: list[int] = []
         kept: list[range] = []
-        for cache, token_ids, all_logits in chunks:
+        for cache, token_ids, all_logits, _ in chunks:
             end = len(tokens) + len(token_ids)
             kept.append(range(len(tokens) if all_logits else end - 1, end))
             tokens += token_ids
@@ -76,3 +91,9 @@ class PackedModel:
         )
         rounding = 16 * torch.finfo(self._network.dtype).eps * after_one.abs().max()
         return bool((after_one - after_another).abs().max() <= rounding)
+
+
+def _adapters_of(network: torch.nn.Module, options: argparse.Namespace) -> "PeftAdapters":
+    from engine_worker.engines.portable.adapters import PeftAdapters  # peft is slow to import
+
+    return PeftAdapters(network, options.max_lora_rank)

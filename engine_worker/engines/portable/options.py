@@ -29,7 +29,13 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
     parser.add_argument("--max-logprobs", type=positive, default=20)
     parser.add_argument("--revision")
     parser.add_argument("--trust-remote-code", action=argparse.BooleanOptionalAction, default=False)
+    parser.add_argument("--enable-lora", action=argparse.BooleanOptionalAction, default=False)
+    parser.add_argument("--max-loras", type=positive)
+    parser.add_argument("--max-lora-rank", type=positive)
     options = parse_flags("portable", parser, settings.flags)
+    options.enable_lora |= bool(settings.adapters)
+    if options.enable_lora and settings.weight_sync_timeout:
+        raise StartError("--enable-rl cannot be used with adapters")
     if options.device == "auto":
         options.device = best_device()
     return options
@@ -51,8 +57,6 @@ def source_of(options: argparse.Namespace) -> dict[str, Any]:
 
 def _refuse_what_needs_vllm(settings: EngineSettings) -> None:
     parsers = settings.parsers
-    if settings.adapters:
-        raise StartError("--lora-modules needs the vllm engine; or give one adapter as the model")
     if parsers.tool_parser_plugin or parsers.tool_call_parser not in (None, "hermes"):
         raise StartError("the portable engine's only --tool-call-parser is hermes")
     if parsers.reasoning_parser not in (None, "qwen3", "deepseek_r1"):

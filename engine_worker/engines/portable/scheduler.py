@@ -9,9 +9,10 @@ from engine_worker.engines.step_tokens import allot_tokens
 class Scheduler:
     """The sequences that fit the cache run: by priority, and then the oldest."""
 
-    def __init__(self, prompt_tokens_per_step: int, cache_tokens: int) -> None:
+    def __init__(self, prompt_tokens_per_step: int, cache_tokens: int, max_adapters: int) -> None:
         self._prompt_tokens_per_step = prompt_tokens_per_step
         self._cache_tokens = cache_tokens
+        self._max_adapters = max_adapters
         self._sequences: dict[int, PortableSequence] = {}
 
     def add(self, sequence: PortableSequence) -> None:
@@ -34,11 +35,13 @@ class Scheduler:
 
     def _admit(self) -> list[PortableSequence]:
         admitted: list[PortableSequence] = []
-        room = self._cache_tokens
+        room, adapters = self._cache_tokens, set[str]()
         for sequence in sorted(self._sequences.values(), key=lambda sequence: sequence.priority):
             room -= len(sequence.token_ids)
-            if room >= 0:
+            if sequence.adapter and len(adapters) < self._max_adapters:
+                adapters.add(sequence.adapter)
+            if room >= 0 and sequence.adapter in (None, *adapters):
                 admitted.append(sequence)
-            elif sequence.cache.length:
+            elif room < 0 and sequence.cache.length:
                 sequence.cache = KvCache()  # those before it have grown; it is recomputed
         return admitted

@@ -25,6 +25,7 @@ class PortableSequence:
         self.priority = Priority.INTERACTIVE
         self.token_ids = prepared.prompt_ids + delivered_ids
         self.cache = KvCache()
+        self.adapter = prepared.sampling.adapter_key
         self._prompt_length = len(prepared.prompt_ids)
         self._sampling = sampling = prepared.sampling
         self._stop_ids = [*eos_token_ids, *sampling.stop_token_ids]
@@ -47,7 +48,7 @@ class PortableSequence:
     def next_chunk(self, count: int) -> Chunk:
         start = self.cache.length
         all_logits = self._prompt_scores is not None
-        return Chunk(self.cache, self.token_ids[start : start + count], all_logits)
+        return Chunk(self.cache, self.token_ids[start : start + count], all_logits, self.adapter)
 
     def advance(self, logits: Tensor) -> Sampled | None:
         """Take the logits of the last chunk. There is no token until the prefill ends."""

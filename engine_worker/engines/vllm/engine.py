@@ -1,6 +1,10 @@
 """The `Engine` protocol on vLLM."""
 
+import contextlib
+import functools
+import itertools
 import re
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
@@ -23,8 +27,8 @@ from engine_worker.processing.pooling.prepare import PoolingPreparer
 from engine_worker.processing.pooling.settings import saved_settings
 from engine_worker.processing.prepare import Preparer, field_of
 from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
-from engine_worker.weights.adapter_cache import adapter_folder
-from engine_worker.weights.tensors import tensors_of_saved
+from engine_worker.weights.lora import read_tensors, require_fit
+from engine_worker.weights.tensors import built_shapes, tensors_of_saved
 from shared.capabilities import Capabilities, Trainable
 from shared.errors import RequestError, StartError, invalid
 from shared.priority import Priority
@@ -62,7 +66,8 @@ class VllmEngine:
         self._parsers = Parsers(
             settings.parsers, hf_tokenizer, self.tokenizer, core.config, self._grammars.can_nest
         )
-        self._adapters = _load_adapters(core, settings.adapters)
+        self._adapters: dict[str, LoRARequest] = {}
+        self._adapter_ids = itertools.count(1)
         self.capabilities = Capabilities(
             engine="vllm",
             model=settings.model,
@@ -151,6 +156,28 @@ class VllmEngine:
     def close(self) -> None:
         self._core.close()
 
+    def load_adapter(self, key: str, folder: Path) -> None:
+        """One that first failed to load inside a step would take the engine with it."""
+        require_fit(read_tensors(folder), self._shapes)
+        # The prefix cache goes by this name, so other weights never meet its entries.
+        request = LoRARequest(key, next(self._adapter_ids), str(folder))
+        try:
+            self._core.load_adapter(request)
+        except Exception:
+            self._core.drop_adapter(request)
+            raise
+        self._adapters[key] = request
+
+    def drop_adapter(self, key: str) -> None:
+        self._core.drop_adapter(self._adapters.pop(key))
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, list[int]]:
+        model = self._core.config.model_config
+        with contextlib.suppress(Exception):  # transformers does not know every model of vLLM's
+            return built_shapes(model.hf_config)
+        return {}
+
     def run_on_ranks(self, command: RankCommand) -> list[str | None]:
         return self._core.call_ranks("sync_weights", command)
 
@@ -167,7 +194,7 @@ class VllmEngine:
             if sampling.pooling
             else sampling_params(prepared, len(in_prompt), answered),
             supported_tasks=self._core.tasks,
-            lora_request=self._adapters[sampling.adapter] if sampling.adapter else None,
+            lora_request=self._adapters[key] if (key := sampling.adapter_key) else None,
         )
         if sampling.grammar:
             self._grammars.attach(sampling.grammar, checked)
@@ -228,15 +255,3 @@ def _refusal(field: str | None, error: Exception) -> RequestError:
     what = f"`{field}`" if field else "the request"
     reason = _XGRAMMAR_STAMP.sub("", str(error)[:500]).strip()
     return invalid(field, f"vLLM refused {what}: {reason}")
-
-
-def _load_adapters(core: Core, sources: dict[str, str]) -> dict[str, LoRARequest]:
-    """An adapter that first failed to load inside a step would take the engine with it."""
-    adapters = {}
-    for number, (name, source) in enumerate(sources.items(), 1):
-        try:
-            adapters[name] = LoRARequest(name, number, str(adapter_folder(source)))
-            core.load_adapter(adapters[name])
-        except Exception as error:
-            raise StartError(f"cannot load --lora-modules {name}={source}: {error}") from error
-    return adapters

@@ -9,10 +9,12 @@ import msgspec
 from msgspec.json import encode
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Send
 
 from gateway import log
 from gateway.api.core.body_stream import body_of
 from gateway.api.core.context import RequestContext
+from gateway.api.core.model_wait import until_model_is_known
 from gateway.api.core.route import Model
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
@@ -35,6 +37,7 @@ class FrontReplaced(BaseException):
 
     def __init__(self, body: bytes) -> None:
         self.body = body
+        self.send: Send | None = None  # to use for the reply, if its stream may have begun
 
 
 async def read_fields(request: Request) -> dict[str, Any]:
@@ -53,9 +56,10 @@ async def read_body(request: Request) -> tuple[bytes, dict[str, Any]]:
     """As it came, and its fields. A request counts as new until its body has arrived."""
     fields = decode_fields(raw := await _read(request))
     context: RequestContext = request.scope["context"]
-    is_for_a_model = Model in request.scope["route"].body
-    if is_for_a_model and any([served.replicas.is_awaited for served in context.app.models]):  # noqa: C419
-        await context.until_model_is_back(fields.get("model"))
+    models = context.app.models
+    is_any_away = any([s.replicas.is_awaited or s.dispatcher.is_on_standby for s in models])  # noqa: C419
+    if is_any_away and Model in request.scope["route"].body:
+        await until_model_is_known(request, fields)
     if context.app.supervisor.is_released:
         raise FrontReplaced(raw)
     return raw, fields

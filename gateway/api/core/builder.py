@@ -45,8 +45,8 @@ class GenerationBuilder:
         if grammar := options.get("grammar"):
             sequences = len(self.prompts) * self.jobs_per_prompt
             check_copies(grammar.field, len(grammar.source), sequences)
-        if self.model in config.adapters:
-            options["adapter"] = self.model
+        if adapter := self.context.adapter:
+            options["adapter"], options["adapter_files"] = adapter
         if salt := self.context.cache_salt(self.body.cache_salt):
             options["cache_salt"] = salt
         sampling = settle_sampling(options, engine, without_defaults | disabled, body)
@@ -73,6 +73,7 @@ def _log_request(
 ) -> None:
     parameters = msgspec.to_builtins(sampling)
     parameters.pop("cache_salt", None)  # a secret of its tenant
+    parameters.pop("adapter_files", None)
     entry = {
         "id": request_id,
         "prompts": [_shown(prompt)[:max_length] for prompt in prompts],

@@ -6,9 +6,19 @@ from collections.abc import Awaitable, Callable
 
 from starlette.types import Message, Receive, Send
 
+EVENT_STREAM = b"text/event-stream; charset=utf-8"
 COMMENT = b": keep-alive\n\n"
 # After an event with an id, OpenAI's client takes a blank line for an event with no data.
 COMMENT_BETWEEN_IDS = b": keep-alive\n"
+
+
+def stream_start(content_type: bytes) -> Message:
+    headers = [
+        (b"content-type", content_type),
+        (b"cache-control", b"no-cache"),
+        (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+    ]
+    return {"type": "http.response.start", "status": 200, "headers": headers}
 
 
 class KeepAlive:
@@ -45,7 +55,7 @@ class KeepAlive:
 class OnDisconnect:
     """Calls `react` if the client disconnects during the `with` block. A send would not tell."""
 
-    def __init__(self, receive: Receive, react: Callable[[], None]) -> None:
+    def __init__(self, receive: Receive, react: Callable[[], object]) -> None:
         self._receive = receive
         self._react = react
         self._is_over = False

@@ -1,6 +1,5 @@
 """The server as one request may see it: through its key."""
 
-import asyncio
 import hashlib
 import secrets
 import time
@@ -12,6 +11,7 @@ from gateway.batches.manager import BatchManager
 from gateway.config.schema import ServerConfig
 from gateway.keys.keyring import Key, Keyring
 from gateway.keys.manager import KeyManager
+from gateway.models.adapters import AdapterManager
 from gateway.models.served_model import ServedModel
 from gateway.requests.records.store import RecordStore
 from gateway.scheduler.tenant import QueueContext, Tenant
@@ -19,19 +19,20 @@ from gateway.supervisor.client import SupervisorClient
 from gateway.telemetry.timeline import Observer
 from gateway.telemetry.usage import Kind, Labels, RequestUsage
 from gateway.usage.ledger import UsageLedger
+from shared.adapters import AdapterFiles
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 if TYPE_CHECKING:
     from gateway.api.core.route import InferenceRoute, RouteSpec
 
 MAX_NAME_LENGTH = 1024
-POLL_SECONDS = 0.05
 
 
 @dataclass
 class AppState:
     config: ServerConfig
     models: list[ServedModel]
+    adapters: AdapterManager
     keyring: Keyring
     keys: KeyManager
     ledger: UsageLedger
@@ -54,6 +55,7 @@ class RequestContext:
     created_at: int = field(default_factory=lambda: int(time.time()))
     model: tuple[ServedModel, str] | None = None  # once `take_model` has chosen it
     usage: RequestUsage | None = None  # likewise
+    adapter: tuple[str, AdapterFiles | None] | None = None  # likewise
     recorded_as: str = ""
     is_repeat: bool = False  # the request has been accepted before, and has a record
 
@@ -74,7 +76,7 @@ class RequestContext:
         for served in self.app.models:
             if allowed is None or any(name in allowed for name in served.config.names):
                 models.update(dict.fromkeys(served.config.names, served))
-            adapters = [a for a in served.config.adapters if allowed is None or a in allowed]
+            adapters = [a for a in served.adapters if allowed is None or a in allowed]
             models.update(dict.fromkeys(adapters, served))
         return models
 
@@ -106,34 +108,29 @@ class RequestContext:
         name = fields.pop("model", None)
         name = self.default_for(self.task) if name in (None, "") else name
         served, name = self.resolve(name, for_chat=for_chat)
+        if self.is_batch_row and served.replicas.is_awaited:
+            served.ask_for_load(is_bulk=True)
         if served.dispatcher.capabilities and not served.can(self.task):
             routes = self.app.inference_routes.values()
             paths = ", ".join(route.path for route in routes if served.can(route.task))
             message = f"This `model`, {name[:200]!r}, cannot serve this route. It serves {paths}."
             raise unsupported("model", message)
         self.model = served, name
+        # Taken now, as it may be unloaded or replaced while the handler waits for something.
+        self.adapter = (name, served.adapters[name]) if name in served.adapters else None
         self.usage = RequestUsage(self.app.ledger.counter, self._labels(served, name))
         return served, name
 
     def can_resolve(self, name: str) -> bool:
         return name in self.models or self._with_profiles(name) is not None
 
-    async def until_model_is_back(self, name: Any) -> None:
-        """After a reload or a crash, a request waits for its model's first worker in this front."""
-        named = self.models.get(name) if isinstance(name, str) else None
-        started = time.monotonic()
-        for served in [named] if named else self.visible_models:
-            deadline = started + served.config.queue.resume_timeout
-            while served.replicas.is_awaited and time.monotonic() < deadline:
-                if self.app.supervisor.is_released or served.dispatcher.is_closing:
-                    return
-                await asyncio.sleep(POLL_SECONDS)
+    def is_bulk(self, is_flex: bool) -> bool:
+        return is_flex or self.is_batch_row or self.key.settings.service_class == "bulk"
 
     def queue_context(
         self, is_flex: bool = False, client_priority: int = 0, queue_timeout: float | None = None
     ) -> QueueContext:
-        is_bulk = is_flex or self.is_batch_row or self.key.settings.service_class == "bulk"
-        if is_bulk and self.usage:
+        if (is_bulk := self.is_bulk(is_flex)) and self.usage:
             self.usage.labels = self.usage.labels._replace(is_bulk=True)
         return QueueContext(
             self.key.tenant,
@@ -168,13 +165,13 @@ class RequestContext:
 
     def _labels(self, served: ServedModel, name: str) -> Labels:
         """A model with profiles answers under any name, so the client's is not used."""
-        tenant, model = self.key.tenant, name if name in served.config.adapters else served.name
+        tenant, model = self.key.tenant, name if name in served.adapters else served.name
         kind: Kind = "completions" if self.task == "completion" else "embeddings"
         return Labels(tenant.owner, tenant.name, model, kind, False, self.is_batch_row)
 
     def _with_profiles(self, name: str) -> ServedModel | None:
         """Such a model answers a chat under any name that no other has."""
-        if any(name in (*s.config.names, *s.config.adapters) for s in self.app.models):
+        if any(name in (*s.config.names, *s.adapters) for s in self.app.models):
             return None
         models = self.models
         return next((s for s in self.app.models if s.config.profiles and s.name in models), None)

@@ -84,6 +84,10 @@ class ErrorFormat:
     def body(self, failure: Failure, request_id: str) -> bytes:
         return error_body(failure)
 
+    def event(self, body: bytes) -> bytes:
+        """For a stream whose headers have been sent."""
+        return b"data: %b\n\n" % body
+
     def refusal(self, failure: Failure, request_id: str) -> Response:
         return error_response(failure, self.body(failure, request_id))
 

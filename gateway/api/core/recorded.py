@@ -63,7 +63,8 @@ async def revive(app: AppState, row: Row, recorder: Recorder) -> Generation:
     context = RequestContext(app, key, row.about.request_id, route.task)
     served, _ = context.resolve(row.about.model, for_chat=True)
     # A front that is stopping leaves it for the next.
-    while (not served.is_settled or served.dispatcher.is_closing) and not recorder.cancellation:  # noqa: ASYNC110
+    while (not served.is_settled or served.dispatcher.is_closing) and not recorder.cancellation:
+        served.ask_for_load(context.is_bulk(is_flex=False))
         await asyncio.sleep(POLL_SECONDS)
     if not recorder.cancellation:
         generation = (await _call_again(route, context, row, row.parts[Part.REQUEST])).generation

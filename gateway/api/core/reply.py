@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.core.connection import COMMENT, KeepAlive, OnDisconnect
+from gateway.api.core.connection import COMMENT, EVENT_STREAM, KeepAlive, OnDisconnect, stream_start
 from gateway.json_lines import escape_line_breaks
 from gateway.requests.generation import Generation, TokenUsage
 from gateway.requests.records.cursor import Cursor
@@ -111,12 +111,7 @@ class Stream(Reply):
     async def send_to(self, send: Send) -> None:
         with self.source:
             await self.source.accepted()
-            headers = [
-                (b"content-type", self.content_type),
-                (b"cache-control", b"no-cache"),
-                (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
-            ]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send(stream_start(self.content_type))
             generation, encoder = self.source, self._encoder
             body = escape_line_breaks(encoder.opening())
             try:
@@ -136,7 +131,7 @@ class Stream(Reply):
 
 
 class EventStream(Stream):
-    content_type = b"text/event-stream; charset=utf-8"
+    content_type = EVENT_STREAM
     filler = COMMENT
 
     def __init__(

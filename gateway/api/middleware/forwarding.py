@@ -43,7 +43,7 @@ class Forwarding:
         try:
             await self._app(scope, receive, send)
         except FrontReplaced as replaced:
-            await self._forward(as_it_came, replaced.body, receive, send)
+            await self._forward(as_it_came, replaced.body, receive, replaced.send or send)
 
     async def _forward(
         self, scope: Scope, body: bytes | None, receive: Receive, send: Send

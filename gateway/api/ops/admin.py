@@ -6,6 +6,7 @@ from starlette.responses import JSONResponse
 from gateway.api.core.admin_log import log_admin_action
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, Model, route
+from gateway.supervisor.messages import Reload
 from shared.errors import ErrorCode, RequestError
 
 
@@ -13,7 +14,7 @@ from shared.errors import ErrorCode, RequestError
 async def reload(context: RequestContext, request: Request) -> JSONResponse:
     """Take the config file and the code that are now on disk."""
     log_admin_action(request, "reload")
-    outcome = await context.app.supervisor.reload(restarts=[])
+    outcome = await context.app.supervisor.ask(Reload(restarts=[]))
     if outcome.trouble:
         raise RequestError(ErrorCode.RELOAD_FAILED, f"The reload failed: {outcome.trouble}")
     return JSONResponse({"status": "ok", **outcome.changes})
@@ -28,7 +29,7 @@ async def restart(context: RequestContext, request: Request) -> JSONResponse:
     if not any(served.is_settled or served.replicas.is_awaited for served in served_models):
         served_models[0].dispatcher.require_engine()
     log_admin_action(request, "restart", served_models[0].name if name else None)
-    outcome = await context.app.supervisor.reload([served.name for served in served_models])
+    outcome = await context.app.supervisor.ask(Reload(restarts=[s.name for s in served_models]))
     if outcome.trouble:
         raise RequestError(ErrorCode.RESTART_FAILED, f"The restart stopped, as {outcome.trouble}")
     return JSONResponse({"status": "ok", **outcome.changes})

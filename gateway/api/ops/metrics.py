@@ -102,6 +102,8 @@ def _of_queue(served: ServedModel) -> Iterator[_Reading]:
 
 
 def _of_replicas(served: ServedModel) -> Iterator[_Reading]:
+    meaning = "1 if it is unloaded on purpose, or is on its way there or back."
+    yield "headrace_model_on_standby", meaning, served.dispatcher.is_on_standby, {}
     for handle in served.replicas.handles:
         labels, replica = {"engine": str(handle.status.number)}, handle.replica
         running, usage = (replica.load.running, replica.load.kv_usage) if replica else (0, 0)
@@ -140,7 +142,7 @@ def _of_drafts(drafts: Drafts, labels: dict[str, str]) -> Iterator[_Reading]:
 def _of_adapters(served: ServedModel, visible: Container[str]) -> Iterator[_Reading]:
     if (engine := served.dispatcher.capabilities) and engine.max_loras:
         running, waiting = (
-            ",".join(name for name in served.config.adapters if name in used and name in visible)
+            ",".join(name for name in served.adapters if name in used and name in visible)
             for used in served.dispatcher.adapters_in_use()
         )
         labels = {"running_lora_adapters": running, "waiting_lora_adapters": waiting}

@@ -25,6 +25,7 @@ async def status(context: RequestContext, request: Request) -> Response:
     key, batches = context.key, context.app.batches.unfinished
     shows_pids = request.scope["is_admin"](request.scope)
     draining = len(context.app.supervisor.predecessors.draining)
+    incoming = context.app.supervisor.incoming if shows_pids else {}
     keys: list[dict[str, Any]] = []
     async for tenants in in_slices(context.visible_tenants):
         keys += map(_key, tenants)
@@ -32,6 +33,7 @@ async def status(context: RequestContext, request: Request) -> Response:
         {
             **({"front": {"pid": os.getpid(), "draining": draining}} if shows_pids else {}),
             "models": [_model(served, shows_pids) for served in context.visible_models],
+            "incoming": [{"name": n, "progress": text} for n, text in incoming.items()],
             "keys": keys,
             "batches": [_batch(b) for b in batches if key.is_admin or b.owner == key.owner],
         }
@@ -49,7 +51,9 @@ def _model(served: ServedModel, shows_pids: bool) -> dict[str, Any]:
         for name, depth, waiting in zip(CLASSES, admission.depths, admission.waiting(), strict=True)
     }
     replicas = [_replica(handle, shows_pids) for handle in served.replicas.handles]
-    state = trouble.code if trouble else "ok"
+    state: str = trouble.code if trouble else "ok"
+    if served.dispatcher.is_on_standby and not trouble:
+        state = served.replicas.state
     metrics = served.dispatcher.metrics
     return {
         "name": served.name,
@@ -76,6 +80,7 @@ def _replica(handle: ReplicaHandle, shows_pid: bool) -> dict[str, Any]:
     return {
         **({"host": own.host} if own.host else {"pid": own.pid} if shows_pid else {}),
         "state": handle.state,
+        **({"progress": own.progress} if own.progress else {}),
         "restarts": own.restarts,
         "slots": replica.slots if replica else 0,
         "running": replica.load.running if replica else 0,

@@ -19,9 +19,9 @@ def test_the_document_is_valid_and_has_every_route(echo):
     document = echo.http.get("/openapi.json").json()
     openapi_spec_validator.validate(document)
     declared = {f"{route.method} {route.path.replace(':path', '')}" for route in ROUTES}
-    left_out = {name for name in declared if "/page/" in name or re.search(r"\w/$", name)}
+    left_out = {name for name in declared if re.search(r"/page/|\w/$|_lora_adapter", name)}
     assert operations(document) == declared - left_out
-    assert len(left_out) > 7  # the page's files, and the trainer's routes
+    assert len(left_out) > 7  # the page's files, and the routes that need a flag
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,9 @@ class Core:
     def load_adapter(self, adapter: Any) -> None:
         self._llm.add_lora(adapter)
 
+    def drop_adapter(self, adapter: Any) -> None:
+        self._llm.remove_lora(adapter.lora_int_id)
+
     def stage(self, seq_id: int, checked: Any, answered: list[int]) -> Any:
         """From what the input processor made, the request that the scheduler takes."""
         checked.request_id = checked.external_req_id = str(seq_id)

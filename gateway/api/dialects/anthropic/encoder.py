@@ -59,7 +59,7 @@ class MessageEncoder(BlockEncoder):
         return last + _event("message_stop")
 
     def failure(self, failure: Failure) -> bytes:
-        return b"event: error\ndata: %b\n\n" % ERRORS.body(failure, self._request_id)
+        return ERRORS.event(ERRORS.body(failure, self._request_id))
 
     def _began(self, block: Block) -> bytes:
         return _event("content_block_start", index=block.index, content_block=self._shown(block))
@@ -159,6 +159,9 @@ class AnthropicErrors(ErrorFormat):
         if failure.code in _TOO_LONG:  # there is no code for it, so clients look for these words
             message = f"prompt is too long: {message}"
         return encode(AnthropicErrorBody(AnthropicError(kind, message), request_id))
+
+    def event(self, body: bytes) -> bytes:
+        return b"event: error\ndata: %b\n\n" % body
 
 
 ERRORS = AnthropicErrors()

@@ -10,6 +10,7 @@ from gateway.api.core.context import AppState, RequestContext
 from gateway.api.core.errors import error_body, status_of
 from gateway.api.core.reply import Reply, Stream
 from gateway.keys.keyring import Key
+from gateway.models.served_model import ServedModel
 from gateway.storage.schema import Batch
 from shared.errors import ErrorCode, Failure, RequestError, invalid, unsupported
 
@@ -29,7 +30,12 @@ class KeyOwner:
         self.tenant = key.tenant
         self._context = RequestContext(app, key, "", is_batch_row=True)
         self._routes = app.inference_routes
-        self._by_name = RequestContext(app, app.keyring.anonymous, "").models  # every model
+        self._unlimited = RequestContext(app, app.keyring.anonymous, "")
+
+    @property
+    def _by_name(self) -> dict[str, ServedModel]:
+        """Every model. Adapters come and go."""
+        return self._unlimited.models
 
     def models(self) -> list[str]:
         return list(self._context.models)
@@ -49,7 +55,7 @@ class KeyOwner:
         return list(filter(None, [context.default_for(task)]))
 
     def slots(self, models: Iterable[str]) -> dict[str, int]:
-        served_models = map(self._by_name.__getitem__, models)
+        served_models = filter(None, map(self._by_name.get, models))
         return {served.name: served.dispatcher.admission.slots for served in served_models}
 
     async def decode(self, url: str, body: bytes, batch: Batch, request_id: str) -> Reply:
@@ -60,6 +66,9 @@ class KeyOwner:
         if "queue_timeout" in fields:
             message = "A row has no `queue_timeout`: it waits until the batch's window ends."
             raise unsupported("queue_timeout", message)
+        if fields.get("model") in batch.models and fields["model"] not in self._by_name:
+            message = f"It waits for the adapter {fields['model']!r}, which has been unloaded."
+            raise RequestError(ErrorCode.ENGINE_LOST, message)
         defaults = () if fields.get("model") else self._in_order(batch.default_model, batch.models)
         context = replace(
             self._context,

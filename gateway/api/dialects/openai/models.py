@@ -32,6 +32,6 @@ def _card(served: ServedModel, name: str) -> dict[str, Any]:
         "object": "model",
         "created": served.created,
         "owned_by": "headrace",
-        "parent": served.name if name in served.config.adapters else None,
+        "parent": served.name if name in served.adapters else None,
         "max_model_len": engine.max_model_len if engine else None,
     }

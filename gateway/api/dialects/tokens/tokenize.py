@@ -9,6 +9,7 @@ from starlette.responses import Response
 from gateway.api.core.body import convert, json_response, read_fields
 from gateway.api.core.chat.conversation import Conversation, chat_prompt
 from gateway.api.core.context import RequestContext
+from gateway.api.core.model_wait import until_model_is_known
 from gateway.api.core.options import check_raw_fields
 from gateway.api.core.route import Access, Model, route
 from gateway.api.core.sampling import Int32
@@ -77,7 +78,8 @@ async def detokenize(context: RequestContext, request: Request) -> Response:
 @route("GET", "/tokenizer_info", Access.KEY, query=(Model,))
 async def tokenizer_info(context: RequestContext, request: Request) -> Response:
     """Describe the tokenizer."""
-    served, _ = context.resolve(request.query_params.get("model"))
+    await until_model_is_known(request, {"model": (name := request.query_params.get("model"))})
+    served, _ = context.resolve(name)
     info = served.dispatcher.require_engine().tokenizer_info
     template = served.config.chat.chat_template or info.get("chat_template")
     return json_response({**info, "chat_template": template})

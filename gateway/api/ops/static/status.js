@@ -7,6 +7,7 @@ import { byId, duration, element, number, sleep, table } from "./dom.js";
 const POLL_MS = 1000;
 const ENDED_BATCHES_SHOWN = 10;
 const TONES = { ok: "good", ready: "good", completed: "good", failed: "bad", engine_lost: "bad" };
+const CALM = ["unloaded"];
 
 const throughput = new Chart("Tokens a second", number);
 const firstToken = new Chart("Time to first token", duration);
@@ -20,10 +21,10 @@ export async function watchStatus() {
   for (;; await sleep(POLL_MS)) {
     if (document.hidden) continue;
     try {
-      const { models, batches } = await get("status");
+      const { models, incoming, batches } = await get("status");
       chart(models);
       await noteBatches(batches);
-      redraw(byId("models"), models.map(modelCard));
+      redraw(byId("models"), [...models.map(modelCard), ...incoming.map(incomingCard)]);
       redraw(byId("batches"), [batchCard([...runningBatches, ...endedBatches])]);
       showTrouble(null);
     } catch (error) {
@@ -70,7 +71,7 @@ async function noteBatches(batches) {
 function modelCard(model) {
   const workers = model.replicas.map((replica, index) => [
     replica.host ? `${index} on ${replica.host}` : index,
-    badge(replica.state),
+    element("span", {}, badge(replica.state), replica.progress ? ` ${replica.progress}` : ""),
     replica.restarts,
     `${replica.running} of ${replica.slots}`,
     `${Math.round(100 * replica.kv_cache_usage)}%`,
@@ -88,6 +89,11 @@ function modelCard(model) {
   );
 }
 
+function incomingCard({ name, progress }) {
+  const title = element("h2", {}, element("span", {}, name), badge("loading"));
+  return element("section", { class: "card" }, title, element("p", {}, progress));
+}
+
 function batchCard(batches) {
   const rows = batches.map(({ id, status, request_counts: { total, completed, failed } }) => {
     const value = completed + failed;
@@ -102,5 +108,6 @@ function batchCard(batches) {
 }
 
 function badge(state) {
-  return element("span", { class: `badge ${TONES[state] ?? "busy"}` }, state.replaceAll("_", " "));
+  const tone = CALM.includes(state) ? "" : (TONES[state] ?? "busy");
+  return element("span", { class: `badge ${tone}` }, state.replaceAll("_", " "));
 }

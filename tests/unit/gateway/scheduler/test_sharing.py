@@ -21,10 +21,13 @@ class Queue:
         self.dispatcher = new_dispatcher(**settings)
         self.workers = [ModelWorker(self.dispatcher, n, slots) for n in range(replicas)]
 
-    def submit(self, tenant, length, prompt=(1,), **claimed):
+    def submit(self, tenant, length, prompt=(1,), adapter=None, **claimed):
         queue_context = QueueContext(tenant, **claimed)
         job = Job(
-            PromptSource(queue_context, TokenPrompt([*prompt]), Sampling(max_tokens=length)), bool
+            PromptSource(
+                queue_context, TokenPrompt([*prompt]), Sampling(max_tokens=length, adapter=adapter)
+            ),
+            bool,
         )
         self.dispatcher.admit(queue_context, 1, len(prompt))
         self.dispatcher.submit([job])
@@ -210,6 +213,14 @@ def test_a_conversation_returns_to_its_replica_until_that_is_overloaded(a):
     home = queue.place_of(queue.submit(a, ENDLESS, prompt))
     turns = [queue.submit(a, ENDLESS, prompt + [n] * 500) for n in range(5)]
     assert [queue.place_of(job) == home for job in turns] == [True] * 4 + [False]
+
+
+@pytest.mark.parametrize("routing", ["prefix", "least-loaded"])
+def test_a_request_goes_where_its_adapter_is_until_that_is_overloaded(a, routing):
+    queue = Queue(slots=32, replicas=3, routing=routing)
+    homes = {name: queue.place_of(queue.submit(a, ENDLESS, adapter=name)) for name in "xy"}
+    later = [queue.place_of(queue.submit(a, ENDLESS, adapter="y")) for _ in range(5)]
+    assert [place == homes["y"] != homes["x"] for place in later] == [True] * 4 + [False]
 
 
 def test_least_loaded_routing_takes_no_notice_of_prefixes(a):

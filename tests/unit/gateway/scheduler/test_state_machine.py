@@ -130,6 +130,18 @@ class QueueMachine(RuleBasedStateMachine):
         self.retiring.add(worker := self.workers[pick % len(self.workers)])
         worker.replica.update(retire=True)
 
+    @precondition(lambda self: self.workers)
+    @rule()
+    def unload_and_load(self):
+        """However long its turn takes to come, no job ends for that."""
+        for worker in list(self.workers):
+            self.remove_worker(worker, None)
+        self.dispatcher.expect_replicas(self.replicas, is_on_standby=True)
+        self.dispatcher.tick(2 * 10**6)
+        assert self.dispatcher.trouble is None
+        self.start_worker()
+        self.dispatcher.expect_replicas(self.replicas)
+
     @precondition(lambda self: self.revertible)
     @rule()
     def learn_that_only_a_link_had_broken(self):

@@ -1,0 +1,93 @@
+"""Fetches adapters and weights from the hub, and watches a download."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from pathlib import Path
+
+from shared.errors import StartError
+
+ADAPTER_FILES = ["adapter_*", "token*", "*tokens*.json", "vocab*", "merges.txt", "chat_template*"]
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+
+
+def adapter_folder(name: str, revision: str | None = None) -> Path:
+    if Path(name).is_dir():
+        return Path(name).absolute()
+    if Path(name).exists():
+        raise ValueError(f"{name} is a file: give the folder that has it")
+    if name.startswith(("/", ".")) or name.count("/") != 1:
+        raise ValueError(f"there is no folder {name}")
+    from huggingface_hub import snapshot_download  # a worker with its own engine may not have it
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=ADAPTER_FILES))
+    except OSError as error:
+        raise ValueError(f"{name} is no folder, and the hub did not give it: {error}") from error
+
+
+def require_folder_if_a_path(model: str) -> None:
+    """Libraries would take it for a name on the hub, and complain of that."""
+    if model.startswith(("/", "./", "../")) and not Path(model).exists():
+        raise StartError(f"cannot load {model!r}: there is no such folder")
+
+
+def download_weights(model: str, flags: list[str]) -> None:
+    """Ahead of the engine, and only files that either one is sure to want.
+
+    Raises `StartError` only if no engine could load the model.
+    """
+    from huggingface_hub import constants, list_repo_files, snapshot_download
+
+    require_folder_if_a_path(model)
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--revision", "--download-dir", "--load-format"):
+        parser.add_argument(flag, nargs="?")
+    options = parser.parse_known_args(flags)[0]
+    is_elsewhere = options.download_dir or options.load_format or os.getenv("VLLM_USE_MODELSCOPE")
+    if is_elsewhere or not _HUB_NAME.fullmatch(model):
+        return
+    try:
+        names = list_repo_files(model, revision=options.revision)
+    except Exception as error:  # the hub has many kinds
+        if any(Path(constants.HF_HUB_CACHE, _cache_name(model)).glob("snapshots/*/*")):
+            return
+        cause = str(error).strip().partition("\n")[0]
+        raise StartError(
+            f"{model!r} is no folder, and the hub did not give it. Check its spelling, your "
+            f"access to it, and the network ({cause})"
+        ) from error
+    # Mistral's repositories have the weights twice, and the engines choose differently.
+    if not any(name.startswith("consolidated") for name in names):
+        with contextlib.suppress(Exception):  # the engine tries again, and says what is wrong
+            snapshot_download(model, revision=options.revision, allow_patterns="model*.safetensors")
+
+
+def _cache_name(model: str) -> str:
+    return f"models--{model.replace('/', '--')}"
+
+
+class DownloadMeter:
+    """It looks at the hub's cache, as each engine and each version reports in its own way."""
+
+    def __init__(self, model: str) -> None:
+        self._folder = _cache_name(model)
+        self._before: dict[str, int] | None = None  # an earlier download may have left parts
+
+    def read(self) -> int | None:
+        """The model's bytes on disk, while a download adds to them."""
+        # To import it from this thread could deadlock with the engine's own imports.
+        cache = getattr(sys.modules.get("huggingface_hub.constants"), "HF_HUB_CACHE", None)
+        if cache is None:
+            return None
+        sizes = {}
+        with contextlib.suppress(OSError):
+            for file in Path(cache, self._folder, "blobs").iterdir():
+                with contextlib.suppress(OSError):  # it has just been renamed
+                    sizes[file.name] = 512 * file.stat().st_blocks  # a part may have holes
+        self._before = before = sizes if self._before is None else self._before
+        parts = {name for name in sizes if name.endswith(".incomplete")}
+        stale = {name for name in parts if sizes[name] == before.get(name)}
+        return sum(sizes[name] for name in sizes.keys() - stale) if parts - stale else None
