@@ -131,7 +131,7 @@ def test_usage_is_reported_and_is_there_for_budgets(launch, tmp_path, number):
     assert report("équipe") == [team]
 
 
-def test_an_added_model_and_its_adapter_are_served(launch, tmp_path, smollm_reference):
+def test_an_added_portable_model_and_its_adapter_are_served(launch, tmp_path, smollm_reference):
     """The folder that the adapter came from has gone, so only the stored copy is left."""
     import peft
 
