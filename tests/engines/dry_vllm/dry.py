@@ -32,8 +32,8 @@ from shared.wire import Run
 class _DryCore:
     """All of the core that comes before the scheduler."""
 
-    tasks, is_on_cpu = ("generate",), True
-    stage = Core.stage
+    tasks, is_on_cpu, drafts, max_loras = ("generate",), True, None, 0
+    stage, cache_config = Core.stage, Core.cache_config
 
     def __init__(self, settings):
         self.config = engine_args(settings).create_engine_config(USAGE)
