@@ -38,7 +38,7 @@ def open_database(path: Path, migrations: list[str], contents: str) -> sqlite3.C
             f"The {contents} have format {version}, and this Headrace reads up to "
             f"{len(migrations)}. Upgrade it, or use another --state-dir.",
         )
-    database = sqlite3.connect(path, BUSY_SECONDS)
+    database = sqlite3.connect(path, timeout=BUSY_SECONDS)
     try:
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")  # a counted row outlasts a power cut
