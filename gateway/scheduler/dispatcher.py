@@ -161,7 +161,7 @@ class Dispatcher:
     def take_demand(self) -> Demand:
         """The most urgent work that it has, or has had since the last call."""
         (interactive, bulk), self._has_had_jobs = self._has_had_jobs, [False, False]
-        if interactive or self.admission.depths[False].jobs:
+        if interactive or self.admission.interactive.jobs:
             return Demand.INTERACTIVE
         return Demand.BULK if bulk or self.admission.bulk.jobs else Demand.NONE
 

@@ -70,8 +70,7 @@ class Fleet:
         # A model that comes and goes does so with all of its replicas, so it keeps all or none.
         comes_and_goes = any(replica.is_on_standby for replica in (*pool.replicas, *chosen))
         is_whole = any(chosen == other.replicas for other in self.current.values())
-        may_stay_unloaded = not (pool.spec.is_pinned and comes_and_goes)
-        if not comes_and_goes or (is_whole and may_stay_unloaded):
+        if not comes_and_goes or (is_whole and not pool.spec.is_pinned):
             pool.replicas = chosen
             unclaimed[:] = [replica for replica in unclaimed if replica not in chosen]
         if before:
@@ -114,11 +113,13 @@ class Fleet:
 
     def start(self, replica: ReplicaSupervisor) -> None:
         replica.start()
-        if replica not in self.replicas:
-            self.replicas.append(replica)
+        self._track(replica)
 
     def download(self, replica: ReplicaSupervisor) -> None:
         replica.download()
+        self._track(replica)
+
+    def _track(self, replica: ReplicaSupervisor) -> None:
         if replica not in self.replicas:
             self.replicas.append(replica)
 

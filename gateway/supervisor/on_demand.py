@@ -33,11 +33,12 @@ class OnDemand:
             if pool.replicas and not pool.spec.is_pinned:
                 groups[pool.replicas[0]].append(pool)
         newest = list((fleet.next or fleet.current).values())
+        take_turns = is_crowded(newest)
         views = {
             first: ModelView(
                 stage,
                 max(_demand(pool, fronts) for pool in pools),
-                pools[-1].shares(newest[0].spec.max_loaded) if is_crowded(newest) else {},
+                pools[-1].shares(newest[0].spec.max_loaded) if take_turns else {},
                 pools[-1].spec.idle_timeout,
             )
             for first, pools in groups.items()
