@@ -149,17 +149,19 @@ class AdapterManager:
     def _apply(self, stored: dict[str, StoredAdapter]) -> None:
         assert self._store
         before, self._stored = self._stored, stored
-        for served in self._models:
-            served.adapters = dict.fromkeys(served.config.adapters)
+        # Each is replaced whole, since the thread that checks keys also reads them.
+        tables = {served: dict.fromkeys(served.config.adapters) for served in self._models}
         for name, adapter in stored.items():
             if (base := self._model_of(adapter)) and not self._is_taken(name):
-                base.adapters[name] = self._store.files_of(adapter)
+                tables[base][name] = self._store.files_of(adapter)
             elif name not in before:
                 log.warning(
                     "The adapter %r in %s is not served. It needs --enable-lora, on %s under the "
                     "name %r",
                     *(name, self._store.path, adapter.base, adapter.model),
                 )
+        for served, table in tables.items():
+            served.adapters = table
         for adapter in set(before.values()) - set(stored.values()):
             if base := self._model_of(adapter):
                 self._forget_if_unused(base, adapter.digest)

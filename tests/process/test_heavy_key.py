@@ -164,7 +164,9 @@ def test_a_body_counts_until_its_request_has_ended(shared):
 
 def test_all_at_once_at_the_default_limits_and_under_a_cap_on_memory(shared):
     """Only the disk has lower limits. test_structured.py has slow grammars on the real engines."""
-    server = shared("--max-storage-bytes=64M", "--max-idempotency-bytes=256M", "--max-num-seqs=8")
+    disk = "--max-storage-bytes=64M", "--max-idempotency-bytes=32M"
+    # However slow the machine, no unread answer expires before they have filled the store.
+    server = shared(*disk, "--idempotency-timeout=3600", "--max-num-seqs=8")
     front = server.front
     front.rlimit(resource.RLIMIT_DATA, (1800 * MB,) * 2)
     light, stops = Batches(server, "light"), threading.Event()
@@ -172,12 +174,14 @@ def test_all_at_once_at_the_default_limits_and_under_a_cap_on_memory(shared):
     rows = light.upload([row(number) for number in range(100)])
 
     def keep_storing(background):
+        """Answers that have been read make way, so only the others are sure to be refused."""
         while not stops.is_set():
             with contextlib.suppress(httpx.TransportError):
-                if turn(server, "heavy", 900_000, background=background).status_code == 429:
-                    return
+                reply = turn(server, "heavy", 900_000, background=background)
+                if background and reply.status_code == 429:
+                    stops.set()
 
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as threads:
+    with ThreadPoolExecutor(4) as threads, contextlib.ExitStack() as stack:
         stack.callback(stops.set)
         storing = threads.submit(keep_storing, True), threads.submit(keep_storing, False)
         fill_storage(server, "heavy", 16 * MB)

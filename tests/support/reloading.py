@@ -42,7 +42,9 @@ def run_headrace(*arguments, **options):
 
 def pids(server):
     """Of the front, and of each model's replicas."""
-    status = server.http.get("/status").json()
+    reply = server.http.get("/status")
+    assert reply.status_code == 200, reply.text
+    status = reply.json()
     replicas = {m["name"]: [replica["pid"] for replica in m["replicas"]] for m in status["models"]}
     return status["front"]["pid"], replicas
 

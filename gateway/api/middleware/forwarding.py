@@ -19,11 +19,13 @@ from shared.frames import Frames
 
 CONNECT_SECONDS = 60
 RETRY_SECONDS = 0.02
+DISCARDED_BYTES = 2**16
 
 _OF_THE_REQUEST = (
     *("type", "http_version", "method", "scheme", "path", "raw_path", "query_string"),
     *("root_path", "headers", "client", "server"),
 )
+_TAKEN = {"type": "taken"}
 _CLOSE = (b"connection", b"close")
 _NO_FRONT = Failure(ErrorCode.FRONT_LOST, "The front has stopped. Send this again.", retry_after=1)
 
@@ -49,8 +51,7 @@ class Forwarding:
         self, scope: Scope, body: bytes | None, receive: Receive, send: Send
     ) -> None:
         has_begun = False
-        if frames := await self._connect():
-            frames.send({name: scope[name] for name in _OF_THE_REQUEST})
+        if frames := await self._hand_over({name: scope[name] for name in _OF_THE_REQUEST}):
             if body is not None:
                 frames.send({"type": "http.request", "body": body})
             passing = asyncio.create_task(_pass_on(receive, frames))
@@ -69,12 +70,16 @@ class Forwarding:
         if not has_begun:
             await error_response(_NO_FRONT, error_body(_NO_FRONT))(scope, receive, send)
 
-    async def _connect(self) -> _Frames | None:
-        """The successor may be only starting, or be replaced in its turn."""
+    async def _hand_over(self, scope: Message) -> _Frames | None:
+        """The successor may be only starting, or be replaced before it has taken the request."""
         for _ in range(round(CONNECT_SECONDS / RETRY_SECONDS)):
             with contextlib.suppress(OSError):
                 if address := self._supervisor.successor:
-                    return Frames(*await asyncio.open_unix_connection(address))
+                    frames: _Frames = Frames(*await asyncio.open_unix_connection(address))
+                    frames.send(scope)
+                    if await frames.receive() == _TAKEN:
+                        return frames
+                    frames.close()
             if self._supervisor.is_stopping:
                 break
             await asyncio.sleep(RETRY_SECONDS)
@@ -95,17 +100,27 @@ def take_forwarded(
 
     async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         frames: _Frames = Frames(reader, writer)
+        reading = asyncio.Lock()
 
         async def receive() -> Message:
-            return await frames.receive() or {"type": "http.disconnect"}
+            async with reading:
+                return await frames.receive() or {"type": "http.disconnect"}
 
         async def send(message: Message) -> None:
             frames.send(message)
             await frames.drain()
 
-        with contextlib.closing(frames):
+        with contextlib.closing(frames), contextlib.suppress(ConnectionError):
             if scope := await frames.receive():
                 scope["headers"] = list(map(tuple, scope["headers"]))
+                frames.send(_TAKEN)
                 await app(scope, receive, send)
+                # The other front closes first. If it met a closed socket while it still sent the
+                # body, it would lose what it had not yet read of the reply.
+                if not writer.is_closing():
+                    writer.write_eof()
+                async with reading:
+                    while await reader.read(DISCARDED_BYTES):
+                        pass
 
     return serve
