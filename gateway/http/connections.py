@@ -1,4 +1,4 @@
-"""Accepts connections, has Hypercorn speak HTTP on each, and cuts off clients that stop reading.
+"""Accepts connections, has HTTP spoken on each, and cuts off clients that stop reading.
 
 `hypercorn.asyncio.serve` is not used, as it gives no hold on a connection. What is used in its
 place is not Hypercorn's public interface, which is why its minor version is pinned.
@@ -8,22 +8,24 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable
+from functools import partial
 
 import hypercorn.protocol
-from hypercorn.asyncio.tcp_server import TCPServer
+from hypercorn.asyncio.tcp_server import MAX_RECV, TCPServer
 from hypercorn.asyncio.worker_context import WorkerContext
 from hypercorn.events import Closed, Event, RawData, Updated
-from hypercorn.protocol import h2, h11
+from hypercorn.protocol import h2
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gateway import log
 from gateway.http.accepting import start_accepting
 from gateway.http.config import HttpConfig
 from gateway.http.disconnect import WatchedStream
-from gateway.http.http1 import FastResponseWriter, Http1, WriteBuffer
+from gateway.http.http1 import Http1
 from gateway.http.http2 import Http2
 from gateway.http.tls import Tls
 from gateway.http.unread_body import DiscardUnreadBody
+from gateway.http.write_buffer import WriteBuffer
 
 # A client on a Unix socket has no address, and is on this machine.
 _LOCAL = ("127.0.0.1", 0)
@@ -36,7 +38,8 @@ DRAIN_IDLE_SECONDS = 7
 class Connections:
     def __init__(self, app: ASGIApp, send_timeout: float) -> None:
         self.open_requests = 0
-        self._app = DiscardUnreadBody(app)
+        self._app = partial(self.run_counted, app)
+        self._app_for_http2 = partial(self.run_counted, DiscardUnreadBody(app))
         self._config = HttpConfig(send_timeout)
         self._context = WorkerContext(max_requests=None)
         self._open: set[_Connection] = set()
@@ -44,9 +47,8 @@ class Connections:
         self._watching: asyncio.Task[None] | None = None
 
     async def start(self, listener: socket.socket, tls: Tls | None = None) -> None:
-        hypercorn.protocol.H11Protocol = Http1  # type: ignore[attr-defined]
         hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]
-        h11.HTTPStream = h2.HTTPStream = WatchedStream  # type: ignore[attr-defined]
+        h2.HTTPStream = WatchedStream  # type: ignore[attr-defined]
         self._server = await start_accepting(listener, tls, self._serve_one)
         self._watching = asyncio.create_task(self._watch())
 
@@ -105,15 +107,12 @@ class Connections:
         def app(scope: Scope, receive: Receive, send: Send, *_: object) -> Awaitable[None]:
             if scope["client"] is None:
                 scope["client"] = scope["server"] = _LOCAL
-            return self.run_counted(self._app, scope, receive, connection.fastest_send(scope, send))
+            return self._app_for_http2(scope, receive, send)
 
         loop = asyncio.get_running_loop()
         connection = _Connection(app, loop, self._config, self._context, {}, reader, writer)  # type: ignore[arg-type]
-        connection.write_buffer, connection.idle_task = (
-            WriteBuffer(writer.transport),
-            _IdleTime(writer),
-        )
-        connection.raw_transport = raw_transport
+        connection.write_buffer, connection.idle_task = WriteBuffer(writer), _IdleTime(writer)
+        connection.raw_transport, connection.http1_app = raw_transport, self._app
         self._open.add(connection)
         try:
             await connection.run()
@@ -136,6 +135,9 @@ class _IdleTime:
     async def stop(self) -> None:
         self.seconds = None
 
+    def set(self, is_idle: bool) -> None:
+        self.seconds = 0 if is_idle else None
+
     def tick(self, seconds: float, limit: float) -> None:
         if self.seconds is not None:
             self.seconds += seconds
@@ -147,6 +149,9 @@ class _Connection(TCPServer):
     write_buffer: WriteBuffer
     raw_transport: asyncio.Transport
     idle_task: _IdleTime  # type: ignore[assignment]
+    http1_app: ASGIApp
+    config: HttpConfig
+    _http1: Http1 | None = None
     _unsent_before = 0
     _blocked_seconds = 0.0
     _is_told_to_go = False
@@ -154,12 +159,6 @@ class _Connection(TCPServer):
     @property
     def unsent_bytes(self) -> int:
         return self.raw_transport.get_write_buffer_size()
-
-    def fastest_send(self, scope: Scope, send: Send) -> Send:
-        protocol = self.protocol.protocol
-        if isinstance(protocol, Http1) and scope.get("method") == "POST":
-            return FastResponseWriter(self.write_buffer, protocol, send).send
-        return send
 
     def check_reader(self, tick: float, limit: float) -> None:
         unsent = self.unsent_bytes
@@ -183,23 +182,43 @@ class _Connection(TCPServer):
             self.writer.close()
 
     def check_disconnect(self) -> None:
-        """After a pipelined request Hypercorn reads no further, and so would miss the end."""
-        has_ended = self.raw_transport.is_closing() or self.reader._eof  # type: ignore[attr-defined]
-        if has_ended and hasattr(self, "protocol"):
-            stream = getattr(self.protocol.protocol, "stream", None)
-            if isinstance(stream, WatchedStream):
-                stream.note_disconnect()
+        """After a pipelined request nothing more is read, and so the end would be missed."""
+        if self._http1 and (self.raw_transport.is_closing() or self.reader._eof):  # type: ignore[attr-defined]
+            self._http1.disconnect()
 
     async def protocol_send(self, event: Event) -> None:
         if isinstance(event, RawData):
-            self.write_buffer.write(event.data)
-            if not self.write_buffer.is_clear:
-                try:
-                    await self.writer.drain()
-                except ConnectionError:
-                    await self.protocol.handle(Closed())
+            if not (self.write_buffer.write(event.data) or await self.write_buffer.drain()):
+                await self.protocol.handle(Closed())
         elif isinstance(event, Updated):
-            self.idle_task.seconds = 0 if event.idle else None
+            self.idle_task.set(event.idle)
         else:
-            self.write_buffer.write()
             await super().protocol_send(event)
+
+    async def _read_data(self) -> None:
+        """HTTP/2 is chosen through ALPN, or begins with its preface. Hypercorn speaks that."""
+        wrapper, data = self.protocol, b""
+        if isinstance(wrapper.protocol, Http2) or (data := await self._read()).startswith(b"PRI "):
+            if data:
+                await wrapper.handle(RawData(data))
+            return await super()._read_data()
+        scope = {
+            "type": "http",
+            "asgi": {"spec_version": "2.1", "version": "3.0"},
+            "scheme": "https" if wrapper.ssl else "http",
+            "root_path": "",
+            "client": wrapper.client or _LOCAL,
+            "server": wrapper.server or _LOCAL,
+        }
+        self._http1 = Http1(
+            *(self.http1_app, scope, self.write_buffer, self.config),
+            set_idle=self.idle_task.set,
+            spawn=self._task_group.spawn,
+        )
+        return await self._http1.serve(data, self._read)
+
+    async def _read(self) -> bytes:
+        try:
+            return await self.reader.read(MAX_RECV)
+        except OSError:
+            return b""

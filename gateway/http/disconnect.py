@@ -1,4 +1,4 @@
-"""Lets the app wait for `http.disconnect` without the cost of a task for each request.
+"""On HTTP/2, lets the app wait for `http.disconnect` without a task for each request.
 
 Once the body has been read, `receive` gives a plain future in place of Hypercorn's coroutine.
 """
@@ -23,10 +23,10 @@ def next_disconnect(scope: Scope) -> asyncio.Future[Message]:
 class WatchedStream(HTTPStream):
     def handle(self, event: Event) -> Awaitable[None]:  # type: ignore[override]
         if isinstance(event, StreamClosed):
-            self.note_disconnect()
+            self._note_disconnect()
         return super().handle(event)
 
-    def note_disconnect(self) -> None:
+    def _note_disconnect(self) -> None:
         scope: Scope = self.scope  # type: ignore[assignment]
         scope["is_disconnected"] = True
         future = scope.pop("disconnect_future", None)

@@ -1,147 +1,213 @@
-"""Hypercorn's HTTP/1.1, with a faster path for the commonest request."""
+"""One HTTP/1 connection. httptools parses its requests, which are answered in their order."""
 
 import asyncio
-import re
-from collections.abc import Awaitable
+from collections import deque
+from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import unquote
 
-import h11
-from h11._state import _SWITCH_UPGRADE
-from hypercorn.events import RawData
-from hypercorn.protocol.events import Request, StreamClosed
-from hypercorn.protocol.h11 import STREAM_ID, H11Protocol
-from hypercorn.protocol.http_stream import ASGIHTTPState, HTTPStream
-from starlette.types import Message, Send
+import httptools
+from starlette.responses import Response
+from starlette.types import ASGIApp, Scope
 
-from gateway.http.disconnect import WatchedStream
+from gateway import log
+from gateway.http.config import HttpConfig
+from gateway.http.exchange import Exchange
+from gateway.http.unread_body import LINGER_SECONDS
+from gateway.http.write_buffer import WriteBuffer
 
-# Beyond this, a sender may have to wait for the client.
-MAX_UNSENT_BYTES = 32 * 1024
-_PLAIN_LINES = re.compile(rb"(?:[a-z0-9-]++: [ -~]*+\r\n)*+")
+# Of a request's head or trailer, beyond the read in which it begins.
+MAX_HEAD_BYTES = 16 * 1024
+MAX_UNREAD_BYTES = 2**20
+_FRAMING = (b"content-length", b"transfer-encoding")
 
 
-class Http1(H11Protocol):
-    """It does not search a POST's headers for an upgrade, which a POST cannot be."""
+class Http1:
+    def __init__(
+        self,
+        app: ASGIApp,
+        of_connection: Scope,
+        output: WriteBuffer,
+        config: HttpConfig,
+        set_idle: Callable[[bool], None],
+        spawn: Callable[..., object],
+    ) -> None:
+        """`of_connection` is the part of each scope that is the same for every request."""
+        self._app = app
+        self._of_connection = of_connection
+        self._output = output
+        self._config = config
+        self._set_idle = set_idle
+        self._spawn = spawn
+        self._parser: Any = httptools.HttpRequestParser(self)
+        self._exchanges: deque[Exchange] = deque()  # the first is being answered
+        self._receiving: Exchange | None = None
+        self._target = b""
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._head_bytes = 0
+        self._refusal: int | None = None  # the status that follows the replies that are owed
+        self._is_closed = False
+        self._may_read = asyncio.Event()
+        self._lingering: asyncio.TimerHandle | None = None
 
-    async def _check_protocol(self, event: h11.Request) -> None:
-        if event.method != b"POST":
-            await super()._check_protocol(event)
+    async def serve(self, data: bytes, read: Callable[[], Awaitable[bytes]]) -> None:
+        try:
+            while data:
+                if not (self._refusal or self._is_closed):
+                    self._parse(data)
+                while self._is_full:
+                    self._may_read.clear()
+                    await self._may_read.wait()
+                data = await read()
+        finally:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        self._is_closed = True
+        self._may_read.set()
+        if self._exchanges:
+            self._exchanges[0].disconnect()
+
+    # httptools calls these five.
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._receiving:  # or it is a trailer, which must not pass for a header
+            self._headers.append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        if self._receiving:  # the head has been parsed again without its offer of an upgrade
             return
-        # While an upgrade is on offer, h11 reads nothing after the body, not even the end.
-        self.connection._cstate.pending_switch_proposals.discard(_SWITCH_UPGRADE)  # type: ignore[union-attr]
+        parser, (path, _, query) = self._parser, self._target.partition(b"?")
+        version, headers = parser.get_http_version(), self._headers
+        self._target, self._headers = b"", []
+        hosts = [name for name, _ in headers].count(b"host")
+        if version not in ("1.0", "1.1") or hosts > 1 or (version == "1.1" and not hosts):
+            raise ValueError
+        scope = {
+            **self._of_connection,
+            "http_version": version,
+            "method": parser.get_method().decode(),
+            "path": unquote(path.decode("ascii")),
+            "raw_path": path,
+            "query_string": query,
+            "headers": headers,
+        }
+        keeps_alive = version == "1.1" and parser.should_keep_alive()
+        self._receiving = Exchange(scope, keeps_alive, self._output, self._config, self._go_on)
+        self._exchanges.append(self._receiving)
+        if len(self._exchanges) == 1:
+            self._start()
 
-    async def _create_stream(self, request: h11.Request) -> None:
-        if request.method != b"POST":
-            await super()._create_stream(request)
-            return
-        self.stream = WatchedStream(
-            self.app,
-            self.config,
-            self.context,
-            self.task_group,
-            self.ssl,
-            self.client,
-            self.server,
-            self.stream_send,
-            STREAM_ID,
-        )
-        headers = [(name.lower(), value) for name, value in request.headers.raw_items()]
-        version, state = request.http_version.decode(), self.connection_state
-        await self.stream.handle(
-            Request(STREAM_ID, headers, version, "POST", request.target, state)
-        )
+    def on_body(self, piece: bytes) -> None:
+        assert self._receiving
+        self._head_bytes = 0
+        self._receiving.take_body(piece)
 
-
-class WriteBuffer:
-    """Writes to a connection with as few calls and packets as can be."""
-
-    def __init__(self, transport: asyncio.WriteTransport) -> None:
-        self._transport = transport
-        self._held = b""
+    def on_message_complete(self) -> None:
+        assert self._receiving
+        if not self._parser.should_upgrade():
+            self._receiving.is_received = True
+            self._receiving, self._target, self._head_bytes = None, b"", 0
 
     @property
-    def is_clear(self) -> bool:
-        transport = self._transport
-        return not transport.is_closing() and transport.get_write_buffer_size() < MAX_UNSENT_BYTES
-
-    def hold(self, data: bytes) -> None:
-        """It leaves with the next write, or at the end of this turn of the event loop."""
-        self._held += data
-        asyncio.get_running_loop().call_soon(self.write)
-
-    def write(self, data: bytes = b"") -> None:
-        data, self._held = self._held + data, b""
-        if data and not self._transport.is_closing():
-            self._transport.write(data)
-
-
-class FastResponseWriter:
-    """Sends a 200 to a POST that has fully arrived, without Hypercorn's six layers.
-
-    Hypercorn sends every other reply, and is told when this one has ended.
-    """
-
-    def __init__(self, write_buffer: WriteBuffer, protocol: H11Protocol, send: Send) -> None:
-        self._write_buffer = write_buffer
-        self._protocol = protocol
-        self._stream = protocol.stream
-        self._hypercorn_send = send
-        self._is_chunked = False
-        self._held: tuple[Message, bytes, bytes] | None = None  # the start, its head and length
-        self._sent = asyncio.get_running_loop().create_future()
-        self._sent.set_result(None)
-
-    def send(self, message: Message) -> Awaitable[None]:
-        if self._is_chunked:
-            body = message.get("body")
-            chunk = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
-            if not message.get("more_body"):
-                self._is_chunked = False
-                return self._end(chunk + b"0\r\n\r\n")
-            if not self._write_buffer.is_clear:
-                return self._protocol.send(RawData(chunk))
-            self._write_buffer.write(chunk)
-            return self._sent
-        if self._held:
-            (start, head, length), self._held = self._held, None
-            body = message.get("body", b"")
-            if message.get("more_body") or length != b"%d" % len(body):
-                return self._send_through_hypercorn(start, message)
-            return self._end(head + body)
-        if message.get("status") == 200 and self._start(message):
-            return self._sent
-        return self._hypercorn_send(message)
-
-    def _start(self, start: Message) -> bool:
-        connection: Any = self._protocol.connection
-        headers = [*start["headers"], *self._protocol.config.response_headers("h11")]
-        if connection.their_state is h11.MUST_CLOSE and connection.their_http_version == b"1.1":
-            headers.append((b"connection", b"close"))
-        elif connection.their_state is not h11.DONE:
+    def _is_full(self) -> bool:
+        exchanges = self._exchanges
+        if not exchanges or self._is_closed:
             return False
-        lines = b"".join([b"%b: %b\r\n" % header for header in headers])
-        if lines.count(b"\n") != len(headers) or not _PLAIN_LINES.fullmatch(lines):
-            return False
-        head = b"HTTP/1.1 200 \r\n" + lines
-        if length := dict(headers).get(b"content-length"):
-            self._held = start, head + b"\r\n", length
+        return len(exchanges) > 1 or (
+            len(exchanges[0].unread) > MAX_UNREAD_BYTES and not exchanges[0].is_received
+        )
+
+    def _parse(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        try:
+            while data:
+                data = self._feed(data)
+        except httptools.HttpParserError:
+            self._refuse(400)
+        if self._head_bytes > MAX_HEAD_BYTES and not self._refusal:
+            self._refuse(431)
+        if self._exchanges:
+            self._exchanges[0].wake_receiver()
+            self._go_on()
+
+    def _feed(self, data: bytes) -> bytes:
+        """Gives what is still to be parsed."""
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # No upgrade is taken up, but httptools skips the body of a request that offers one.
+            assert self._receiving
+            headers = self._receiving.scope["headers"]
+            framing = [b"%b: %b\r\n" % header for header in headers if header[0] in _FRAMING]
+            self._parser = httptools.HttpRequestParser(self)
+            return b"".join([b"POST / HTTP/1.1\r\n", *framing, b"\r\n", data[upgrade.args[0] :]])
+        return b""
+
+    def _refuse(self, status: int) -> None:
+        self._refusal = status
+        if broken := self._receiving:
+            self._exchanges.pop()
+            broken.disconnect()
+            if broken.has_begun:
+                return self._close()
+        if not self._exchanges:
+            self._close(status)
+        return None
+
+    def _start(self) -> None:
+        self._set_idle(False)
+        self._spawn(self._answer, self._exchanges[0])
+
+    async def _answer(self, exchange: Exchange) -> None:
+        scope = exchange.scope
+        if not exchange.is_received and _expects_continue(scope):
+            self._output.write(b"HTTP/1.1 100 \r\n\r\n")
+        try:
+            await self._app(scope, exchange.receive, exchange.send)
+        except Exception:
+            log.exception("A request met a fault")
+        if not exchange.has_begun:
+            exchange.keeps_alive = False
+            await Response(status_code=500)(scope, exchange.receive, exchange.send)
+        elif not exchange.has_ended:
+            exchange.end(is_whole=False)
+
+    def _go_on(self) -> None:
+        self._may_read.set()
+        if not self._exchanges or not (first := self._exchanges[0]).has_ended:
+            return
+        if not (first.is_received or self._is_closed):
+            # Closing at once would reset the connection before many clients have read the reply.
+            loop = asyncio.get_running_loop()
+            self._lingering = self._lingering or loop.call_later(LINGER_SECONDS, self._close)
+            return
+        if self._lingering:
+            self._lingering.cancel()
+            self._lingering = None
+        self._exchanges.popleft()
+        if not first.keeps_alive or self._is_closed:
+            self._close()
+        elif self._exchanges:
+            self._start()
+        elif self._refusal:
+            self._close(self._refusal)
         else:
-            self._is_chunked = True
-            self._tell_hypercorn(ASGIHTTPState.RESPONSE, h11.SEND_BODY)
-            self._write_buffer.hold(head + b"transfer-encoding: chunked\r\n\r\n")
-        return True
+            self._set_idle(True)
 
-    async def _send_through_hypercorn(self, *messages: Message) -> None:
-        for message in messages:
-            await self._hypercorn_send(message)
+    def _close(self, status: int | None = None) -> None:
+        if status:
+            head = b"HTTP/1.1 %d \r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+            self._output.write(head % status)
+        self._exchanges.clear()
+        self.disconnect()
+        self._output.close()
 
-    async def _end(self, data: bytes) -> None:
-        self._tell_hypercorn(ASGIHTTPState.CLOSED, h11.SEND_BODY)
-        await self._protocol.send(RawData(data))
-        self._tell_hypercorn(ASGIHTTPState.CLOSED, h11.DONE)
-        await self._protocol.stream_send(StreamClosed(STREAM_ID))
 
-    def _tell_hypercorn(self, stream_state: ASGIHTTPState, our_state: type) -> None:
-        if isinstance(self._stream, HTTPStream):
-            self._stream.state = stream_state
-        self._protocol.connection._cstate.states[h11.SERVER] = our_state  # type: ignore[union-attr]
+def _expects_continue(scope: Scope) -> bool:
+    expected = [value.lower() for name, value in scope["headers"] if name == b"expect"]
+    return b"100-continue" in expected and scope["http_version"] == "1.1"

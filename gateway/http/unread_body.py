@@ -1,4 +1,4 @@
-"""Lets a reply reach a client that is still sending its request."""
+"""On HTTP/2, lets a reply reach a client that is still sending its request."""
 
 import asyncio
 from collections.abc import Awaitable

@@ -193,3 +193,55 @@ def test_a_connection_is_still_open_after_90_idle_seconds(echo):
             time.sleep(seconds)
             connection.sendall(b"HEAD /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
             assert connection.recv(1000).startswith(b"HTTP/1.1 200")
+
+
+GET = b"GET /live HTTP/1.1\r\nHost: localhost\r\n\r\n"
+CHUNKED = (
+    f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n".encode()
+)
+
+
+@pytest.mark.parametrize(
+    "broken",
+    [
+        b"nonsense\r\n\r\n",
+        b"GET /live HTTP/1.1\r\n\r\n",
+        b"GET /live HTTP/1.1\r\nHost: localhost\r\nHost: other\r\n\r\n",
+        CHUNKED + b"Content-Length: 5\r\n\r\n0\r\n\r\n",
+        CHUNKED + b"\r\nnot a size\r\n",
+    ],
+)
+@pytest.mark.parametrize("before", [0, 2])
+def test_a_broken_request_gets_a_400_after_the_replies_that_are_owed(echo, broken, before):
+    with echo.connect() as connection:
+        connection.sendall(GET * before + broken + GET)
+        assert [reply[0] for reply in replies_until_closed(connection)] == [200] * before + [400]
+
+
+def test_a_head_that_never_ends_is_refused(echo):
+    with echo.connect() as connection:
+        connection.sendall(GET[:-2] + b"X-Long: " + b"a" * 20_000)
+        assert [reply[0] for reply in replies_until_closed(connection)] == [431]
+
+
+@pytest.mark.parametrize("offer", [b"", b"Connection: Upgrade\r\nUpgrade: h2c\r\n"])
+def test_a_body_in_chunks_that_comes_byte_by_byte_after_100_continue(echo, offer):
+    body = json.dumps({"prompt": "ab", "max_tokens": 4}).encode()
+    with echo.connect() as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(CHUNKED + offer + b"Expect: 100-continue\r\nConnection: close\r\n\r\n")
+        assert connection.recv(100) == b"HTTP/1.1 100 \r\n\r\n"
+        for byte in b"%x\r\n%b\r\n0\r\nIdempotency-Key: a trailer\r\n\r\n" % (len(body), body):
+            connection.send(bytes([byte]))
+        [(status, _, reply)] = replies_until_closed(connection)
+    assert (status, json.loads(reply)["choices"][0]["text"]) == (200, "abab")
+
+
+def test_a_connection_goes_on_after_a_reply_that_did_not_need_the_body(echo):
+    with echo.connect() as connection:
+        connection.sendall(
+            b"POST /nowhere HTTP/1.1\r\nHost: localhost\r\nContent-Length: 4\r\n\r\n"
+        )
+        assert connection.recv(100, socket.MSG_PEEK).startswith(b"HTTP/1.1 404")
+        connection.sendall(b"late" + raw_post({"prompt": "a"}, "Connection: close"))
+        assert [reply[0] for reply in replies_until_closed(connection)] == [404, 200]
