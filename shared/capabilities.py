@@ -51,6 +51,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     trainable: Trainable | None = None
     is_speculative: bool = False
     max_loras: int = 0  # in one step
+    prefix_cache_tokens: int = 0  # that the KV cache holds, if it keeps prefixes
     cache_config: dict[str, str] = {}  # vLLM's, for routers that size the KV cache from it
 
     def check_token_id(self, field: str, token: int) -> None:

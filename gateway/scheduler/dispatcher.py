@@ -239,6 +239,8 @@ class Dispatcher:
             if self._grammar_time.is_clear(job.tenant_usage.tenant):
                 self._jobs.wait(job, first=True)
                 break
+        self._router.conversations.expire(self._clock())
+        self._jobs.reconsider()
         self._router.route()
         self._router.promote_idle_keys()
 
@@ -297,6 +299,11 @@ class Dispatcher:
         self.admission.set_uncomputed(first, first.prompt_length)
         if first.attempt:  # it started before its length was known
             first.tenant_usage.charge(first.prompt_length)
+        if not first.source.prepare_only:
+            self._router.conversations.begin_turn(first)
+        if first.replica:
+            self._router.conversations.release(first)
+            first.replica.memory.add(first)
         for job in jobs:
             if job.source.prepare_only:
                 self._finish(job)
@@ -317,14 +324,18 @@ class Dispatcher:
                 self.metrics.preemptions += 1
                 self._jobs.wait(job, first=True)
             else:
-                self._advance(job, output, now)
+                self._advance(replica, job, output, now)
 
-    def _advance(self, job: Job, output: Output, now: float) -> None:
+    def _advance(self, replica: Replica, job: Job, output: Output, now: float) -> None:
         tenant = job.tenant_usage.tenant
         job.record(output)
         job.tenant_usage.charge(len(output.token_ids))
+        if replica.prefills:
+            replica.prefills.pop(job.id, None)
         if job.uncomputed_tokens:
             self.admission.set_uncomputed(job, 0)
+            computed = job.prompt_length - output.cached_tokens
+            replica.memory.note_prefill(computed, now - job.stats.started_at)
         if output.failure:
             self.metrics.finishes["error"] += 1
         else:
@@ -335,6 +346,7 @@ class Dispatcher:
             source.progress.has_result = True
             source.longest_answer = max(source.longest_answer, len(job.delivered_ids))
             self._finish(job)
+            self._router.conversations.end_turn(job, replica.memory, now)
             if output.finish and not source.unfinished_jobs:
                 self.metrics.longest_answer.observe(source.longest_answer)
         elif self._crashes.records:
@@ -366,6 +378,7 @@ class Dispatcher:
         if job.prepared:
             self.metrics.finishes[reason] += 1
         job.abort()
+        self._router.conversations.release(job)
         self._jobs.move(job, JobState.ENDED)
         self.admission.remove(job)
         self._crashes.on_gone(job)

@@ -17,9 +17,10 @@ class FairQueue:
     def __init__(self) -> None:
         self._length = 0
         self._interrupted: OrderedDict[int, Job] = OrderedDict()  # they have had their turn
-        self._jobs: dict[TenantUsage, SortedDict[tuple[int, int], Job]] = {}
-        # One entry for each tenant above, with its count as it was: counts only grow.
+        self._jobs: dict[TenantUsage, SortedDict[tuple[int, float, int], Job]] = {}
+        # Each tenant above is in one of these. The heap has its count as it was: counts only grow.
         self._turns: list[tuple[float, int, TenantUsage]] = []
+        self._skipped: set[TenantUsage] = set()
         self._level = 0.0  # the count of the tenant whose turn came last
 
     def __len__(self) -> int:
@@ -38,26 +39,46 @@ class FairQueue:
             return
         if not self._jobs.get(usage):
             self._forfeit_idle_time(usage)
+        if usage not in self._jobs or usage in self._skipped:
+            self._skipped.discard(usage)
+            heapq.heappush(self._turns, (usage.served, id(usage), usage))
         if usage not in self._jobs:
             self._jobs[usage] = SortedDict()
-            heapq.heappush(self._turns, (usage.served, id(usage), usage))
         self._jobs[usage][_place(job)] = job
 
     def remove(self, job: Job) -> None:
         self._length -= 1
         if not self._interrupted.pop(job.id, None):
             del self._jobs[job.tenant_usage][_place(job)]
+            job.tenant_usage.deferred -= job.deferred_seconds > 0
+            job.deferred_seconds = 0
 
-    def peek(self) -> Job:
+    def defer(self, job: Job, seconds: float) -> None:
+        """Move it behind those of its tenant's jobs that arrive within that time of it."""
+        jobs = self._jobs[job.tenant_usage]
+        del jobs[_place(job)]
+        job.deferred_seconds = seconds
+        job.tenant_usage.deferred += 1
+        jobs[_place(job)] = job
+
+    def skip_tenant(self) -> None:
+        """Leave out the one whose turn it is, until it adds a job or `reconsider` is called."""
+        self._skipped.add(heapq.heappop(self._turns)[2])
+
+    def reconsider(self) -> None:
+        while self._skipped:
+            usage = self._skipped.pop()
+            heapq.heappush(self._turns, (usage.served, id(usage), usage))
+
+    def peek(self) -> Job | None:
         if self._interrupted:
             return next(iter(self._interrupted.values()))
-        usage = self._least_served()
-        assert usage
-        return self._jobs[usage].peekitem(0)[1]
+        return self.next_unstarted()
 
     def take_turn(self) -> Job:
         """The next job, which the caller must now move to another state."""
         job = self.peek()
+        assert job
         if job.id not in self._interrupted:
             self._level = max(self._level, job.tenant_usage.served)
         return job
@@ -94,5 +115,6 @@ class FairQueue:
         return None
 
 
-def _place(job: Job) -> tuple[int, int]:
-    return job.source.queue_context.client_priority, job.id
+def _place(job: Job) -> tuple[int, float, int]:
+    due = job.stats.arrived_at + job.deferred_seconds
+    return job.source.queue_context.client_priority, due, job.id

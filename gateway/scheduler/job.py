@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from gateway.scheduler.events import Accepted, Delta, Event, Failed, merge
-from gateway.scheduler.prefixes import PrefixHash, hash_prefixes
+from gateway.scheduler.prefixes import PrefixHash, hash_blocks, hash_prefixes
 from gateway.scheduler.tenant import QueueContext, TenantUsage
 from gateway.telemetry.metrics import JobStats
 from gateway.telemetry.timeline import Timeline
@@ -111,10 +111,24 @@ class Job:
     uncomputed_tokens: int = 0
     stats: JobStats = field(init=False)
     timeline: Timeline | None = None
+    deferred_seconds: float = 0  # for which later jobs may pass it, as it waits for KV memory
+    is_later_turn: bool = False
+    previous_turn: int | None = None  # the job whose room in a KV cache is kept for this one
+    _blocks: list[int] | None = None
 
     @property
     def prompt_length(self) -> int:
         return len(self.prepared.prompt_ids) if self.prepared else 0
+
+    @property
+    def expected_prompt_tokens(self) -> int:
+        return len(self.prepared.prompt_ids) if self.prepared else self.source.guessed_tokens
+
+    @property
+    def blocks(self) -> list[int]:
+        if self._blocks is None and self.prepared:
+            self._blocks = hash_blocks(self.prepared.prompt_ids, self.prepared.sampling)
+        return self._blocks or []
 
     @property
     def new_tokens(self) -> int:

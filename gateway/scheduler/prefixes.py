@@ -1,6 +1,6 @@
-"""Guesses which prompts a replica has in its cache, from those that were sent to it.
+"""Hashes the prefixes of prompts, and guesses which a replica has from those that it was sent.
 
-It goes by text, as a job is routed before a worker has made tokens of it.
+That guess goes by text, as a job is routed before a worker has made tokens of it.
 """
 
 from collections import OrderedDict
@@ -14,6 +14,7 @@ PIECE_TOKENS = 64
 # How far from its end a prompt is searched for the end of an earlier one.
 LAST_PIECES = 64
 MAX_REMEMBERED = 32_768  # for each replica
+BLOCK_TOKENS = 128
 
 # A count of pieces, and the hash of that many.
 PrefixHash = tuple[int, int]
@@ -32,12 +33,22 @@ def hash_prefixes(prompt: Prompt, sampling: Sampling) -> list[PrefixHash]:
     return (early + prefix_hashes[-LAST_PIECES:])[::-1]
 
 
+def hash_blocks(ids: list[int], sampling: Sampling) -> list[int]:
+    """For each whole block, a hash of the prompt as far as its end."""
+    state, whole = hash((sampling.cache_salt, sampling.adapter_key)), tuple(ids)
+    ends = range(BLOCK_TOKENS, len(ids) + 1, BLOCK_TOKENS)
+    return [state := hash((state, whole[end - BLOCK_TOKENS : end])) for end in ends]
+
+
 class Prefixes:
     def __init__(self) -> None:
         self._hashes: OrderedDict[int, None] = OrderedDict()
 
     def longest(self, prefix_hashes: list[PrefixHash]) -> int:
         return next((count for count, state in prefix_hashes if state in self._hashes), 0)
+
+    def uncached_part(self, prefix_hashes: list[PrefixHash]) -> float:
+        return 1 - self.longest(prefix_hashes) / prefix_hashes[0][0] if prefix_hashes else 1
 
     def remember(self, prefix_hashes: list[PrefixHash]) -> None:
         for _, state in [*prefix_hashes[:2], *filter(_is_milestone, prefix_hashes)]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from enum import StrEnum, auto
 
 from gateway.scheduler.job import Job
+from gateway.scheduler.kv_memory import KvMemory
 from gateway.scheduler.prefixes import Prefixes, PrefixHash
 from shared.priority import Priority
 from shared.wire import Abort, Command, Load
@@ -13,9 +14,11 @@ from shared.wire import Abort, Command, Load
 # a slot with no round trip. Any more could no longer be reordered.
 STEPS_AHEAD = 3
 SMOOTHING = 0.1
-# A replica is overloaded when it runs more than this many times the jobs of the idlest, plus some.
+# A replica is overloaded when it has more than this many times the work of the idlest, plus some.
 OVERLOAD_RATIO = 2
 OVERLOAD_SLACK = 4
+# So many prompt tokens that are yet to be computed weigh as much as one more running job.
+TOKENS_PER_JOB = 512
 
 
 class ReplicaState(StrEnum):
@@ -33,7 +36,12 @@ class ReplicaState(StrEnum):
 
 class Replica:
     def __init__(
-        self, slots: int, weights_epoch: str, send: Callable[[Command], None], max_adapters: int = 0
+        self,
+        slots: int,
+        weights_epoch: str,
+        send: Callable[[Command], None],
+        max_adapters: int = 0,
+        kv_tokens: int = 0,
     ) -> None:
         self.slots = slots
         self.weights_epoch = weights_epoch
@@ -41,6 +49,8 @@ class Replica:
         self.missing_tensors: set[str] = set()
         self.load = Load(0, 0.0)
         self.prefixes = Prefixes()
+        self.memory = KvMemory(kv_tokens)
+        self.prefills: dict[int, float] = {}  # by job, the tokens that it has yet to compute
         self.adapters = deque[str](maxlen=max_adapters)  # that it ran last, and so has in its slots
         self.running: dict[int, Job] = {}
         self.running_by_priority = [0] * len(Priority)
@@ -70,6 +80,11 @@ class Replica:
     def room(self, priority: Priority) -> int:
         """Jobs of a lower priority do not count, as the worker preempts them if it must."""
         return self._window - sum(self.running_by_priority[: priority + 1])
+
+    @property
+    def work(self) -> float:
+        """In running jobs."""
+        return len(self.running) + sum(self.prefills.values()) // TOKENS_PER_JOB
 
     def has_weights(self, epoch: str | None) -> bool:
         return epoch == self.weights_epoch and not self.missing_tensors
@@ -101,6 +116,7 @@ class Replica:
             self.running[job.id] = job
             self.running_by_priority[job.priority] += 1
             job.tenant_usage.running += 1
+            self.memory.add(job)
             if adapter := job.source.sampling.adapter_key:
                 if adapter in self.adapters:
                     self.adapters.remove(adapter)
@@ -113,6 +129,8 @@ class Replica:
         del self.running[job.id]
         self.running_by_priority[job.priority] -= 1
         job.tenant_usage.running -= 1
+        self.memory.remove(job.id)
+        self.prefills.pop(job.id, None)
         if job.timeline:
             job.timeline.on_release()
 
@@ -131,9 +149,9 @@ def best_match(
 ) -> Replica:
     """Of those with room that are not overloaded: by the adapter, and then by the prompt."""
     with_room = [replica for replica in replicas if replica.room(priority) > 0]
-    ceiling = OVERLOAD_RATIO * min(len(r.running) for r in with_room) + OVERLOAD_SLACK
+    ceiling = OVERLOAD_RATIO * min(replica.work for replica in with_room) + OVERLOAD_SLACK
     return max(
-        (replica for replica in with_room if len(replica.running) <= ceiling),
+        (replica for replica in with_room if replica.work <= ceiling),
         key=lambda r: (
             adapter in r.adapters,
             r.prefixes.longest(prefix_hashes),
@@ -142,7 +160,7 @@ def best_match(
     )
 
 
-def _idleness(replica: Replica, priority: Priority) -> tuple[bool, int, int, float]:
-    spare = replica.slots - len(replica.running)
+def _idleness(replica: Replica, priority: Priority) -> tuple[bool, float, int, float]:
+    spare = replica.slots - replica.work
     has_room = replica.room(priority) > 0
     return has_room, spare, -len(replica.preparing), -replica.load.kv_usage

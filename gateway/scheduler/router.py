@@ -4,6 +4,8 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from gateway.quota import KeyCount
+from gateway.scheduler.conversations import Conversations
+from gateway.scheduler.fair_queue import FairQueue
 from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.quarantine import Quarantine
 from gateway.scheduler.replica import Replica, best_match, idlest
@@ -13,6 +15,8 @@ from shared.priority import Priority
 
 # However many interactive jobs there are, overdue bulk work gets one slot in this many.
 SLOTS_PER_OVERDUE = 16
+# An interactive job and a bulk job that have waited this long are no longer held back for memory.
+MEMORY_WAIT_SECONDS = (20, 120)
 
 WEIGHTS_CHANGED = Failure(
     ErrorCode.WEIGHTS_CHANGED,
@@ -39,6 +43,7 @@ class Router:
         tenants: KeyCount,
     ) -> None:
         self.mode = DispatchMode.OPEN
+        self.conversations = Conversations()
         self._jobs = jobs
         self._replicas = replicas
         self._quarantine = quarantine
@@ -59,10 +64,8 @@ class Router:
             self._run_suspects()
         if usable := self._usable():
             for queue in () if self.mode is DispatchMode.HELD else self._jobs.queues:
-                while (len(queue) if is_open else queue.has_interrupted) and (
-                    replica := self._with_room(usable, (job := queue.peek()), job.priority)
-                ):
-                    self._send(queue.take_turn(), replica, job.priority)
+                if len(queue):
+                    self._start_from(queue, usable)
             unprepared = self._jobs.waiting[JobState.UNPREPARED]
             while unprepared:
                 self._prepare(next(iter(unprepared.values())), usable)
@@ -77,6 +80,7 @@ class Router:
             for r in usable
         )
         held = [j for r in usable for j in r.running.values() if j.priority.is_bulk and j.prepared]
+        queue.reconsider()
         for _ in range(min(wanted - len(held), len(queue))):
             self._jobs.wait(queue.take_turn(), Priority.OVERDUE, first=True)
         for job in (held := held[: max(0, wanted)]):
@@ -95,9 +99,34 @@ class Router:
         priorities = Priority.EXPRESS, Priority.EXPRESS_BULK
         for queue, priority in zip(self._jobs.queues, priorities, strict=True):
             job = queue.next_unstarted()
-            if job and not job.tenant_usage.running and any(r.room(priority) > 0 for r in usable):
+            if not job or job.tenant_usage.running:
+                continue
+            if replica := self._with_room(self._with_memory(usable, job), job, priority):
                 queue.note_direct_start(job.tenant_usage)
-                self._send(job, idlest(usable, priority), priority)
+                self._send(job, replica, priority)
+
+    def _start_from(self, queue: FairQueue, usable: list[Replica]) -> None:
+        while (self.mode is DispatchMode.OPEN or queue.has_interrupted) and (job := queue.peek()):
+            if not (with_slots := [r for r in usable if r.room(job.priority) > 0]):
+                return
+            able = with_slots if queue.has_interrupted else self._with_memory(with_slots, job)
+            if replica := self._with_room(able, job, job.priority):
+                self._send(queue.take_turn(), replica, job.priority)
+            elif job.deferred_seconds:
+                queue.skip_tenant()
+            else:
+                self.conversations.release(job)
+                queue.defer(job, MEMORY_WAIT_SECONDS[job.tenant_usage.is_bulk])
+
+    def _with_memory(self, replicas: list[Replica], job: Job) -> list[Replica]:
+        usage = job.tenant_usage
+        is_behind_others = usage.deferred > 0 and not job.deferred_seconds
+        able = [replica for replica in replicas if replica.memory.admits(job, is_behind_others)]
+        if job.previous_turn is not None:
+            able = [replica for replica in able if job.previous_turn in replica.memory] or able
+        if able or self._clock() - job.stats.arrived_at < MEMORY_WAIT_SECONDS[usage.is_bulk]:
+            return able
+        return replicas
 
     def _run_suspects(self) -> None:
         for job, replica in self._quarantine.next_runs():
@@ -108,7 +137,7 @@ class Router:
         return [r for r in self._replicas.values() if r.takes_jobs and r is not reserved]
 
     def _with_room(self, usable: list[Replica], job: Job, priority: Priority) -> Replica | None:
-        if (replica := idlest(usable, priority)).room(priority) <= 0:
+        if not usable or (replica := idlest(usable, priority)).room(priority) <= 0:
             return None
         adapter = job.source.sampling.adapter_key if len(usable) > 1 else None
         if not (adapter or self._follows_prefixes):
@@ -127,7 +156,9 @@ class Router:
         if self.mode is DispatchMode.OPEN and not job.source.prepare_only and queue.is_next(usage):
             if not usage.running and self._tenants() > 1:
                 priority = Priority.EXPRESS_BULK if usage.is_bulk else Priority.EXPRESS
-            if replica := self._with_room(usable, job, priority):
+            # If one lacks memory, the choice waits until the prompt's tokens are known.
+            fits_anywhere = len(self._with_memory(usable, job)) == len(usable)
+            if fits_anywhere and (replica := self._with_room(usable, job, priority)):
                 queue.note_direct_start(usage)
         self._send(job, replica or idlest(usable, priority), priority, run=replica is not None)
 
@@ -147,6 +178,11 @@ class Router:
         if run and not job.attempt:
             job.stats.started_at = self._clock()
             job.tenant_usage.charge(job.prompt_length)
-        if run and self._follows_prefixes:
-            replica.prefixes.remember(job.source.prefix_hashes)
+        if run:
+            self.conversations.release(job)
+        if run and len(self._replicas) > 1:
+            prefix_hashes = job.source.prefix_hashes if self._by_prefix else []
+            part = replica.prefixes.uncached_part(prefix_hashes)
+            replica.prefills[job.id] = part * job.expected_prompt_tokens
+            replica.prefixes.remember(prefix_hashes)
         self._jobs.send(job, replica, priority, run)

@@ -50,6 +50,11 @@ class JobTable:
                 self.move(job, PREPARING)
         self.wait_first([job for job in running if job.prepared])
 
+    def reconsider(self) -> None:
+        """There may now be KV memory for jobs that were passed over."""
+        self.interactive.reconsider()
+        self.bulk.reconsider()
+
     def send(self, job: Job, replica: Replica, priority: Priority, run: bool) -> None:
         """Have the replica prepare the job if it needs that, and with `run` start it."""
         self.move(job, RUNNING if run else PREPARING, priority)
@@ -66,6 +71,7 @@ class JobTable:
         elif job.replica:
             job.replica.release(job)
             job.replica = None
+            self.reconsider()
         elif job.state is QUEUED:
             self.queues[job.priority.is_bulk].remove(job)
         elif job.state in self.waiting:

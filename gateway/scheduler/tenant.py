@@ -159,6 +159,7 @@ class QueueContext:
     observer: Observer | None = None
     created_at: int = 0  # as its answer gives it
     usage: RequestUsage | None = None
+    session_hash: int | None = None  # of the id that its client gives its conversation
 
 
 @dataclass(slots=True, eq=False)
@@ -171,6 +172,10 @@ class TenantUsage:
     jobs: int = 0
     running: int = 0  # of those, on a worker
     uncomputed_tokens: int = 0
+    deferred: int = 0  # of its jobs, waiting for KV memory
+    # What its conversations have done lately. Until that is known, it is taken for an agent.
+    continued_share: float = 1  # of turns, that another soon followed
+    pause_seconds: float = 0.5  # between those
 
     def charge(self, tokens: int) -> None:
         self.served += tokens / self.tenant.weight

@@ -144,7 +144,11 @@ class ReplicaSet:
             return
         is_new = attachment.replica is None
         attachment.replica = replica = attachment.replica or Replica(
-            engine.max_num_seqs, status.weights_epoch, attachment.outbox.send, engine.max_loras
+            engine.max_num_seqs,
+            status.weights_epoch,
+            attachment.outbox.send,
+            engine.max_loras,
+            engine.prefix_cache_tokens,
         )
         replica.update(
             is_responsive=status.state is not ReplicaState.STALLED,

@@ -5,8 +5,10 @@ import contextlib
 import openai
 import pytest
 
+from bench.servers import SIMULATED
 from tests.support.asking import COMPLETIONS, ask, refusal
 from tests.support.readings import load, reading
+from tests.support.reloading import in_front
 from tests.support.server import wait_for
 
 ENDLESS = {"prompt": "abc", "max_tokens": 900_000}
@@ -84,3 +86,31 @@ def test_a_full_queue_refuses_bulk_work_first_and_keeps_what_it_took(busy, flag,
 def test_the_answer_says_its_tier(echo, asked, given):
     reply = echo.http.post(COMPLETIONS, json={**SHORT, "service_tier": asked, "priority": -3})
     assert reply.json().get("service_tier") == given
+
+
+PATIENT = """
+from gateway.scheduler import conversations, router
+conversations.SHORTEST_HOLD_SECONDS = conversations.LONGEST_HOLD_SECONDS = 600
+router.MEMORY_WAIT_SECONDS = 600, 600
+"""
+
+
+@pytest.mark.parametrize(
+    ("headers", "fields"), [({"x-session-id": "a"}, {}), ({}, {"prompt_cache_key": "a"})]
+)
+def test_a_conversation_passes_a_prompt_that_waits_for_memory(launch, tmp_path, headers, fields):
+    flags = ["--cache-tokens", "2000", "--prefill-tokens-per-second", "2000"]
+    server = launch("simulated", *flags, engine=SIMULATED, **in_front(PATIENT, tmp_path))
+    server.wait_until_ready()
+
+    def cached_tokens(prompt):
+        body = {"prompt": prompt, "max_tokens": 1, "queue_timeout": 60, **fields}
+        usage = server.http.post(COMPLETIONS, json=body, headers=headers).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached_tokens("a" * 1000) == 0
+    with server.send_raw(COMPLETIONS, {"prompt": list(b"b" * 1500), "max_tokens": 1}):
+        wait_for(lambda: load(server) == (0, 1))
+        assert cached_tokens("a" * 1100) == 992
+        assert cached_tokens("rewritten" * 130) == 0
+        assert load(server)[1] == 1

@@ -50,8 +50,11 @@ def tenant_with(name="a", clock=time.monotonic, **limits):
 QUEUE_CONTEXT = QueueContext(Tenant("anyone"))
 
 
-def new_dispatcher(max_jobs=1000, max_tokens=10**9, resume_timeout=600, tenants=1, **config):
-    return Dispatcher(QueueConfig(max_jobs, max_tokens, resume_timeout, **config), lambda: tenants)
+def new_dispatcher(
+    max_jobs=1000, max_tokens=10**9, resume_timeout=600, tenants=1, clock=time.monotonic, **config
+):
+    config = QueueConfig(max_jobs, max_tokens, resume_timeout, **config)
+    return Dispatcher(config, lambda: tenants, clock=clock)
 
 
 def answer(ids, length, epoch=0):
@@ -64,12 +67,14 @@ def answer(ids, length, epoch=0):
 class ModelWorker:
     """A crash is a `ChildProcessError`."""
 
-    def __init__(self, dispatcher, worker, slots, epoch=0):
+    def __init__(self, dispatcher, worker, slots, epoch=0, kv_tokens=0):
         self.id = worker
         self.slots, self.sequences = SlotAllocator(slots), {}  # the second: those that have a slot
         self._dispatcher, self._epoch = dispatcher, epoch
         self._commands, self._results, self._steps, self._aborts = deque(), [], [], 0
-        self.replica = Replica(slots, str(epoch), self._receive, max_adapters=1)
+        self.replica = Replica(
+            slots, str(epoch), self._receive, max_adapters=1, kv_tokens=kv_tokens
+        )
         dispatcher.on_hello(worker, self.replica, ENGINE)
 
     def _receive(self, command):

@@ -86,6 +86,7 @@ class VllmEngine:
             trainable=_trainable(core) if settings.weight_sync_timeout and not pooler else None,
             is_speculative=core.drafts is not None,
             max_loras=core.max_loras,
+            prefix_cache_tokens=_prefix_cache_tokens(core.config.cache_config) if generates else 0,
             cache_config=core.cache_config(),
         )
         # The last prepared request, with vLLM's request that was made to check it. Its start
@@ -234,6 +235,10 @@ def _trainable(core: Core) -> Trainable:
     core.call_ranks("check_weights")
     tensors = tensors_of_saved(model.model, model.revision, model.trust_remote_code)
     return Trainable("gloo" if core.is_on_cpu else "nccl", core.call_ranks("gpu_uuid"), tensors)
+
+
+def _prefix_cache_tokens(cache: Any) -> int:
+    return (cache.kv_cache_size_tokens or 0) if cache.enable_prefix_caching else 0
 
 
 def _media_field(prompt: Prompt) -> str | None:

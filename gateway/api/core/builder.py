@@ -57,7 +57,7 @@ class GenerationBuilder:
             _log_request(self.request_id, self.prompts, sampling, n, config.requests.max_log_len)
         context = self.context
         queueing = context.queue_context(
-            body.service_tier == "flex", body.priority, body.queue_timeout
+            body.service_tier == "flex", body.priority, body.queue_timeout, body.prompt_cache_key
         )
         return ValidRequest(self.served.dispatcher, queueing, self.prompts, sampling, body.name_of)
 

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from gateway.api.core.route import InferenceRoute, RouteSpec
 
 MAX_NAME_LENGTH = 1024
+# By which Claude Code, Codex and others name a conversation.
+_SESSION_HEADERS = frozenset({b"x-claude-code-session-id", b"thread-id", b"x-session-id"})
 
 
 @dataclass
@@ -50,6 +52,7 @@ class RequestContext:
     request_id: str
     task: str = "completion"  # the route's
     observer: Observer | None = None
+    headers: Sequence[tuple[bytes, bytes]] = ()
     is_batch_row: bool = False
     default_models: Sequence[str] = ()  # those that a row of a batch may get if it names none
     created_at: int = field(default_factory=lambda: int(time.time()))
@@ -128,8 +131,14 @@ class RequestContext:
         return is_flex or self.is_batch_row or self.key.settings.service_class == "bulk"
 
     def queue_context(
-        self, is_flex: bool = False, client_priority: int = 0, queue_timeout: float | None = None
+        self,
+        is_flex: bool = False,
+        client_priority: int = 0,
+        queue_timeout: float | None = None,
+        prompt_cache_key: str | int | None = None,
     ) -> QueueContext:
+        named = [value for name, value in self.headers if name in _SESSION_HEADERS]
+        session = named[0] if named else prompt_cache_key
         if (is_bulk := self.is_bulk(is_flex)) and self.usage:
             self.usage.labels = self.usage.labels._replace(is_bulk=True)
         return QueueContext(
@@ -141,6 +150,7 @@ class RequestContext:
             self.observer,
             self.created_at,
             self.usage,
+            hash(session) if session else None,
         )
 
     def cache_salt(self, asked: str | None) -> str | None:

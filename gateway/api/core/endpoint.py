@@ -32,7 +32,9 @@ class Endpoint:
             return
         route: RouteSpec = scope["route"]
         key, request_id, has_begun = scope["key"], scope["request_id"], False
-        context = RequestContext(self._app, key, request_id, route.task, scope.get("observer"))
+        context = RequestContext(
+            self._app, key, request_id, route.task, scope.get("observer"), scope["headers"]
+        )
         scope["context"] = context
         scope["body"] = body = BodyStream(self._bodies, key.tenant)
         early: EarlyStream | None = None

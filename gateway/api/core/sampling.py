@@ -41,6 +41,7 @@ class QueuedRequest(Struct, kw_only=True):
     priority: Int64 = 0
     queue_timeout: Annotated[float, Meta(gt=0, le=86_400)] | None = None
     cache_salt: Phrase | None = None
+    prompt_cache_key: str | int | None = None
     truncate_prompt_tokens: CountOrOff | None = None
     truncation_side: Literal["left", "right"] | None = None
 

@@ -211,8 +211,16 @@ def test_a_conversation_returns_to_its_replica_until_that_is_overloaded(a):
     queue, prompt = Queue(slots=32, replicas=3), list(range(1, 81)) * 4
     queue.submit(a, ENDLESS, [7])
     home = queue.place_of(queue.submit(a, ENDLESS, prompt))
-    turns = [queue.submit(a, ENDLESS, prompt + [n] * 500) for n in range(5)]
+    turns = [queue.submit(a, ENDLESS, prompt + [n] * 20) for n in range(5)]
     assert [queue.place_of(job) == home for job in turns] == [True] * 4 + [False]
+
+
+def test_a_replica_is_weighed_by_the_tokens_that_it_has_yet_to_compute(a):
+    queue = Queue(slots=32, replicas=2)
+    busy = queue.place_of(queue.submit(a, ENDLESS, [1] * 5000))
+    assert busy not in [queue.place_of(queue.submit(a, ENDLESS)) for _ in range(8)]
+    queue.turn()
+    assert queue.place_of(queue.submit(a, ENDLESS)) == busy
 
 
 @pytest.mark.parametrize("routing", ["prefix", "least-loaded"])

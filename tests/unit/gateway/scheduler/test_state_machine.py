@@ -8,6 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from gateway.scheduler.conversations import LONGEST_HOLD_SECONDS
 from gateway.scheduler.crashes import Death
 from gateway.scheduler.dispatcher import OVERDUE_SECONDS
 from gateway.scheduler.events import Accepted, Delta, Failed
@@ -28,6 +29,7 @@ from tests.support.model_worker import (
 )
 
 MAX_QUEUED = 12
+KV_TOKENS = 1500
 LENGTHS = st.sampled_from([1, 3, 20])
 
 
@@ -67,7 +69,10 @@ def queued_in(queue):
 class QueueMachine(RuleBasedStateMachine):
     @initialize(replicas=st.integers(1, 3))
     def start(self, replicas):
-        self.dispatcher = new_dispatcher(MAX_QUEUED, resume_timeout=10**6, tenants=2)
+        self.now = 0
+        self.dispatcher = new_dispatcher(
+            MAX_QUEUED, resume_timeout=10**6, tenants=2, clock=lambda: self.now
+        )
         self.revertible, self.retiring = [], set()
         self.tenants = [Tenant("a"), tenant_with("b", weight=3)]
         self.dispatcher.expect_replicas(replicas)
@@ -83,10 +88,11 @@ class QueueMachine(RuleBasedStateMachine):
         tenant=st.integers(0, 1),
         is_bulk=st.booleans(),
         priority=st.integers(-1, 1),
+        context=st.sampled_from([0, 0, 600, 700, 900]),  # each begins with the one before it
     )
-    def request(self, first, length, n, streamed, tenant, is_bulk, priority):
+    def request(self, first, length, n, streamed, tenant, is_bulk, priority, context=0):
         queue_context = QueueContext(self.tenants[tenant], is_bulk, priority)
-        client = Client([first, len(self.clients)], length)
+        client = Client([first, *[7] * context, len(self.clients)], length)
         source = PromptSource(
             queue_context, TokenPrompt(client.prompt), Sampling(max_tokens=length)
         )
@@ -159,7 +165,7 @@ class QueueMachine(RuleBasedStateMachine):
     def start_worker(self, new_weights=False):
         self.epoch += new_weights
         self.started += 1
-        self.workers.append(ModelWorker(self.dispatcher, self.started, slots=2, epoch=self.epoch))
+        self.workers.append(ModelWorker(self.dispatcher, self.started, 2, self.epoch, KV_TOKENS))
 
     @precondition(lambda self: self.workers)
     @rule(pick=st.integers(0, 5), is_responsive=st.booleans())
@@ -169,6 +175,7 @@ class QueueMachine(RuleBasedStateMachine):
 
     @rule()
     def let_bulk_work_fall_due(self):
+        self.now += OVERDUE_SECONDS
         self.dispatcher.tick(OVERDUE_SECONDS)
 
     @invariant()
@@ -212,6 +219,10 @@ class QueueMachine(RuleBasedStateMachine):
             own = {job for job in jobs if job.source.queue_context.is_bulk == is_bulk}
             assert (held.jobs, admission.waiting()[is_bulk]) == (len(own), len(own - running))
             assert held.uncomputed_tokens == sum(job.uncomputed_tokens for job in own)
+        for usage in admission._usages.values():
+            assert usage.deferred == sum(
+                j.deferred_seconds > 0 for j in jobs if j.tenant_usage is usage
+            )
         for replica in (worker.replica for worker in self.workers):
             priorities = [job.priority for job in replica.running.values()]
             assert replica.running_by_priority == [
@@ -266,8 +277,10 @@ class QueueMachine(RuleBasedStateMachine):
             for worker in list(self.workers):
                 worker.replica.update(is_responsive=True)
                 self.drive(worker, ["take", "results", "step", "steps"])
+            self.now += 1
             self.dispatcher.tick(0.1)
-            if not any(worker.replica.jobs for worker in self.workers) and self.is_whole():
+            has_jobs = self.dispatcher.has_jobs or any(w.replica.jobs for w in self.workers)
+            if not has_jobs and self.is_whole():
                 break
         for client in self.clients:
             if not (client.has_left or client.failures):
@@ -276,6 +289,11 @@ class QueueMachine(RuleBasedStateMachine):
         self.tokens_come_once_in_order_and_from_one_model()
         assert not any(worker.slots for worker in self.workers)
         assert (self.dispatcher._jobs.live, self.dispatcher._crashes.records) == ({}, {})
+        self.now += LONGEST_HOLD_SECONDS
+        self.dispatcher.tick(0)
+        assert not any(vars(self.dispatcher._router.conversations).values())
+        for replica in (worker.replica for worker in self.workers):
+            assert not any([replica.memory._contexts, *replica.memory._blocks, replica.prefills])
 
     def is_whole(self):
         return len(self.workers) == self.replicas
