@@ -1,8 +1,11 @@
 """The portable engine against transformers' own `generate`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
 from engine_worker.engines.portable.load import load as load_portable
 from engine_worker.runtime.loop import EngineLoop, stage
@@ -154,3 +157,51 @@ def test_impossible_limits_are_refused_by_name(tmp_path, tokenizer, flags):
     save_tiny(tmp_path, tokenizer, transformers.LlamaConfig(**TINY))
     with pytest.raises(StartError, match=flags[0]):
         load(tmp_path, *flags)
+
+
+def answer_and_cached(engine, prompt, **options):
+    loop, sampling = EngineLoop(engine), replace(GREEDY, **options)
+    loop.handle(stage(engine, Run(0, 1, engine.prepare(TokenPrompt(prompt), sampling))))
+    outputs = []
+    while not loop.idle:
+        outputs += loop.step()
+    return [token for output in outputs for token in output.token_ids], outputs[0].cached_tokens
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_a_cached_prefix_is_not_computed_again_and_changes_no_answer(tmp_path, tokenizer, window):
+    config = transformers.MistralConfig(**TINY, sliding_window=window)
+    model, engine = save_tiny(tmp_path, tokenizer, config), load(tmp_path)
+    [first] = prompts_of(tokenizer, [200])
+    second = first + generate(model, first) + [7] * 20
+    branch = first[:100] + [9] * 50
+    for prompt, cached in [(first, 0), (second, 215), (branch, 100), (second, 235), (branch, 149)]:
+        assert answer_and_cached(engine, prompt) == (generate(model, prompt), cached)
+
+
+def test_prompts_that_arrive_together_compute_their_prefix_once(tmp_path, tokenizer):
+    model = save_tiny(tmp_path, tokenizer, transformers.LlamaConfig(**TINY))
+    engine = load(tmp_path, "--max-num-batched-tokens", "50")
+    prompts = [[*prompts_of(tokenizer, [200])[0], last] for last in (5, 6, 7)]
+    with mock.patch.object(engine._model, "forward", wraps=engine._model.forward) as forward:
+        assert run_staggered(engine, prompts, gap=1)[0] == [generate(model, p) for p in prompts]
+    assert sum(len(c.token_ids) for call in forward.call_args_list for c in call.args[0]) == 248
+
+
+def test_a_prefix_is_not_taken_from_another_key_or_earlier_weights(tmp_path, tokenizer):
+    save_tiny(tmp_path, tokenizer, transformers.LlamaConfig(**TINY))
+    engine, [prompt] = load(tmp_path), prompts_of(tokenizer, [100])
+    asked = [{"cache_salt": "a"}, {"cache_salt": "b"}, {}, {"prompt_logprobs": 0}, {}]
+    assert [answer_and_cached(engine, prompt, **options)[1] for options in asked] == [0] * 4 + [99]
+    assert engine.reset_cache()
+    assert answer_and_cached(engine, prompt)[1] == 0
+    engine = load(tmp_path, "--no-enable-prefix-caching")
+    assert [answer_and_cached(engine, prompt)[1] for _ in range(2)] == [0, 0]
+
+
+def test_prefixes_give_way_to_running_sequences_oldest_first(tmp_path, tokenizer):
+    save_tiny(tmp_path, tokenizer, transformers.LlamaConfig(**TINY))
+    engine = load(tmp_path, "--kv-cache-memory-bytes", str(500 * 256))  # 256 bytes a token
+    prompts = [[first] * 100 for first in range(4)]
+    cached = [answer_and_cached(engine, prompts[n])[1] for n in (0, 1, 2, 3, 3, 0)]
+    assert cached == [0, 0, 0, 0, 99, 0]

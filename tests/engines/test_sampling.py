@@ -165,12 +165,11 @@ def test_truncation_and_token_ids(server, side, kept):
     assert (answer.usage["prompt_tokens"], answer.only.token_ids) == (3, [KIWI] * 2)
 
 
-def test_cached_tokens(server, engine):
+def test_cached_tokens(server):
     options = {"prompt": "A prompt that no other test sends. " * 40, "max_tokens": 1}
     assert ask_whole(server, **options).cached_tokens == 0
     again = ask_streamed(server, **options)
-    assert (again.cached_tokens > 100) == (engine == "vllm")
-    assert again.cached_tokens < again.usage["prompt_tokens"]
+    assert 100 < again.cached_tokens < again.usage["prompt_tokens"]
     assert ask_whole(server, **options, cache_salt="another tenant").cached_tokens == 0
 
 

@@ -34,6 +34,20 @@ class KvCache:
         stored[1][:, :, self.length : end] = values
         return stored[0][:, :, :end], stored[1][:, :, :end]
 
+    @torch.inference_mode()
+    def copy(self, length: int) -> "KvCache":
+        """Of its first tokens."""
+        copied = KvCache()
+        for layer, (keys, values) in self._layers.items():
+            copied.extend(layer, keys[:, :, :length], values[:, :, :length])
+        copied.length = length
+        return copied
+
+    @property
+    def capacity(self) -> int:
+        """The tokens for which it has taken memory."""
+        return next((keys.shape[2] for keys, _ in self._layers.values()), 0)
+
     @property
     def bytes_per_token(self) -> int:
         return sum(states[:, :, 0].nbytes for pair in self._layers.values() for states in pair)

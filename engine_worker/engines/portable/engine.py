@@ -40,7 +40,9 @@ class PortableEngine:
         hf_tokenizer: Any = AutoTokenizer.from_pretrained(settings.model, **source_of(options))
         cache_tokens = options.kv_cache_memory_bytes // model.kv_bytes_per_token
         max_loras = (options.max_loras or options.max_num_seqs) if options.enable_lora else 0
-        self._scheduler = Scheduler(options.max_num_batched_tokens, cache_tokens, max_loras)
+        self._scheduler = Scheduler(
+            options.max_num_batched_tokens, cache_tokens, max_loras, options.enable_prefix_caching
+        )
         eos_ids = eos_token_ids(model.generation_config, hf_tokenizer.eos_token_id)
         self.tokenizer = tokenizer = wrap_tokenizer(
             hf_tokenizer, model.vocab_size, eos_ids, revision=options.revision
@@ -69,6 +71,7 @@ class PortableEngine:
             tokenizer_info=tokenizer.info(),
             trainable=Trainable("gloo", [""], model.tensors) if timeout else None,
             max_loras=max_loras,
+            prefix_cache_tokens=cache_tokens if options.enable_prefix_caching else 0,
         )
         self._receiver = WeightReceiver(0, GlooTransport, model.load_tensor)
         renderer = ChatRenderer(hf_tokenizer, settings.prompts.content_format)
@@ -144,7 +147,7 @@ class PortableEngine:
         return [self._receiver.handle(command)]
 
     def reset_cache(self) -> bool:
-        """A sequence's cache ends with it, so nothing is kept."""
+        self._scheduler.forget_prefixes()
         return True
 
     def _spellings(self, word: str) -> list[list[int]]:

@@ -26,6 +26,9 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
     parser.add_argument("--max-num-seqs", type=positive, default=32)
     parser.add_argument("--max-num-batched-tokens", type=positive, default=512)
     parser.add_argument("--kv-cache-memory-bytes", type=positive, default=4 * 2**30)
+    parser.add_argument(
+        "--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True
+    )
     parser.add_argument("--max-logprobs", type=positive, default=20)
     parser.add_argument("--revision")
     parser.add_argument("--trust-remote-code", action=argparse.BooleanOptionalAction, default=False)

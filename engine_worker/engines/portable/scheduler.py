@@ -1,6 +1,9 @@
 """Decides which tokens go through the model in each step."""
 
+from functools import partial
+
 from engine_worker.engines.portable.attention import Chunk, KvCache
+from engine_worker.engines.portable.prefix_cache import PrefixCache
 from engine_worker.engines.portable.sequence import PortableSequence
 from engine_worker.engines.protocol import Memory, TokenBudget
 from engine_worker.engines.step_tokens import allot_tokens
@@ -9,7 +12,15 @@ from engine_worker.engines.step_tokens import allot_tokens
 class Scheduler:
     """The sequences that fit the cache run: by priority, and then the oldest."""
 
-    def __init__(self, prompt_tokens_per_step: int, cache_tokens: int, max_adapters: int) -> None:
+    def __init__(
+        self,
+        prompt_tokens_per_step: int,
+        cache_tokens: int,
+        max_adapters: int,
+        keeps_prefixes: bool,
+    ) -> None:
+        self._keeps_prefixes = keeps_prefixes
+        self._prefixes = PrefixCache()
         self._prompt_tokens_per_step = prompt_tokens_per_step
         self._cache_tokens = cache_tokens
         self._max_adapters = max_adapters
@@ -19,10 +30,24 @@ class Scheduler:
         self._sequences[sequence.seq_id] = sequence
 
     def remove(self, seq_id: int) -> None:
-        self._sequences.pop(seq_id, None)
+        sequence = self._sequences.pop(seq_id, None)
+        if sequence and sequence.may_be_cached and self._keeps_prefixes:
+            self._prefixes.keep(sequence)
+
+    def forget_prefixes(self) -> None:
+        self._prefixes = PrefixCache()
+        for sequence in self._sequences.values():
+            sequence.may_be_cached = False
 
     def schedule(self, budget: TokenBudget | None) -> dict[int, Chunk]:
-        allotted = allot_tokens(self._admit(), self._prompt_tokens_per_step, budget)
+        allot = partial(allot_tokens, self._admit(), self._prompt_tokens_per_step, budget)
+        allotted = allot()
+        # A prompt is looked up only at its turn, as one before it may compute its prefix.
+        while any(self._restore_prefix(sequence) for sequence, _ in allotted):
+            allotted = allot()
+        growing = {sequence.seq_id: sequence.cache.length + count for sequence, count in allotted}
+        used = sum(max(s.cache.capacity, growing.get(n, 0)) for n, s in self._sequences.items())
+        self._prefixes.shrink_to(self._cache_tokens - used)
         return {sequence.seq_id: sequence.next_chunk(count) for sequence, count in allotted}
 
     def sequence(self, seq_id: int) -> PortableSequence:
@@ -32,6 +57,13 @@ class Scheduler:
         return Memory(
             sum(sequence.cache.length for sequence in self._sequences.values()) / self._cache_tokens
         )
+
+    def _restore_prefix(self, sequence: PortableSequence) -> bool:
+        if sequence.has_started or sequence.needs_all_logits or not self._keeps_prefixes:
+            return False
+        is_found = self._prefixes.restore(sequence, self._sequences.values())
+        sequence.cached_tokens = sequence.cache.length
+        return is_found
 
     def _admit(self) -> list[PortableSequence]:
         admitted: list[PortableSequence] = []

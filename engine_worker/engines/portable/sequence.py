@@ -26,6 +26,9 @@ class PortableSequence:
         self.token_ids = prepared.prompt_ids + delivered_ids
         self.cache = KvCache()
         self.adapter = prepared.sampling.adapter_key
+        self.cache_owner = prepared.sampling.cache_salt, self.adapter
+        self.may_be_cached = True  # all of it was computed with the present weights
+        self.cached_tokens = 0
         self._prompt_length = len(prepared.prompt_ids)
         self._sampling = sampling = prepared.sampling
         self._stop_ids = [*eos_token_ids, *sampling.stop_token_ids]
@@ -45,10 +48,14 @@ class PortableSequence:
     def has_started(self) -> bool:
         return self.cache.length > 0
 
+    @property
+    def needs_all_logits(self) -> bool:
+        return self._prompt_scores is not None
+
     def next_chunk(self, count: int) -> Chunk:
         start = self.cache.length
-        all_logits = self._prompt_scores is not None
-        return Chunk(self.cache, self.token_ids[start : start + count], all_logits, self.adapter)
+        token_ids = self.token_ids[start : start + count]
+        return Chunk(self.cache, token_ids, self.needs_all_logits, self.adapter)
 
     def advance(self, logits: Tensor) -> Sampled | None:
         """Take the logits of the last chunk. There is no token until the prefill ends."""
@@ -73,6 +80,7 @@ class PortableSequence:
         token = sample(allowed, self._sampling, self.token_ids, self._prompt_length)
         self.token_ids.append(token)
         sampled = Sampled(self.seq_id, [token], prompt_scores=self._prompt_scores)
+        sampled.cached_tokens = self.cached_tokens
         if self._constraint:
             with self._constraint.clock.timing():
                 self._constraint.advance(token)
