@@ -40,7 +40,9 @@ def answer_to(prompt: str, length: int) -> str:
 class ByteTokenizer:
     grammar_tokenizer = None
     control_tokens = Tokenizer.control_tokens
+    boundary_tokens = Tokenizer.boundary_tokens
     longest_token = 1
+    last_id = 255
     special_ids = frozenset({0})
     special_tokens = {"\0": 0}
 
@@ -85,6 +87,7 @@ class SimulatedEngine:
             max_num_seqs=self._flags.max_num_seqs,
             vocab_size=256,
             eos_token_ids=frozenset({0}),
+            prefix_cache_tokens=self._flags.cache_tokens,
         )
         self._preparer = Preparer(self.capabilities, self.tokenizer, settings.prompts, _render)
         self._sequences: dict[int, _Sequence] = {}

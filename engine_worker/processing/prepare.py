@@ -10,10 +10,11 @@ from engine_worker.engines.protocol import Engine
 from engine_worker.processing.grammars.schemas import enforceable
 from engine_worker.processing.text.control_tokens import Pieces
 from engine_worker.processing.text.guard import Guard
+from engine_worker.processing.text.id_cache import NOT_CACHED, IdCache, Salt
 from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, RequestError, invalid
-from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt
+from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt, TokenPrompt
 from shared.sampling import NEUTRAL, Sampling
 from shared.settings import PromptPolicy
 from shared.wire import Parsing, PreparedRequest
@@ -36,16 +37,13 @@ class Preparer:
         self._limits = limits
         self._tokenizer = tokenizer
         self._policy = policy
+        self._id_cache = IdCache(tokenizer)
         self._render: Callable[[ChatPrompt], str | list[int] | Pieces] = render
         if tokenizer.control_tokens.ids and not policy.trusts_control_tokens:
             self._render = Guard(tokenizer, render, json.loads(policy.template_kwargs)).render
 
     def tokenize(self, prompt: Prompt, must_fit: bool = False) -> list[int]:
-        text = self._text_or_ids(prompt, must_fit)
-        if not isinstance(text, str):
-            return text
-        self._check_length(field_of(prompt), len(text), must_fit)
-        return self._tokenizer.encode(text, getattr(prompt, "add_special_tokens", False))
+        return self._tokenize(prompt, must_fit, NOT_CACHED)
 
     def prepare(
         self, prompt: Prompt, sampling: Sampling, whole_ids: list[int] | None = None
@@ -53,10 +51,11 @@ class Preparer:
         """An engine that tokenized the prompt itself, as for images, passes `whole_ids`."""
         field = field_of(prompt, sampling)
         must_fit = not (sampling.truncate_prompt_tokens or self._policy.middle_truncation)
+        is_from_text = whole_ids is None and not isinstance(prompt, TokenPrompt)
         if whole_ids is None:
-            whole_ids = self.tokenize(prompt, must_fit)
+            whole_ids = self._tokenize(prompt, must_fit, sampling.cache_salt)
         ids = self._without_middle(self._truncate(whole_ids, sampling))
-        self._check(field, ids)
+        self._check(field, ids, is_from_text)
         echo = ""
         if sampling.echo:
             is_as_typed = isinstance(prompt, TextPrompt) and len(ids) == len(whole_ids)
@@ -74,15 +73,24 @@ class Preparer:
             ids, sampling, self._budget(field, len(ids), sampling), parsing, echo
         )
 
-    def _text_or_ids(self, prompt: Prompt, must_fit: bool) -> str | list[int]:
+    def _tokenize(self, prompt: Prompt, must_fit: bool, salt: Salt) -> list[int]:
+        text = self._text_or_ids(prompt, must_fit, salt)
+        if not isinstance(text, str):
+            return text
+        self._check_length(field_of(prompt), len(text), must_fit)
+        return self._id_cache.encode(text, getattr(prompt, "add_special_tokens", False), salt)
+
+    def _text_or_ids(
+        self, prompt: Prompt, must_fit: bool, salt: Salt = NOT_CACHED
+    ) -> str | list[int]:
         assert not isinstance(prompt, Passages)
         if not isinstance(prompt, ChatPrompt):
             return prompt.text if isinstance(prompt, TextPrompt) else prompt.ids
         if not isinstance(rendered := self._render(prompt), Pieces):
             return rendered
         self._check_length(prompt.field, sum(map(len, rendered.texts)), must_fit)
-        before, after = self._tokenizer.frame_ids if prompt.add_special_tokens else ([], [])
-        return before + self._tokenizer.encode_pieces(rendered) + after
+        ids = self._id_cache.encode_pieces(rendered, salt)
+        return self._tokenizer.framed(ids) if prompt.add_special_tokens else ids
 
     def _check_length(self, field: str, chars: int, must_fit: bool) -> None:
         fewest = chars // self._tokenizer.longest_token
@@ -101,7 +109,7 @@ class Preparer:
             return ids[: keep // 2] + ids[keep // 2 - keep :]
         return ids
 
-    def _check(self, field: str, ids: list[int]) -> None:
+    def _check(self, field: str, ids: list[int], is_from_text: bool = False) -> None:
         if not ids:
             raise invalid(field, f"`{field}` has no tokens.")
         if (limit := self._policy.max_tokens) and len(ids) > limit:
@@ -111,9 +119,10 @@ class Preparer:
                 f"{len(ids)}.",
                 field,
             )
-        # An id past the embedding table would crash the engine, and a tokenizer can give one.
-        for token in (min(ids), max(ids)):
-            self._limits.check_token_id(field, token)
+        # An id past the embedding table would crash the engine, and some tokenizers have those.
+        if not is_from_text or self._tokenizer.last_id >= self._limits.vocab_size:
+            for token in (min(ids), max(ids)):
+                self._limits.check_token_id(field, token)
 
     def _budget(self, field: str, length: int, sampling: Sampling) -> int:
         room = self._limits.max_model_len - length

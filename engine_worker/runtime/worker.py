@@ -18,6 +18,7 @@ from engine_worker import log
 from engine_worker.engines.choose import import_ahead, load_engine
 from engine_worker.engines.protocol import Engine, TrainableEngine
 from engine_worker.runtime.adapters import Adapters
+from engine_worker.runtime.heap import keep_freed_memory
 from engine_worker.runtime.intake import ForLoop, SessionChange, SessionSync, start_intake
 from engine_worker.runtime.loop import EngineLoop
 from engine_worker.runtime.progress import reporting_progress
@@ -88,6 +89,7 @@ def _load(
         raise StartError("--enable-rl needs a model that generates text, on a built-in engine")
     adapters = Adapters(engine, Path(settings.folder), to_loop.put)
     adapters.load_configured(wanted.adapters)
+    keep_freed_memory()  # only now, so that what the load has freed goes back
     begin("warming up")
     _try_templates(engine, wanted.chat_templates)
     warm_up(engine, loop := EngineLoop(engine))

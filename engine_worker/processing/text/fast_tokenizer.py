@@ -59,10 +59,11 @@ class _FastTokenizer(Tokenizer):
         self._set_up_plain_text()
         if not generates:
             return
+        self.boundary_tokens = _boundary_tokens(backend, self.control_tokens.ids)
         try:
             self.grammar_tokenizer = LLTokenizer(
                 self._backend.to_str(),
-                n_vocab=max(vocab_size, max(self._names) + 1),
+                n_vocab=max(vocab_size, self.last_id + 1),
                 eos_token=sorted(eos_token_ids) or None,
             )
         except ValueError as error:
@@ -122,6 +123,28 @@ class _FastTokenizer(Tokenizer):
         )
         if reads_normalized and backend.normalizer is not None:
             self.normalize = backend.normalizer.normalize_str
+
+
+def _boundary_tokens(backend: Backend, control_ids: dict[str, int]) -> dict[str, int]:
+    """Those that are found whatever precedes them, and that leave it as it is."""
+    added = backend.get_added_tokens_decoder().values()
+    names = {token.content for token in added}
+    firsts = {name[0] for name in control_ids}
+    endings = {name[n:] for name in names for n in range(1, len(name)) if name[n] in firsts}
+    beginnings = {name[:end] for name in names for end in range(1, len(name))}
+
+    def overlaps(name: str) -> bool:
+        """Whether another added token could take all or a part of it."""
+        is_straddled = any(name.startswith(end) or end.startswith(name) for end in endings)
+        return is_straddled or name in beginnings
+
+    return {
+        name: control_ids[name]
+        for token in added
+        if (name := token.content) in control_ids
+        and not (token.lstrip or token.single_word or token.normalized or name[0].isspace())
+        and not overlaps(name)
+    }
 
 
 def _quick_encoder(backend: Backend) -> fastokens.Tokenizer | None:

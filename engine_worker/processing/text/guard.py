@@ -40,8 +40,14 @@ class Guard:
         self._trusted_variables = trusted_variables
         self._openings = "".join({name[0] for name in control.ids})
         self._opening = re.compile(f"[{re.escape(self._openings)}]")
-        # A template may change the case of what it is given.
-        self._spelling = re.compile(f"(?={self._opening.pattern})(?i:{any_of(control.ids)})")
+        # A template may change the case of what it is given. With the first character outside
+        # that group, `re` skips quickly to where one could begin.
+        self._spelling = re.compile(
+            "|".join(
+                f"{re.escape(first)}(?i:{any_of(n[1:] for n in control.ids if n[0] == first)})"
+                for first in self._openings
+            )
+        )
 
     def render(self, chat: ChatPrompt) -> str | list[int] | Pieces:
         """Renderers that give ids, such as Mistral's and Harmony, keep text apart by themselves."""

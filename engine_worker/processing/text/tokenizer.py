@@ -1,6 +1,6 @@
 """Text to token ids and back, over a model's tokenizer. Several threads use it at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import pairwise, zip_longest
 from typing import Any
@@ -21,6 +21,8 @@ class Tokenizer:
 
     grammar_tokenizer: LLTokenizer | None = None
     control_tokens = ControlTokens({}, "", ())
+    # The control tokens before which a text can be cut, with no change to its ids.
+    boundary_tokens: Mapping[str, int] = {}
     chat_template = ""
     # Set where text can turn into a control token as the tokenizer normalizes it.
     normalize: Callable[[str], str] | None = None
@@ -34,6 +36,7 @@ class Tokenizer:
         for token in set(range(len(hf_tokenizer))) - self._names.keys():
             if name := hf_tokenizer.convert_ids_to_tokens([token])[0]:
                 self._names[token] = REPLACEMENT if isinstance(name, bytes) else name
+        self.last_id = max(self._names)
         self.longest_token = max(map(len, vocabulary))  # in characters
         added = getattr(hf_tokenizer, "added_tokens_decoder", {})
         self.special_ids = frozenset(
@@ -58,6 +61,10 @@ class Tokenizer:
                 ids += self.encode(text[start:end], add_special_tokens=False)
             ids += [] if control_id is None else [control_id]
         return ids
+
+    def framed(self, ids: list[int]) -> list[int]:
+        before, after = self.frame_ids
+        return before + ids + after
 
     @cached_property
     def frame_ids(self) -> tuple[list[int], list[int]]:

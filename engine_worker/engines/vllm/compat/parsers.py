@@ -33,6 +33,8 @@ from shared.sampling import Grammar
 from shared.settings import ParserSettings
 from shared.wire import PreparedRequest
 
+REQUESTS_KEPT = 32
+
 
 class Parsers:
     def __init__(
@@ -183,13 +185,9 @@ class Parsers:
         tools = prepared.optional_tools
         if prepared.parsing is None or not (self._parses_reasoning or tools):
             return None
-        return ChatCompletionRequest(
-            messages=[],
-            tools=json.loads(tools.definitions) if tools else None,
-            tool_choice="auto" if tools else "none",
-            chat_template_kwargs=json.loads(prepared.parsing.template_kwargs),
-            skip_special_tokens=prepared.sampling.skip_special_tokens,
-        )
+        sampling, definitions = prepared.sampling, tools.definitions if tools else None
+        checked = _checked(sampling.cache_salt, definitions, prepared.parsing.template_kwargs)
+        return checked.model_copy(update={"skip_special_tokens": sampling.skip_special_tokens})
 
     def _new_parser(self, prepared: PreparedRequest, request: Any) -> Any:
         parser = self._parser_class(
@@ -221,6 +219,17 @@ class _Stream:
             if call.function
         ]
         return Parsed(delta.content or "", delta.reasoning or "", calls)
+
+
+@functools.lru_cache(REQUESTS_KEPT)
+def _checked(cache_salt: str | None, tools: str | None, template_kwargs: str) -> Any:
+    """An agent sends the same tools at each turn. The salt keeps one key's apart from another's."""
+    return ChatCompletionRequest(
+        messages=[],
+        tools=json.loads(tools) if tools else None,
+        tool_choice="auto" if tools else "none",
+        chat_template_kwargs=json.loads(template_kwargs),
+    )
 
 
 def _grammar(params: Any, field: str) -> Grammar | None:
