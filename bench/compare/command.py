@@ -1,6 +1,7 @@
 """The `compare` command."""
 
 import argparse
+import math
 from dataclasses import replace
 
 from bench.compare.contenders import bare_engine, server
@@ -13,10 +14,10 @@ from bench.load.flags import add_workload_flags, chosen_workloads
 from bench.report.report import add_output_flags, publish
 
 DEFAULT_WORKLOADS = ["stream", "short"]
-# Left alone, glibc gives back a step's tensors and faults them in again at the next. How often
-# differs from one process to another, and would be put down to the server.
+# Left alone, glibc gives back a step's tensors and faults them in again at the next. Headrace's
+# worker prevents that by itself, and these do so for a peer.
 STEADY_HEAP = {
-    "MALLOC_MMAP_THRESHOLD_": str(64 * 2**20),
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
 }
 
@@ -32,6 +33,7 @@ def add_compare(parser: argparse.ArgumentParser) -> None:
         help="default: vllm. With transformers, Headrace runs its portable engine",
     )
     add("--together", action="store_true", help="start each only once, if they all fit in memory")
+    add("--tune-peers", action="store_true", help="give the peers a heap like Headrace's own")
     add_setup_flags(parser, model=None)
     add_workload_flags(parser, " and ".join(DEFAULT_WORKLOADS))
     add_output_flags(parser)
@@ -50,13 +52,17 @@ def _compare(args: argparse.Namespace) -> int:
         raise BenchError("chats and embeddings need different models: compare them in turn")
     flags = ["--max-num-seqs", "256"] if engine == "vllm" else []
     if embeds == {False}:
-        flags += ["--max-model-len", "2048"]
+        longest = max(workload.longest_context for workload in workloads)
+        flags += ["--max-model-len", str(2048 * math.ceil(1.1 * longest / 2048))]
+        if engine == "vllm" and any("tools" in workload.extra_body for workload in workloads):
+            flags += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
     elif not args.venv:
         flags += ["--dtype", "float32"]  # vLLM would take float16, which a CPU only emulates
     known = {n: peer.for_embedders() if embeds == {True} else peer for n, peer in PEERS.items()}
     with chosen_setup(args, flags, engine, embeds == {True}) as chosen:
-        setup = replace(chosen, environment=chosen.environment | STEADY_HEAP)
-        contenders = [server(HEADRACE, setup, args.processes)] + [
+        heap = STEADY_HEAP if args.tune_peers else {}
+        setup = replace(chosen, environment=chosen.environment | heap)
+        contenders = [server(HEADRACE, chosen, args.processes)] + [
             server(known[n], setup, args.processes) if n in known else bare_engine(setup, workloads)
             for n in peers
         ]

@@ -31,7 +31,7 @@ def write_one_layer_model(folder: Path, embeds: bool = False) -> None:
             "llama",
             vocab_size=len(tokenizer),
             num_key_value_heads=1,
-            max_position_embeddings=8192,
+            max_position_embeddings=65_536,
             tie_word_embeddings=False,
             eos_token_id=tokenizer.eos_token_id,
             **SIZES,

@@ -49,6 +49,10 @@ def _speed(rounds: _Rounds, ours: _Rounds | None) -> dict[str, str]:
     for measure, label in (("first_token", "First token"), ("end_to_end", "End to end")):
         if medians := [g.latency[measure].median for g in groups if measure in g.latency]:
             row[label] = duration(median(medians))
+    if waits := [
+        g.latency["first_token"].percentiles[100] for g in groups if "first_token" in g.latency
+    ]:
+        row["Longest wait"] = duration(max(waits))
     return row
 
 

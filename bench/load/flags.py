@@ -30,7 +30,12 @@ def add_workload_flags(parser: argparse.ArgumentParser, default: str) -> None:
     add("--max-tokens", **lengths, help="a length is 128, uniform 64-192, or log-normal 128~40")
     add("--ignore-eos", action=switch, help="some servers refuse this field (default: sent)")
     add("--prefix-words", type=values.within(int, 0, 10**6), metavar="N", help="that prompts share")
-    add("--prefixes", **count, help="how many different ones there are")
+    add(
+        "--prefixes",
+        type=values.within(int, 0, 10**6),
+        metavar="N",
+        help="how many; 0: one for each",
+    )
     add("--turns", **count, help="each has the earlier ones and their answers")
     add("--think", dest="think_seconds", type=values.seconds, metavar="TIME", help="between turns")
     add("--inputs", **count, help="to embed in each request")

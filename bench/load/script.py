@@ -64,9 +64,12 @@ def _invented(workload: Workload, dice: random.Random) -> Iterator[tuple[str, li
         raise BenchError("--turns needs --route chat")
     prefixes = [dice.choices(WORDS, k=workload.prefix_words) for _ in range(workload.prefixes)]
 
+    def prefix() -> list[str]:
+        return dice.choice(prefixes) if prefixes else dice.choices(WORDS, k=workload.prefix_words)
+
     def text(is_opening: bool = True) -> str:
         own = dice.choices(WORDS, k=workload.prompt_words.draw(dice))
-        return " ".join(dice.choice(prefixes) + own if is_opening else own)
+        return " ".join(prefix() + own if is_opening else own)
 
     def turn(number: int) -> Body:
         if workload.route == "embedding":  # in base64, as OpenAI's client asks for them
@@ -76,9 +79,24 @@ def _invented(workload: Workload, dice: random.Random) -> Iterator[tuple[str, li
             options["ignore_eos"] = True
         if workload.route == "completion":
             return {"prompt": text(), **options}
-        return {"messages": [{"role": "user", "content": text(number == 0)}], **options}
+        earlier = _calls(prefix(), workload.history) if workload.history and not number else []
+        question = {"role": "user", "content": text(number == 0 and not earlier)}
+        return {"messages": [*earlier, question], **options}
 
     return ((PATHS[workload.route], list(map(turn, range(turns)))) for _ in range(count))
+
+
+def _calls(words: list[str], count: int) -> list[Body]:
+    """An agent's earlier messages, with the words as the results of its calls."""
+    messages: list[Body] = [{"role": "user", "content": "Read the files."}]
+    for n in range(count):
+        function = {"name": "read_0", "arguments": f'{{"path": "{n}.txt"}}'}
+        call = {"id": f"call{n:05}", "type": "function", "function": function}
+        messages += [
+            {"role": "assistant", "content": "Reading.", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": " ".join(words[n::count])},
+        ]
+    return messages
 
 
 def _completed(turn: Body, path: str, workload: Workload, model: str) -> Body:

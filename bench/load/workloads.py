@@ -20,7 +20,8 @@ class Workload:
     stream: bool = True
     prompt_words: Lengths = field(default=Lengths(8))
     prefix_words: int = 0
-    prefixes: int = 1
+    prefixes: int = 1  # with 0, each conversation has its own
+    history: int = 0  # tool calls, whose results hold the prefix
     max_tokens: Lengths = field(default=Lengths(64))
     ignore_eos: bool = True
     turns: int | None = None  # one, or all that a file has
@@ -37,10 +38,18 @@ class Workload:
             return "vector"
         return "request" if self.max_tokens == Lengths(1) else "token"
 
+    @property
+    def longest_context(self) -> float:
+        """About its tokens at the last turn."""
+        turn = self.prompt_words.middle + self.max_tokens.middle + 20
+        return self.prefix_words + 40 * self.history + (self.turns or 1) * turn
+
     def as_warm_up(self, requests: int) -> "Workload":
         """Under another name it has other prompts, so it leaves no answer in a cache."""
         concurrency = self.concurrency or requests
         changes: Any = {"requests": requests, "concurrency": concurrency, "rate": None}
+        if not self.prefixes:
+            changes |= {"prefix_words": 0, "turns": min(2, self.turns or 1)}
         if self.replay:
             changes |= {"replay": None, "turns": None}
         return replace(self, name=f"{self.name} warm-up", chats_beside=0, **changes)
@@ -49,6 +58,11 @@ class Workload:
 # With a chat template round them, these are about 126 tokens that differ only at the end.
 _STREAM = Workload("stream", 384, 128, prefix_words=88, max_tokens=Lengths(256))
 _CHATS = replace(_STREAM, name="chats", requests=64, concurrency=32, max_tokens=Lengths(64))
+_PARAMETERS = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+_TOOLS = [
+    {"type": "function", "function": {"name": f"read_{n}", "parameters": _PARAMETERS}}
+    for n in range(20)
+]
 _EMBED = Workload("", 0, route="embedding", stream=False)
 
 WORKLOADS = {
@@ -65,6 +79,19 @@ WORKLOADS = {
             "varied", 256, 32, prompt_words=Lengths(300, 0, 300), max_tokens=Lengths(150, 0, 120)
         ),
         Workload("turns", 64, 16, prefix_words=200, prefixes=4, prompt_words=Lengths(30), turns=4),
+        replace(_STREAM, name="tools", requests=128, concurrency=64, extra_body={"tools": _TOOLS}),
+        replace(
+            _STREAM, name="logprobs", requests=64, concurrency=64,
+            extra_body={"logprobs": True, "top_logprobs": 5},
+        ),
+        Workload(
+            "agents", 384, 16, prefix_words=5000, history=40, max_tokens=Lengths(8),
+            extra_body={"tools": _TOOLS},
+        ),
+        Workload(
+            "sessions", 12, 12, prefix_words=16_000, prefixes=0, prompt_words=Lengths(30),
+            max_tokens=Lengths(16), turns=8, think_seconds=0.2,
+        ),
         Workload(
             "mixed", 200, 200, stream=False, prompt_words=Lengths(400), max_tokens=Lengths(16),
             chats_beside=0.25,
