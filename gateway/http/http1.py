@@ -16,10 +16,11 @@ from gateway.http.exchange import Exchange
 from gateway.http.unread_body import LINGER_SECONDS
 from gateway.http.write_buffer import WriteBuffer
 
-# Of a request's head or trailer, beyond the read in which it begins.
-MAX_HEAD_BYTES = 16 * 1024
+MAX_HEAD_BYTES = 64 * 1024  # also of a trailer
 MAX_UNREAD_BYTES = 2**20
 _FRAMING = (b"content-length", b"transfer-encoding")
+_TOO_LONG = 431, f"The URL and the headers have more than {MAX_HEAD_BYTES} bytes."
+_NO_HOST = 400, "A request must be HTTP/1.1 with one Host header, or HTTP/1.0."
 
 
 class Http1:
@@ -44,8 +45,8 @@ class Http1:
         self._receiving: Exchange | None = None
         self._target = b""
         self._headers: list[tuple[bytes, bytes]] = []
-        self._head_bytes = 0
-        self._refusal: int | None = None  # the status that follows the replies that are owed
+        self._head_bytes = 0  # read since a head or a piece of a body last ended
+        self._refusal: tuple[int, str] | None = None  # it follows the replies that are owed
         self._is_closed = False
         self._may_read = asyncio.Event()
         self._lingering: asyncio.TimerHandle | None = None
@@ -78,15 +79,19 @@ class Http1:
             self._headers.append((name.lower(), value.rstrip(b" \t")))
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = 0
+        may_be_long, self._head_bytes = self._head_bytes > MAX_HEAD_BYTES, 0
         if self._receiving:  # the head has been parsed again without its offer of an upgrade
             return
         parser, (path, _, query) = self._parser, self._target.partition(b"?")
         version, headers = parser.get_http_version(), self._headers
-        self._target, self._headers = b"", []
+        target, self._target, self._headers = self._target, b"", []
+        if may_be_long and len(target) + sum(len(n) + len(v) for n, v in headers) > MAX_HEAD_BYTES:
+            self._refusal = _TOO_LONG
         hosts = [name for name, _ in headers].count(b"host")
         if version not in ("1.0", "1.1") or hosts > 1 or (version == "1.1" and not hosts):
-            raise ValueError
+            self._refusal = _NO_HOST
+        if self._refusal:
+            raise ValueError  # which stops the parser
         scope = {
             **self._of_connection,
             "http_version": version,
@@ -127,10 +132,12 @@ class Http1:
         try:
             while data:
                 data = self._feed(data)
-        except httptools.HttpParserError:
-            self._refuse(400)
-        if self._head_bytes > MAX_HEAD_BYTES and not self._refusal:
-            self._refuse(431)
+        except httptools.HttpParserError as error:
+            self._refusal = self._refusal or (400, f"The request is not valid HTTP/1.1: {error}.")
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self._refusal = self._refusal or _TOO_LONG
+        if self._refusal:
+            self._refuse()
         if self._exchanges:
             self._exchanges[0].wake_receiver()
             self._go_on()
@@ -148,15 +155,14 @@ class Http1:
             return b"".join([b"POST / HTTP/1.1\r\n", *framing, b"\r\n", data[upgrade.args[0] :]])
         return b""
 
-    def _refuse(self, status: int) -> None:
-        self._refusal = status
+    def _refuse(self) -> None:
         if broken := self._receiving:
             self._exchanges.pop()
             broken.disconnect()
             if broken.has_begun:
                 return self._close()
         if not self._exchanges:
-            self._close(status)
+            self._close(self._refusal)
         return None
 
     def _start(self) -> None:
@@ -199,10 +205,13 @@ class Http1:
         else:
             self._set_idle(True)
 
-    def _close(self, status: int | None = None) -> None:
-        if status:
-            head = b"HTTP/1.1 %d \r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
-            self._output.write(head % status)
+    def _close(self, refusal: tuple[int, str] | None = None) -> None:
+        if refusal:
+            status, text = refusal[0], f"{refusal[1]}\n".encode()
+            headers = b"content-type: text/plain\r\nconnection: close\r\ncontent-length: %d" % len(
+                text
+            )
+            self._output.write(b"HTTP/1.1 %d \r\n%b\r\n\r\n%b" % (status, headers, text))
         self._exchanges.clear()
         self.disconnect()
         self._output.close()

@@ -32,6 +32,7 @@ class _Turn:
     ending: list[int]  # what follows that block
     ended_at: float
     held_until: float
+    is_first: bool
 
 
 class Conversations:
@@ -41,21 +42,23 @@ class Conversations:
         self._claimed: dict[int, KvMemory] = {}  # holds whose next turn is in the queue
 
     def end_turn(self, job: Job, memory: KvMemory, now: float) -> None:
-        """For a job that has finished, and has left that memory."""
+        """For the last of a prompt's jobs to finish, once it has left that memory."""
         if not memory.counts(job) or not job.prepared:
             return
         usage, ids = job.tenant_usage, job.prepared.prompt_ids
         count = (len(ids) - REWRITTEN_TOKENS) // BLOCK_TOKENS
         names = [job.blocks[count - 1], *_session_of(job)]
         held_until = math.inf
-        is_expected = job.is_later_turn or usage.continued_share >= 0.5
+        is_first = not job.source.is_later_turn
+        is_expected = not is_first or usage.continued_share >= 0.5
         # With longer pauses, the engine would idle for longer than it takes to prefill them again.
         if is_expected and usage.pause_seconds < memory.refill_seconds:
             memory.add(job)
             seconds = max(SHORTEST_HOLD_SECONDS, HOLD_PER_PAUSE * usage.pause_seconds)
             held_until = now + seconds
         ending = ids[count * BLOCK_TOKENS : -REWRITTEN_TOKENS]
-        self._turns[job.id] = turn = _Turn(job.id, usage, memory, names, ending, now, held_until)
+        turn = _Turn(job.id, usage, memory, names, ending, now, held_until, is_first)
+        self._turns[job.id] = turn
         for name in names:
             self._by_name.setdefault(name, {})[job.id] = turn
         if len(self._turns) > MAX_TURNS:
@@ -68,7 +71,7 @@ class Conversations:
         self._forget(turn, was_continued=True)
         usage, pause = turn.usage, max(0, job.stats.arrived_at - turn.ended_at)
         usage.pause_seconds += SMOOTHING * (pause - usage.pause_seconds)
-        job.is_later_turn = True
+        job.source.is_later_turn = True
         if turn.job_id in turn.memory:
             job.previous_turn, self._claimed[turn.job_id] = turn.job_id, turn.memory
             if not extended:  # its history has been rewritten, so only its place is of use
@@ -110,7 +113,8 @@ class Conversations:
         turn.memory.remove(turn.job_id)
 
     def _forget(self, turn: _Turn, was_continued: bool) -> None:
-        turn.usage.continued_share += SMOOTHING * (was_continued - turn.usage.continued_share)
+        if turn.is_first:
+            turn.usage.continued_share += SMOOTHING * (was_continued - turn.usage.continued_share)
         del self._turns[turn.job_id]
         for name in turn.names:
             del self._by_name[name][turn.job_id]

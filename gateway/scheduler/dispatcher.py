@@ -239,8 +239,7 @@ class Dispatcher:
             if self._grammar_time.is_clear(job.tenant_usage.tenant):
                 self._jobs.wait(job, first=True)
                 break
-        self._router.conversations.expire(self._clock())
-        self._jobs.reconsider()
+        self._router.age()
         self._router.route()
         self._router.promote_idle_keys()
 
@@ -346,8 +345,8 @@ class Dispatcher:
             source.progress.has_result = True
             source.longest_answer = max(source.longest_answer, len(job.delivered_ids))
             self._finish(job)
-            self._router.conversations.end_turn(job, replica.memory, now)
             if output.finish and not source.unfinished_jobs:
+                self._router.conversations.end_turn(job, replica.memory, now)
                 self.metrics.longest_answer.observe(source.longest_answer)
         elif self._crashes.records:
             self._crashes.on_progress(job, finished=False)

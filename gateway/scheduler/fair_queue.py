@@ -15,9 +15,10 @@ from gateway.scheduler.tenant import TenantUsage
 
 class FairQueue:
     def __init__(self) -> None:
+        self.deferred: dict[int, Job] = {}  # they are behind all other jobs of their tenants
         self._length = 0
         self._interrupted: OrderedDict[int, Job] = OrderedDict()  # they have had their turn
-        self._jobs: dict[TenantUsage, SortedDict[tuple[int, float, int], Job]] = {}
+        self._jobs: dict[TenantUsage, SortedDict[tuple[bool, int, int], Job]] = {}
         # Each tenant above is in one of these. The heap has its count as it was: counts only grow.
         self._turns: list[tuple[float, int, TenantUsage]] = []
         self._skipped: set[TenantUsage] = set()
@@ -44,22 +45,22 @@ class FairQueue:
             heapq.heappush(self._turns, (usage.served, id(usage), usage))
         if usage not in self._jobs:
             self._jobs[usage] = SortedDict()
-        self._jobs[usage][_place(job)] = job
+        self._jobs[usage][self._place(job)] = job
 
     def remove(self, job: Job) -> None:
         self._length -= 1
         if not self._interrupted.pop(job.id, None):
-            del self._jobs[job.tenant_usage][_place(job)]
-            job.tenant_usage.deferred -= job.deferred_seconds > 0
-            job.deferred_seconds = 0
+            del self._jobs[job.tenant_usage][self._place(job)]
+            self.deferred.pop(job.id, None)
 
-    def defer(self, job: Job, seconds: float) -> None:
-        """Move it behind those of its tenant's jobs that arrive within that time of it."""
+    def set_deferred(self, job: Job, is_deferred: bool) -> None:
         jobs = self._jobs[job.tenant_usage]
-        del jobs[_place(job)]
-        job.deferred_seconds = seconds
-        job.tenant_usage.deferred += 1
-        jobs[_place(job)] = job
+        del jobs[self._place(job)]
+        if is_deferred:
+            self.deferred[job.id] = job
+        else:
+            del self.deferred[job.id]
+        jobs[self._place(job)] = job
 
     def skip_tenant(self) -> None:
         """Leave out the one whose turn it is, until it adds a job or `reconsider` is called."""
@@ -114,7 +115,5 @@ class FairQueue:
                 return usage
         return None
 
-
-def _place(job: Job) -> tuple[int, float, int]:
-    due = job.stats.arrived_at + job.deferred_seconds
-    return job.source.queue_context.client_priority, due, job.id
+    def _place(self, job: Job) -> tuple[bool, int, int]:
+        return job.id in self.deferred, job.source.queue_context.client_priority, job.id

@@ -69,6 +69,7 @@ class PromptSource:
     progress: RequestProgress = field(default_factory=RequestProgress)
     unfinished_jobs: int = 0
     longest_answer: int = 0
+    is_later_turn: bool = False  # of a conversation
 
     def __post_init__(self) -> None:
         self.guessed_tokens = _guess_tokens(self.content)
@@ -111,8 +112,6 @@ class Job:
     uncomputed_tokens: int = 0
     stats: JobStats = field(init=False)
     timeline: Timeline | None = None
-    deferred_seconds: float = 0  # for which later jobs may pass it, as it waits for KV memory
-    is_later_turn: bool = False
     previous_turn: int | None = None  # the job whose room in a KV cache is kept for this one
     _blocks: list[int] | None = None
 

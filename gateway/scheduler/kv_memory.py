@@ -7,9 +7,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from gateway.scheduler.job import Job
+from gateway.scheduler.job import CHARS_PER_TOKEN, Job
 from gateway.scheduler.prefixes import BLOCK_TOKENS
 from gateway.scheduler.tenant import TenantUsage
+from shared.prompts import TokenPrompt
 
 # A shorter prompt is quickly computed again, so it is neither counted nor held back.
 FEWEST_TOKENS = 512
@@ -57,7 +58,7 @@ class KvMemory:
         self.remove(job.id)
         if self.counts(job):
             usage, blocks = job.tenant_usage, job.blocks
-            context = _Context(usage, blocks, job.expected_prompt_tokens, job.delivered_ids)
+            context = _Context(usage, blocks, _most_tokens(job), job.delivered_ids)
             self._contexts[job.id] = context
             for counts in self._blocks[usage.is_bulk :]:
                 counts.update(blocks)
@@ -69,11 +70,10 @@ class KvMemory:
                     if (count := counts.pop(block)) > 1:
                         counts[block] = count - 1
 
-    def admits(self, job: Job, is_behind_others: bool) -> bool:
-        """With `is_behind_others`, earlier jobs of its key are waiting for memory."""
+    def admits(self, job: Job) -> bool:
         if not self.counts(job):
             return True
-        usage, tokens = job.tenant_usage, job.expected_prompt_tokens
+        usage, tokens = job.tenant_usage, _most_tokens(job)
         blocks = self._blocks[usage.is_bulk]
         others = [
             context
@@ -82,12 +82,8 @@ class KvMemory:
         ]
         needed = tokens - BLOCK_TOKENS * len(blocks.keys() & job.blocks)
         used = BLOCK_TOKENS * len(blocks) + sum([context.unshared_tokens for context in others])
-        if job.previous_turn is not None or 2 * needed <= tokens:
-            fits = used + needed <= self._capacity
-        elif is_behind_others:
-            return False
-        else:
-            fits = used + needed <= UNCACHED_PART * self._capacity
+        is_cached = job.previous_turn is not None or 2 * needed <= tokens
+        fits = used + needed <= (1 if is_cached else UNCACHED_PART) * self._capacity
         return fits or not others or self._is_within_share(usage, tokens, others)
 
     def _is_within_share(self, usage: TenantUsage, tokens: int, others: list[_Context]) -> bool:
@@ -97,3 +93,9 @@ class KvMemory:
         share = usage.tenant.weight / sum(rival.tenant.weight for rival in rivals | {usage})
         held = sum(context.tokens for context in others if context.usage is usage)
         return held + tokens <= share * UNCACHED_PART * self._capacity
+
+
+def _most_tokens(job: Job) -> int:
+    """Until it is prepared, each character may be a token, as in Chinese or in numbers."""
+    is_exact = job.prepared or isinstance(job.source.content, TokenPrompt)
+    return job.expected_prompt_tokens * (1 if is_exact else CHARS_PER_TOKEN)

@@ -72,6 +72,14 @@ class Router:
         if is_open and quarantine.suspects and not quarantine.replica:
             self._run_suspects()
 
+    def age(self) -> None:
+        """End the holds, and the waits for memory, that have had their time."""
+        self.conversations.expire(self._clock())
+        for queue in self._jobs.queues:
+            for job in list(filter(self._has_waited_enough, queue.deferred.values())):
+                queue.set_deferred(job, False)
+        self._jobs.reconsider()
+
     def promote_bulk(self) -> None:
         """Put a few bulk jobs before all interactive ones. Those inside a worker come first."""
         usable, queue = self._usable(), self._jobs.bulk
@@ -112,21 +120,20 @@ class Router:
             able = with_slots if queue.has_interrupted else self._with_memory(with_slots, job)
             if replica := self._with_room(able, job, job.priority):
                 self._send(queue.take_turn(), replica, job.priority)
-            elif job.deferred_seconds:
+            elif job.id in queue.deferred:
                 queue.skip_tenant()
             else:
                 self.conversations.release(job)
-                queue.defer(job, MEMORY_WAIT_SECONDS[job.tenant_usage.is_bulk])
+                queue.set_deferred(job, True)
 
     def _with_memory(self, replicas: list[Replica], job: Job) -> list[Replica]:
-        usage = job.tenant_usage
-        is_behind_others = usage.deferred > 0 and not job.deferred_seconds
-        able = [replica for replica in replicas if replica.memory.admits(job, is_behind_others)]
+        able = [replica for replica in replicas if replica.memory.admits(job)]
         if job.previous_turn is not None:
             able = [replica for replica in able if job.previous_turn in replica.memory] or able
-        if able or self._clock() - job.stats.arrived_at < MEMORY_WAIT_SECONDS[usage.is_bulk]:
-            return able
-        return replicas
+        return able or (replicas if self._has_waited_enough(job) else [])
+
+    def _has_waited_enough(self, job: Job) -> bool:
+        return self._clock() - job.stats.arrived_at >= MEMORY_WAIT_SECONDS[job.tenant_usage.is_bulk]
 
     def _run_suspects(self) -> None:
         for job, replica in self._quarantine.next_runs():

@@ -172,9 +172,8 @@ class TenantUsage:
     jobs: int = 0
     running: int = 0  # of those, on a worker
     uncomputed_tokens: int = 0
-    deferred: int = 0  # of its jobs, waiting for KV memory
     # What its conversations have done lately. Until that is known, it is taken for an agent.
-    continued_share: float = 1  # of turns, that another soon followed
+    continued_share: float = 1  # of first turns, that another soon followed
     pause_seconds: float = 0.5  # between those
 
     def charge(self, tokens: int) -> None:

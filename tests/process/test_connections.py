@@ -218,10 +218,18 @@ def test_a_broken_request_gets_a_400_after_the_replies_that_are_owed(echo, broke
         assert [reply[0] for reply in replies_until_closed(connection)] == [200] * before + [400]
 
 
-def test_a_head_that_never_ends_is_refused(echo):
+@pytest.mark.parametrize(
+    ("size", "end", "status"),
+    [(60_000, b"\r\n\r\n", 200), (65_600, b"\r\n\r\n", 431), (65_600, b"", 431)],
+)
+def test_the_limit_on_a_head(echo, size, end, status):
+    head = GET[:-2] + b"Connection: close\r\nX-Long: " + b"a" * size + end
     with echo.connect() as connection:
-        connection.sendall(GET[:-2] + b"X-Long: " + b"a" * 20_000)
-        assert [reply[0] for reply in replies_until_closed(connection)] == [431]
+        connection.sendall(head[:30_000])
+        time.sleep(0.05)
+        connection.sendall(head[30_000:])
+        reply = connection.recv(1000)
+    assert (int(reply.split()[1]), b"more than 65536 bytes" in reply) == (status, status == 431)
 
 
 @pytest.mark.parametrize("offer", [b"", b"Connection: Upgrade\r\nUpgrade: h2c\r\n"])

@@ -6,7 +6,7 @@ from gateway.scheduler.conversations import LONGEST_HOLD_SECONDS
 from gateway.scheduler.job import Job, JobState, PromptSource
 from gateway.scheduler.router import MEMORY_WAIT_SECONDS
 from gateway.scheduler.tenant import QueueContext, Tenant
-from shared.prompts import TokenPrompt
+from shared.prompts import TextPrompt, TokenPrompt
 from shared.sampling import Sampling
 from tests.support.model_worker import ModelWorker, new_dispatcher
 
@@ -25,13 +25,12 @@ class Engine:
             ModelWorker(self.dispatcher, n, slots, kv_tokens=kv_tokens) for n in range(replicas)
         ]
 
-    def submit(self, prompt, length=1, tenant=A, **claimed):
+    def submit(self, prompt, length=1, tenant=A, n=1, **claimed):
         sampling = Sampling(max_tokens=length, cache_salt=tenant.name)
-        job = Job(
-            PromptSource(QueueContext(tenant, **claimed), TokenPrompt(prompt), sampling), bool
-        )
-        self.dispatcher.submit([job])
-        return job
+        content = TextPrompt(prompt) if isinstance(prompt, str) else TokenPrompt(prompt)
+        source = PromptSource(QueueContext(tenant, **claimed), content, sampling)
+        self.dispatcher.submit(jobs := [Job(source, bool, index) for index in range(n)])
+        return jobs[-1]
 
     def run(self, seconds=STEP_SECONDS):
         for _ in range(round(seconds / STEP_SECONDS)):
@@ -54,9 +53,9 @@ def started(*jobs):
     return [job.attempt > 0 for job in jobs]
 
 
-def converse(engine, agents, turns):
+def converse(engine, agents, turns, **options):
     """Each pauses for two steps. Gives who began each turn, in order, and the longest wait."""
-    jobs = {n: engine.submit(context(n)) for n in range(agents)}
+    jobs = {n: engine.submit(context(n), **options) for n in range(agents)}
     counts, ended, done = dict.fromkeys(jobs, 0), {}, []
     while jobs:
         engine.run()
@@ -69,7 +68,7 @@ def converse(engine, agents, turns):
                 counts[n] += 1
                 del jobs[n]
                 if counts[n] < turns:
-                    jobs[n] = engine.submit(context(n, counts[n]))
+                    jobs[n] = engine.submit(context(n, counts[n]), **options)
     return [n for _, n, _ in sorted(done)], max(wait for *_, wait in done)
 
 
@@ -82,11 +81,15 @@ def misses(order, room=4):
     return count
 
 
-def test_agents_that_do_not_all_fit_are_each_prefilled_once():
-    order, _ = converse(Engine(), agents=12, turns=8)
-    assert (len(order), misses(order)) == (96, 12)
-    first_come, _ = converse(Engine(kv_tokens=0), agents=12, turns=8)
-    assert misses(first_come) == 96
+@pytest.mark.parametrize("n", [1, 3])
+def test_agents_that_do_not_all_fit_are_each_prefilled_once(n):
+    engine = Engine(kv_tokens=4800 + 300 * (n - 1))
+    for _ in range(2):
+        order, _ = converse(engine, agents=12, turns=5, n=n)
+        assert (len(order), misses(order)) == (60, 12)
+        engine.run(LONGEST_HOLD_SECONDS)
+    first_come, _ = converse(Engine(kv_tokens=0), agents=12, turns=5)
+    assert misses(first_come) == 60
 
 
 def test_with_memory_to_spare_a_job_waits_at_most_for_its_prompt_to_be_tokenized():
@@ -110,18 +113,33 @@ def test_no_job_is_held_back_for_longer_than_the_limit(is_bulk):
     assert started(late) == [True]
 
 
-def test_a_short_chat_and_a_cached_prefix_pass_those_that_wait_and_others_do_not():
-    engine = Engine()
+@pytest.mark.parametrize("priority", [-1, 0])
+def test_what_is_short_or_cached_or_fits_passes_a_job_that_waits(priority):
+    engine = Engine(kv_tokens=5400)
     engine.fill(ENDLESS)
-    waiting = engine.submit(context(8) * 2)
+    waiting = engine.submit(context(8) * 2, client_priority=priority)
     engine.run()
-    chat, cached = engine.submit([1] * 100), engine.submit(context(0, turn=1))
-    engine.run(0.2)
-    assert started(waiting, chat, cached) == [False, True, True]
-    engine.dispatcher.cancel([next(iter(engine.workers[0].replica.running.values()))])
-    smaller = engine.submit([9] * 600)
-    engine.run(1)
-    assert started(waiting, smaller) == [False, False]
+    prompts = [9] * 600, [1] * 100, context(0, turn=1), context(7)
+    later = [engine.submit(prompt, ENDLESS, n=2) for prompt in prompts]
+    engine.run(0.3)
+    assert started(waiting, *later) == [False, True, True, True, False]
+
+
+def test_later_jobs_do_not_keep_the_only_slot_from_one_that_has_waited_enough():
+    engine = Engine(slots=1, kv_tokens=1500)
+    engine.submit(context(0))
+    engine.run()
+    waiting = engine.submit(context(1))
+    engine.run()
+    for _ in range(400):
+        engine.submit([1], 2)
+    engine.run(MEMORY_WAIT_SECONDS[0] + 1)
+    assert started(waiting) == [True]
+
+
+def test_text_starts_before_it_is_tokenized_only_if_it_would_fit_at_a_token_a_character():
+    engine = Engine()
+    assert started(*(engine.submit("雪" * 2100) for _ in range(3))) == [True, True, False]
 
 
 def test_a_shared_prefix_is_counted_once():

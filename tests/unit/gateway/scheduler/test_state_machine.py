@@ -219,10 +219,8 @@ class QueueMachine(RuleBasedStateMachine):
             own = {job for job in jobs if job.source.queue_context.is_bulk == is_bulk}
             assert (held.jobs, admission.waiting()[is_bulk]) == (len(own), len(own - running))
             assert held.uncomputed_tokens == sum(job.uncomputed_tokens for job in own)
-        for usage in admission._usages.values():
-            assert usage.deferred == sum(
-                j.deferred_seconds > 0 for j in jobs if j.tenant_usage is usage
-            )
+        for queue in self.dispatcher._jobs.queues:
+            assert set(queue.deferred.values()) <= set(queued_in(queue))
         for replica in (worker.replica for worker in self.workers):
             priorities = [job.priority for job in replica.running.values()]
             assert replica.running_by_priority == [
