@@ -12,13 +12,14 @@ from bench.compare.setup import add_setup_flags, chosen_setup
 from bench.errors import BenchError
 from bench.load.flags import add_workload_flags, chosen_workloads
 from bench.report.report import add_output_flags, publish
+from engine_worker.runtime.heap import MMAP_THRESHOLD, TRIM_THRESHOLD
 
 DEFAULT_WORKLOADS = ["stream", "short"]
 # Left alone, glibc gives back a step's tensors and faults them in again at the next. Headrace's
 # worker prevents that by itself, and these do so for a peer.
 STEADY_HEAP = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+    "MALLOC_MMAP_THRESHOLD_": str(MMAP_THRESHOLD),
+    "MALLOC_TRIM_THRESHOLD_": str(TRIM_THRESHOLD),
 }
 
 

@@ -14,11 +14,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def keep_freed_memory() -> None:
     """An operator's own thresholds are left as they are."""
+    if platform.libc_ver()[0] != "glibc":
+        return
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     for option, name, size in (
         (_M_MMAP_THRESHOLD, "mmap_threshold", MMAP_THRESHOLD),
         (_M_TRIM_THRESHOLD, "trim_threshold", TRIM_THRESHOLD),
     ):
-        is_set = f"MALLOC_{name.upper()}_" in os.environ or name in tunables
-        if platform.libc_ver()[0] == "glibc" and not is_set:
+        if f"MALLOC_{name.upper()}_" not in os.environ and name not in tunables:
             ctypes.CDLL(None).mallopt(option, size)

@@ -21,6 +21,9 @@ MAX_UNREAD_BYTES = 2**20
 _FRAMING = (b"content-length", b"transfer-encoding")
 _TOO_LONG = 431, f"The URL and the headers have more than {MAX_HEAD_BYTES} bytes."
 _NO_HOST = 400, "A request must be HTTP/1.1 with one Host header, or HTTP/1.0."
+_REFUSAL = (
+    b"HTTP/1.1 %d \r\ncontent-type: text/plain\r\nconnection: close\r\ncontent-length: %d\r\n\r\n%b"
+)
 
 
 class Http1:
@@ -159,11 +162,10 @@ class Http1:
         if broken := self._receiving:
             self._exchanges.pop()
             broken.disconnect()
-            if broken.has_begun:
-                return self._close()
-        if not self._exchanges:
+        if broken and broken.has_begun:
+            self._close()
+        elif not self._exchanges:
             self._close(self._refusal)
-        return None
 
     def _start(self) -> None:
         self._set_idle(False)
@@ -208,10 +210,7 @@ class Http1:
     def _close(self, refusal: tuple[int, str] | None = None) -> None:
         if refusal:
             status, text = refusal[0], f"{refusal[1]}\n".encode()
-            headers = b"content-type: text/plain\r\nconnection: close\r\ncontent-length: %d" % len(
-                text
-            )
-            self._output.write(b"HTTP/1.1 %d \r\n%b\r\n\r\n%b" % (status, headers, text))
+            self._output.write(_REFUSAL % (status, len(text), text))
         self._exchanges.clear()
         self.disconnect()
         self._output.close()
