@@ -12,7 +12,7 @@ from bench.compare.setup import add_setup_flags, chosen_setup
 from bench.errors import BenchError
 from bench.load.flags import add_workload_flags, chosen_workloads
 from bench.report.report import add_output_flags, publish
-from engine_worker.runtime.heap import MMAP_THRESHOLD, TRIM_THRESHOLD
+from engine_worker.stepping.heap import MMAP_THRESHOLD, TRIM_THRESHOLD
 
 DEFAULT_WORKLOADS = ["stream", "short"]
 # Left alone, glibc gives back a step's tensors and faults them in again at the next. Headrace's

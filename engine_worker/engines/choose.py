@@ -9,6 +9,7 @@ from collections.abc import Callable
 from engine_worker import log
 from engine_worker.engines.devices import has_nvidia_gpu
 from engine_worker.engines.protocol import Engine
+from engine_worker.stepping.core_process import CoreProcess
 from engine_worker.weights.download import require_folder_if_a_path
 from shared.control import BUILT_IN_ENGINES
 from shared.errors import StartError
@@ -42,8 +43,7 @@ def import_ahead(name: str) -> None:
 
 
 def load_engine(settings: EngineSettings, begin: Callable[[str], object] = str) -> Engine:
-    """`begin` is told of each stage."""
-    begin("starting the engine")
+    """`begin` is told when the weights are next. No thread may have started before that."""
     name = settings.engine
     if name in BUILT_IN_ENGINES:
         require_folder_if_a_path(settings.model)
@@ -58,18 +58,21 @@ def load_engine(settings: EngineSettings, begin: Callable[[str], object] = str) 
     elif name == "vllm" and (obstacle := _obstacle_to_vllm()):
         raise StartError(f"--engine vllm cannot be used, as {obstacle}")
     try:
-        engine_class: Callable[[EngineSettings], Engine] = pkgutil.resolve_name(
-            BUILT_IN.get(name, name)
-        )
+        engine_class: Callable[..., Engine] = pkgutil.resolve_name(BUILT_IN.get(name, name))
     except (ImportError, AttributeError, ValueError) as error:
         raise StartError(f"cannot import the engine {name!r}: {error}") from error
+    core_class = getattr(engine_class, "core_class", None)
+    core_process = CoreProcess(core_class) if core_class else None
     begin("reading the weights")
     if name in BUILT_IN:
         # Imported here, so that an engine without transformers starts quickly.
         from engine_worker.weights.adapter_cache import with_adapter_merged
 
         settings = with_adapter_merged(settings, name)
-    return engine_class(settings)
+    if core_process is None:
+        return engine_class(settings)
+    core_process.begin_loading(settings)
+    return engine_class(settings, core_process)
 
 
 def _obstacle_to_vllm() -> str | None:

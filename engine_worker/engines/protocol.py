@@ -1,7 +1,7 @@
 """What the worker needs from an engine. It is provisional: a release may change it."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -54,8 +54,7 @@ class Memory(NamedTuple):
 class Engine(Protocol):
     """Built from `EngineSettings`; the constructor raises `StartError` for a wrong setting.
 
-    An engine may sample a sequence until it is aborted: the worker looks for stop tokens,
-    stop strings and the end of the budget.
+    An engine is also its own `Core`, unless it is a `SplitEngine`.
     """
 
     capabilities: Capabilities
@@ -76,7 +75,15 @@ class Engine(Protocol):
         It continues after `delivered_ids`. An engine that cannot do so exactly must raise.
         """
 
-    # These run on the loop's thread.
+    def close(self) -> None: ...
+
+
+class Core(Protocol):
+    """The model and its memory. One thread makes all calls.
+
+    It may sample a sequence until that is aborted: the worker looks for stop tokens, stop strings
+    and the end of the budget.
+    """
 
     def add(self, staged: Any, priority: Priority) -> None:
         """Take a sequence. There are never more than `max_num_seqs`."""
@@ -89,13 +96,27 @@ class Engine(Protocol):
 
     def memory(self) -> Memory: ...
 
+
+class SpeculativeCore(Core, Protocol):
+    """That of an engine that declares `is_speculative`."""
+
+    def drafts(self) -> Drafts: ...
+
+
+class SeparateCore(Core, Protocol):
+    """Built from `EngineSettings`, in a process of its own. What it takes and gives is pickled."""
+
+    max_num_seqs: int
+    is_speculative: bool
+
     def close(self) -> None: ...
 
 
-class SpeculativeEngine(Engine, Protocol):
-    """One that declares `is_speculative`."""
+class SplitEngine(Engine, Protocol):
+    """Its constructor also gets the `CoreProcess` in which its core has begun to load."""
 
-    def drafts(self) -> Drafts: ...
+    core_class: ClassVar[type[SeparateCore]]
+    core_process: Any
 
 
 class AdaptableEngine(Engine, Protocol):

@@ -10,32 +10,14 @@ from shared.errors import ErrorCode, Failure
 from shared.outputs import Finish, Output
 from shared.wire import Run
 
-# Computing that does not count as a stall.
-PROMPT_SECONDS_PER_TOKEN = 0.1
-GRAMMAR_SECONDS = 60
-
 
 class Attempt(ABC):
     def __init__(self, run: Run) -> None:
         self.job = run.job
         self.attempt = run.attempt
-        self.priority = run.priority
         self.request_id = run.request_id
         self.adapter_key = run.prepared.sampling.adapter_key
-        self.is_prefilling = True
         self._prepared = run.prepared
-
-    @property
-    def length(self) -> int:
-        return len(self._prepared.prompt_ids)
-
-    @property
-    def grace_seconds(self) -> float:
-        """The seconds of computing that its next output may take, beyond the usual."""
-        if not self.is_prefilling:
-            return 0
-        compiling = GRAMMAR_SECONDS if self._prepared.sampling.grammar else 0
-        return self.length * PROMPT_SECONDS_PER_TOKEN + compiling
 
     @abstractmethod
     def advance(self, sampled: Sampled) -> Output: ...
@@ -54,12 +36,7 @@ class GenerationAttempt(Attempt):
         for token in run.delivered_ids:
             self._read(token, Output(self.job, self.attempt, [], ""))
 
-    @property
-    def length(self) -> int:
-        return len(self._prepared.prompt_ids) + self._processor.stops.count
-
     def advance(self, sampled: Sampled) -> Output:
-        self.is_prefilling = False
         output = Output(self.job, self.attempt, [], "")
         output.slow_grammar_seconds = sampled.slow_grammar_seconds
         if self._is_first:

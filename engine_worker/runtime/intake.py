@@ -4,8 +4,9 @@ import contextlib
 import logging
 import os
 import threading
-from collections import defaultdict
-from collections.abc import Callable
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, TypeGuard
@@ -56,6 +57,8 @@ from shared.wire import (
 SLOW_THREADS = 3
 # What has already come is started together, as each step and each message has a fixed cost.
 COMMANDS_AT_ONCE = 64
+# But what is ready waits no longer than this for the rest, or the engine could be idle meanwhile.
+GROUP_SECONDS = 0.005
 
 _CANNOT_PREPARE = Failure(ErrorCode.ENGINE_ERROR, "The engine could not prepare the request.")
 
@@ -77,10 +80,11 @@ class SessionSync(NamedTuple):
 
 
 ForLoop = LoopCommand | SessionChange | SessionSync | OnLoop
+ToLoop = Callable[[ForLoop], None]
 
 
 def start_intake(
-    supervisor: BlockingFrames, engine: Engine, adapters: Adapters, to_loop: SimpleQueue[ForLoop]
+    supervisor: BlockingFrames, engine: Engine, adapters: Adapters, to_loop: ToLoop
 ) -> list[Activity]:
     intake = _Intake(engine, adapters, to_loop)
     activities = []
@@ -100,7 +104,7 @@ def _pass_on(supervisor: BlockingFrames) -> None:
 
 
 class _Intake:
-    def __init__(self, engine: Engine, adapters: Adapters, to_loop: SimpleQueue[ForLoop]) -> None:
+    def __init__(self, engine: Engine, adapters: Adapters, to_loop: ToLoop) -> None:
         self._engine = engine
         self._to_loop = to_loop
         self._slow_work: SimpleQueue[tuple[_Work, Session]] = SimpleQueue()
@@ -115,7 +119,7 @@ class _Intake:
     def take_commands(self, activity: Activity) -> None:
         receiver: Receiver[Commands | ToWorker] = Receiver(_ADDRESS, Commands | ToWorker)
         while True:
-            works: dict[Session, list[_Work]] = defaultdict(list)
+            works: dict[Session, deque[_Work]] = defaultdict(deque)
             count = 0
             while not count or (count < COMMANDS_AT_ONCE and receiver.has_more):
                 message = activity.wait_for(receiver.receive)
@@ -125,12 +129,13 @@ class _Intake:
                 elif session := self._sessions.get(message.session):
                     works[session] += [c for c in message.commands if self._dispatch(c, session)]
             for session, own in works.items():
-                self._do(own, session)
+                while own:
+                    self._do(_for_a_moment(own), session)
 
     def do_slow_work(self, activity: Activity) -> None:
         while True:
             work, session = activity.wait_for(self._slow_work.get)
-            self._do([work], session)
+            self._do(iter([work]), session)
 
     def load_adapters(self, activity: Activity) -> None:
         """A download or a long step may keep it waiting, which is no stall."""
@@ -164,7 +169,7 @@ class _Intake:
             if self._wanted.get(work.job) is work:
                 del self._wanted[work.job]
                 if isinstance(work, Run):
-                    self._to_loop.put(Output(work.job, work.attempt, [], "", failure=failure))
+                    self._to_loop(Output(work.job, work.attempt, [], "", failure=failure))
         if not isinstance(work, Run):
             session.report(PrepareResults(session.id, [PrepareResult(work.job, refusal=failure)]))
 
@@ -176,7 +181,7 @@ class _Intake:
                 (session := self._sessions.pop(change.session)).close()
                 for job in [job for job in self._wanted if job >> JOB_BITS == session.front]:
                     del self._wanted[job]
-            self._to_loop.put(SessionChange(session, session.is_open))
+            self._to_loop(SessionChange(session, session.is_open))
         receiver.listen(command_address(session.folder), session.is_open)
 
     def _dispatch(self, command: Command, session: Session) -> TypeGuard[_Work]:
@@ -186,7 +191,7 @@ class _Intake:
             session.report(Hello(session.id, self._engine.capabilities))
             return False
         if isinstance(command, Sync):
-            self._to_loop.put(SessionSync(session, command.command))
+            self._to_loop(SessionSync(session, command.command))
             return False
         if isinstance(command, ForgetAdapter):
             self._adapters.forget(command.digest)
@@ -197,7 +202,7 @@ class _Intake:
         with self._lock:
             if isinstance(command, Abort):
                 self._wanted.pop(command.job, None)
-                self._to_loop.put(command)
+                self._to_loop(command)
                 return False
             if isinstance(command, Prepare | Run):
                 self._wanted[command.job] = command
@@ -209,9 +214,12 @@ class _Intake:
             return False
         return True
 
-    def _do(self, works: list[_Work], session: Session) -> None:
-        results, staged = [], []
-        for work in works if session.is_open else ():
+    def _do(self, works: Iterator[_Work], session: Session) -> None:
+        results, staged, taken = [], [], []
+        for work in works:
+            taken.append(work)
+            if not session.is_open:
+                continue
             if isinstance(work, Prepare):
                 results.append(result := prepare(self._engine, work))
                 run = None
@@ -227,8 +235,8 @@ class _Intake:
                 if self._wanted.get(command.job) is command:
                     del self._wanted[command.job]
                     if loop_command:
-                        self._to_loop.put(loop_command)
-        for files in filter(None, map(_adapter_files, works)):
+                        self._to_loop(loop_command)
+        for files in filter(None, map(_adapter_files, taken)):
             self._adapters.release(files.digest)
         if results:
             session.report(PrepareResults(session.id, results))
@@ -238,6 +246,14 @@ class _Intake:
     ) -> tuple[Prepare | Run, LoopCommand | None]:
         is_wanted = self._wanted.get(command.job) is command
         return command, stage(self._engine, run) if run and is_wanted else None
+
+
+def _for_a_moment(works: deque[_Work]) -> Iterator[_Work]:
+    """Takes at least one."""
+    ends = time.monotonic() + GROUP_SECONDS
+    yield works.popleft()
+    while works and time.monotonic() < ends:
+        yield works.popleft()
 
 
 def prepare(engine: Engine, command: Prepare | Ask) -> PrepareResult:

@@ -21,24 +21,23 @@ _DIGITS = Grammar("regex", "[0-9]{99}", "structured_outputs")
 
 
 def warm_up(engine: Engine, loop: EngineLoop) -> None:
-    """This also shows `loop` how quick a step can be."""
+    """This also shows the loop's stepper how quick a step can be."""
     pools = engine.capabilities.pooler is not None
     plain = _pooling_plan(engine) if pools else _plain_plan(engine)
     _run(engine, loop, "run the model", Run(0, 1, plain, priority=Priority.BULK))
-    # A loop that has seen an interactive request keeps bulk work to a token budget for a while.
-    spare_loop = EngineLoop(engine)
     mixed = (
         Run(0, 1, plain, priority=Priority.BULK),
         Run(1, 1, plain, priority=Priority.INTERACTIVE),
     )
-    _run(engine, spare_loop, "run an interactive request beside bulk work", *mixed)
+    _run(engine, loop, "run an interactive request beside bulk work", *mixed)
     if "score" in engine.capabilities.tasks:
         pair = engine.prepare(Passages(["a", "b"], [0, 0]), plain.sampling)
-        _run(engine, spare_loop, "score a pair", Run(0, 1, pair))
+        _run(engine, loop, "score a pair", Run(0, 1, pair))
     if not pools:
         stateful = _stateful_plan(engine, plain)
-        tokens = _run(engine, spare_loop, "sample with a seed and a grammar", Run(0, 1, stateful))
-        _run(engine, spare_loop, "resume an answer", Run(0, 2, stateful, tokens[:-1]))
+        tokens = _run(engine, loop, "sample with a seed and a grammar", Run(0, 1, stateful))
+        _run(engine, loop, "resume an answer", Run(0, 2, stateful, tokens[:-1]))
+    loop.stepper.end_warm_up()
 
 
 def _plain_plan(engine: Engine) -> PreparedRequest:

@@ -10,6 +10,7 @@ import psutil
 
 from engine_worker import log
 from engine_worker.runtime.stalls import Activity, Effort
+from engine_worker.stepping.core_process import CoreProcess
 from shared.control import Heartbeat, WorkerSettings
 from shared.frames import BlockingFrames
 
@@ -23,8 +24,13 @@ class Watchdog:
     """Heartbeats have their own thread: beside one that holds the GIL, a look can take seconds."""
 
     def __init__(
-        self, settings: WorkerSettings, supervisor: BlockingFrames, activities: list[Activity]
+        self,
+        settings: WorkerSettings,
+        supervisor: BlockingFrames,
+        activities: list[Activity],
+        core: CoreProcess | None,
     ) -> None:
+        self._core = core
         self._supervisor = supervisor
         self._settings = settings
         self._activities = activities
@@ -55,6 +61,8 @@ class Watchdog:
             if stuck >= limit:
                 log.error("The worker is stuck. Its threads are here:")
                 faulthandler.dump_traceback()
+                if self._core:
+                    self._core.dump_stacks()
             self._stuck_seconds = stuck
 
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NoReturn, cast
@@ -18,14 +19,15 @@ from engine_worker import log
 from engine_worker.engines.choose import import_ahead, load_engine
 from engine_worker.engines.protocol import Engine, TrainableEngine
 from engine_worker.runtime.adapters import Adapters
-from engine_worker.runtime.heap import keep_freed_memory
 from engine_worker.runtime.intake import ForLoop, SessionChange, SessionSync, start_intake
-from engine_worker.runtime.loop import EngineLoop
+from engine_worker.runtime.loop import EngineLoop, stepper_of
 from engine_worker.runtime.progress import reporting_progress
 from engine_worker.runtime.sessions import Session, report_step
 from engine_worker.runtime.stalls import Activity
 from engine_worker.runtime.warm_up import warm_up
 from engine_worker.runtime.watchdog import Watchdog
+from engine_worker.stepping.core_process import CoreProcess
+from engine_worker.stepping.heap import keep_freed_memory
 from engine_worker.weights.download import download_weights
 from shared.control import FinishedAJob, Imports, Loaded, StartFailed, WorkerSettings
 from shared.errors import RequestError, StartError
@@ -61,6 +63,7 @@ def run_worker(supervisor: BlockingFrames) -> int:
     try:
         with reporting_progress(supervisor, settings.engine["model"]) as begin:
             if settings.only_downloads:
+                begin("downloading")
                 download_weights(settings.engine["model"], settings.engine["flags"])
                 return 0
             engine, loop, adapters = _load(settings, begin, loop_commands)
@@ -87,13 +90,19 @@ def _load(
     engine = load_engine(wanted, begin)
     if wanted.weight_sync_timeout and not engine.capabilities.trainable:
         raise StartError("--enable-rl needs a model that generates text, on a built-in engine")
-    adapters = Adapters(engine, Path(settings.folder), to_loop.put)
+    loop = EngineLoop(stepper_of(engine))
+    adapters = Adapters(engine, Path(settings.folder), partial(_give, loop, to_loop))
     adapters.load_configured(wanted.adapters)
     keep_freed_memory()  # only now, so that what the load has freed goes back
     begin("warming up")
     _try_templates(engine, wanted.chat_templates)
-    warm_up(engine, loop := EngineLoop(engine))
+    warm_up(engine, loop)
     return engine, loop, adapters
+
+
+def _give(loop: EngineLoop, commands: SimpleQueue[ForLoop], command: ForLoop) -> None:
+    commands.put(command)
+    loop.stepper.wake()
 
 
 def _serve(
@@ -105,10 +114,11 @@ def _serve(
     supervisor: BlockingFrames,
 ) -> NoReturn:
     sessions: dict[int, Session] = {}  # by front
-    activity = Activity(loop.grace_seconds)
+    activity = Activity(lambda: loop.stepper.grace_seconds)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
-    activities = [activity, *start_intake(supervisor, engine, adapters, loop_commands)]
-    Watchdog(settings, supervisor, activities).start()
+    intake = start_intake(supervisor, engine, adapters, partial(_give, loop, loop_commands))
+    core = loop.stepper if isinstance(loop.stepper, CoreProcess) else None
+    Watchdog(settings, supervisor, [activity, *intake], core).start()
     supervisor.send(Loaded(engine.capabilities.revision, engine.capabilities.on_accelerator))
 
     def handle(command: ForLoop) -> None:
@@ -138,8 +148,9 @@ def _serve(
             drop_unwanted_adapters()
         while not loop_commands.empty():
             handle(loop_commands.get())
-        outputs = loop.step()
-        report_step(sessions, outputs, loop.load, loop.take_aborted())
+        outputs, aborted = loop.step(), loop.take_aborted()
+        if loop.has_stepped or outputs or aborted:
+            report_step(sessions, outputs, loop.stepper.load, aborted)
         activity.progress += loop.is_advancing
         drop_unwanted_adapters()
         if not has_finished_a_job and any(output.finish for output in outputs):

@@ -77,9 +77,13 @@ class ChildProcess:
         return _status(self.pid) == psutil.STATUS_STOPPED
 
     def memory(self) -> int:
+        """With that of its children, where the model may be."""
+        total = 0
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self.pid).memory_info().rss
-        return 0
+            for member in (process := psutil.Process(self.pid), *process.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    total += member.memory_info().rss
+        return total
 
     async def note_family(self) -> None:
         """A child that left the process group cannot be found once its parent is dead."""

@@ -9,7 +9,7 @@ import torch
 from engine_worker.engines import choose
 from engine_worker.engines.portable.options import parse_options
 from engine_worker.engines.protocol import Sampled
-from engine_worker.runtime.loop import EngineLoop
+from engine_worker.runtime.loop import EngineLoop, stepper_of
 from engine_worker.runtime.warm_up import warm_up
 from shared.errors import StartError
 from shared.settings import EngineSettings
@@ -65,7 +65,7 @@ class CannotRation(EchoEngine):
 def test_the_warm_up_finds_a_path_that_fails(kind, cause):
     engine = kind(EngineSettings("echo"))
     with pytest.raises(StartError, match=cause):
-        warm_up(engine, EngineLoop(engine))
+        warm_up(engine, EngineLoop(stepper_of(engine)))
 
 
 def test_only_compat_imports_the_internals_of_vllm():

@@ -8,7 +8,7 @@ import transformers
 from msgspec.structs import replace
 
 from engine_worker.engines.portable.load import load as load_portable
-from engine_worker.runtime.loop import EngineLoop, stage
+from engine_worker.runtime.loop import EngineLoop, stage, stepper_of
 from shared.errors import StartError
 from shared.prompts import TokenPrompt
 from shared.sampling import Sampling
@@ -44,7 +44,7 @@ def load(model, *flags):
 
 def run_staggered(engine, prompts, sampling=GREEDY, gap=3):
     """Adds a prompt every `gap` steps. Returns the answers and the largest batch."""
-    loop, answers, widest = EngineLoop(engine), [[] for _ in prompts], 0
+    loop, answers, widest = EngineLoop(stepper_of(engine)), [[] for _ in prompts], 0
     for step in range(10_000):
         if step % gap == 0 and (job := step // gap) < len(prompts):
             loop.handle(
@@ -129,7 +129,7 @@ def test_a_seeded_job_resumes_exactly(tmp_path, tokenizer):
     engine = load(tmp_path)
     sampling = Sampling(max_tokens=12, seed=4, frequency_penalty=1, ignore_eos=True)
     [whole], _ = run_staggered(engine, [[5, 6, 7]], sampling)
-    loop = EngineLoop(engine)
+    loop = EngineLoop(stepper_of(engine))
     loop.handle(
         stage(engine, Run(0, 2, engine.prepare(TokenPrompt([5, 6, 7]), sampling), whole[:5]))
     )
@@ -160,7 +160,7 @@ def test_impossible_limits_are_refused_by_name(tmp_path, tokenizer, flags):
 
 
 def answer_and_cached(engine, prompt, **options):
-    loop, sampling = EngineLoop(engine), replace(GREEDY, **options)
+    loop, sampling = EngineLoop(stepper_of(engine)), replace(GREEDY, **options)
     loop.handle(stage(engine, Run(0, 1, engine.prepare(TokenPrompt(prompt), sampling))))
     outputs = []
     while not loop.idle:

@@ -61,7 +61,7 @@ def test_a_spare_follows_a_crash_but_not_new_code_and_ends_with_the_server(launc
     spare = spare_of(server.wait_until_ready())
     assert after_a_kill() == spare.pid
     spare = spare_of(server)
-    build.install("engine_worker/runtime/loop.py", "import time", "import time  # new")
+    build.install("engine_worker/stepping/stepper.py", "import time", "import time  # new")
     assert (after_a_kill() != spare.pid, is_gone(spare)) == (True, True)
     spare = spare_of(server)
     server.process.kill()

@@ -65,7 +65,7 @@ def test_twenty_reloads_under_load_lose_nothing(launch, config, tmp_path):
         assert server.http.get("/version").json() == {"version": "next"}
         write(guest="new", slots=100)
         yield ["b"]
-        build.install("engine_worker/runtime/loop.py", "import time\n", "import time  # next\n")
+        build.install("engine_worker/stepping/stepper.py", "import time\n", "import time  # next\n")
         yield ["a", "b"]
         yield from [[]] * 12
 

@@ -19,7 +19,7 @@ import msgspec
 
 from engine_worker.engines.choose import load_engine
 from engine_worker.runtime.intake import prepare
-from engine_worker.runtime.loop import EngineLoop, stage
+from engine_worker.runtime.loop import EngineLoop, stage, stepper_of
 from gateway.api.app import create_app
 from gateway.api.core.recorded import revive
 from gateway.config.load import load_config
@@ -122,13 +122,13 @@ class _Worker:
         self._commands.put(msgspec.msgpack.decode(msgspec.msgpack.encode(command), type=Command))
 
     def _run(self):
-        loop = EngineLoop(self._engine)
+        loop = EngineLoop(stepper_of(self._engine))
         while True:
             while loop.idle or not self._commands.empty():
                 if (command := self._commands.get()) is None:
                     return
                 self._handle(loop, command)
-            step = Step(0, loop.step(), loop.load, len(loop.take_aborted()))
+            step = Step(0, loop.step(), loop.stepper.load, len(loop.take_aborted()))
             self._report(self._dispatcher.on_step, step)
 
     def _handle(self, loop, command):

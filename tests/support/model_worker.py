@@ -2,11 +2,11 @@
 
 import time
 from collections import deque
-from types import SimpleNamespace
 
 from msgspec.structs import replace
 
-from engine_worker.runtime.slots import SlotAllocator, Start
+from engine_worker.stepping.sequence import Sequence
+from engine_worker.stepping.slots import SlotAllocator
 from gateway.config.schema import QueueConfig
 from gateway.scheduler.dispatcher import Dispatcher
 from gateway.scheduler.replica import Replica
@@ -99,8 +99,8 @@ class ModelWorker:
             if isinstance(command, Abort):
                 self._aborts += 1
             elif command:
-                sequence = SimpleNamespace(job=command.job, priority=command.priority)
-                self.slots.join(Start(0, sequence, (command, len(command.delivered_ids))))
+                staged = command, len(command.delivered_ids)
+                self.slots.join(Sequence(command.job, command.priority, staged))
 
     def _forget(self, job):
         self.slots.leave(job)
@@ -108,9 +108,9 @@ class ModelWorker:
 
     def step(self):
         preempted, started = self.slots.rearrange(keeps_spare=False)
-        runs = [self.sequences.pop(start.sequence.job)[0] for start in preempted]
+        runs = [self.sequences.pop(each.seq_id)[0] for each in preempted]
         outputs = [Output(run.job, run.attempt, [], "", is_preempted=True) for run in runs]
-        self.sequences.update({start.sequence.job: start.staged for start in started})
+        self.sequences.update({each.seq_id: each.staged for each in started})
         for run, resumed_at in list(self.sequences.values()):
             prompt, made = run.prepared.prompt_ids, run.delivered_ids
             crashes_at = {

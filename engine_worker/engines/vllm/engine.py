@@ -1,4 +1,4 @@
-"""The `Engine` protocol on vLLM."""
+"""The `Engine` protocol on vLLM: all the work on text. The model is in `VllmCore`."""
 
 import contextlib
 import functools
@@ -12,31 +12,30 @@ from msgspec.structs import replace
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
-from engine_worker.engines.model_files import eos_token_ids, hub_commit
-from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
-from engine_worker.engines.vllm.compat.core import Core
+from engine_worker.engines.model_files import hub_commit
+from engine_worker.engines.vllm.compat.core import CoreFacts, Staged, VllmCore
 from engine_worker.engines.vllm.compat.grammars import Grammars
+from engine_worker.engines.vllm.compat.inputs import Inputs
 from engine_worker.engines.vllm.compat.media import MediaError
-from engine_worker.engines.vllm.compat.mistral import MistralCommonTokenizer, is_mistral
 from engine_worker.engines.vllm.compat.parsers import Parsers
 from engine_worker.engines.vllm.compat.pooling import describe_pooler, pooling_params, usable_length
 from engine_worker.engines.vllm.compat.renderer import Renderer
+from engine_worker.engines.vllm.compat.tokenizer import tokenizer_of
 from engine_worker.engines.vllm.params import sampling_params
 from engine_worker.processing.parsing.parser import Parser
 from engine_worker.processing.pooling.prepare import PoolingPreparer
 from engine_worker.processing.pooling.settings import saved_settings
 from engine_worker.processing.prepare import Preparer, field_of
-from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
+from engine_worker.stepping.core_process import CoreProcess
 from engine_worker.weights.lora import read_tensors, require_fit
 from engine_worker.weights.tensors import built_shapes, tensors_of_saved
 from shared.capabilities import Capabilities, Trainable
 from shared.errors import RequestError, StartError, invalid
-from shared.priority import Priority
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
 from shared.weight_sync import RankCommand
-from shared.wire import Drafts, Media, PreparedRequest
+from shared.wire import Media, PreparedRequest
 
 _REFUSALS = VLLMClientError, ValueError, TemplateError, MediaError
 # xgrammar begins an error with the time, and a place in its own source.
@@ -44,50 +43,50 @@ _XGRAMMAR_STAMP = re.compile(r"\[\d\d:\d\d:\d\d\] \S+:\d+: ")
 
 
 class VllmEngine:
-    def __init__(self, settings: EngineSettings) -> None:
-        self._core = core = Core(settings)
-        model, hf_tokenizer = core.config.model_config, core.renderer.get_tokenizer()
-        vocab_size = model.get_vocab_size()
-        eos_ids = eos_token_ids(model.try_get_generation_config(), core.renderer.get_eos_token_id())
-        generates = "generate" in core.tasks
-        self.tokenizer = (
-            MistralCommonTokenizer(hf_tokenizer)
-            if is_mistral(hf_tokenizer)
-            else wrap_tokenizer(
-                hf_tokenizer, vocab_size, eos_ids, generates, model.tokenizer_revision
-            )
-        )
-        tasks, pooler, context = {"completion"}, None, model.max_model_len
-        if not generates:
-            tasks, pooler = describe_pooler(model, core.tasks)
-            context = usable_length(model, hf_tokenizer)
-        self._renderer = Renderer(core.renderer, settings.prompts.content_format)
-        self._grammars = Grammars(core, self.tokenizer, eos_ids)
+    core_class = VllmCore
+
+    def __init__(self, settings: EngineSettings, core_process: CoreProcess) -> None:
+        self.core_process = core_process
+        self._inputs = inputs = Inputs(settings)
+        config, hf_tokenizer = inputs.config, inputs.renderer.get_tokenizer()
+        model, vocab_size = config.model_config, config.model_config.get_vocab_size()
+        generates = model.runner_type == "generate"
+        self.tokenizer, eos_ids = tokenizer_of(config, inputs.renderer, generates)
+        self._renderer = Renderer(inputs.renderer, settings.prompts.content_format)
+        self._grammars = Grammars(config, hf_tokenizer, self.tokenizer)
         self._parsers = Parsers(
-            settings.parsers, hf_tokenizer, self.tokenizer, core.config, self._grammars.can_nest
+            settings.parsers, hf_tokenizer, self.tokenizer, config, self._grammars.can_nest
         )
+        facts: CoreFacts = core_process.call("facts")  # all before this ran beside the load
+        self._tasks, model.max_model_len = facts.tasks, facts.max_model_len
+        tasks, pooler, context = {"completion"}, None, model.max_model_len
+        if "generate" not in facts.tasks:
+            tasks, pooler = describe_pooler(model, facts.tasks)
+            context = usable_length(model, hf_tokenizer)
         self._adapters: dict[str, LoRARequest] = {}
         self._adapter_ids = itertools.count(1)
         self.capabilities = Capabilities(
             engine="vllm",
             model=settings.model,
             revision=hub_commit(settings.model, model.revision),
-            on_accelerator=not core.is_on_cpu,
+            on_accelerator=not _is_on_cpu(config),
             tasks=frozenset(tasks | ({"chat"} if self._renderer.can_chat() else set())),
             options=OPTIONS | self._renderer.media_kinds(),
             max_model_len=context,
-            max_num_seqs=core.config.scheduler_config.max_num_seqs,
+            max_num_seqs=facts.max_num_seqs,
             max_logprobs=vocab_size if model.max_logprobs == -1 else model.max_logprobs,
             vocab_size=vocab_size,
             eos_token_ids=eos_ids,
             sampling_defaults=model.get_diff_sampling_param(),
             tokenizer_info=self.tokenizer.info(),
             pooler=pooler,
-            trainable=_trainable(core) if settings.weight_sync_timeout and not pooler else None,
-            is_speculative=core.drafts is not None,
-            max_loras=core.max_loras,
-            prefix_cache_tokens=_prefix_cache_tokens(core.config.cache_config) if generates else 0,
-            cache_config=core.cache_config(),
+            trainable=_trainable(config, core_process)
+            if settings.weight_sync_timeout and not pooler
+            else None,
+            is_speculative=bool(config.speculative_config),
+            max_loras=getattr(config.lora_config, "max_loras", 0),
+            prefix_cache_tokens=facts.prefix_cache_tokens if generates else 0,
+            cache_config=facts.cache_config,
         )
         # The last prepared request, with vLLM's request that was made to check it. Its start
         # usually comes next. Holding it keeps its id its own.
@@ -128,73 +127,53 @@ class VllmEngine:
     def parser(self, prepared: PreparedRequest) -> Parser | None:
         return self._parsers.parser(prepared)
 
-    def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Any:
-        if not delivered_ids and (checked := self._checked.pop(id(prepared), None)):
-            return self._core.stage(seq_id, checked[1], [])
+    def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Staged:
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
         answered = delivered_ids if _has_state(prepared.sampling) else []
-        in_prompt = [] if answered else delivered_ids
-        return self._core.stage(seq_id, self._check(prepared, in_prompt, answered), answered)
-
-    def add(self, staged: Any, priority: Priority) -> None:
-        self._core.add(staged, priority)
-
-    def abort(self, seq_ids: list[int]) -> None:
-        self._core.abort(seq_ids)
-
-    def step(self, budget: TokenBudget | None) -> list[Sampled]:
-        samples = self._core.step(budget)
-        self._grammars.charge(samples)
-        return samples
-
-    def memory(self) -> Memory:
-        return self._core.memory()
-
-    def drafts(self) -> Drafts:
-        assert self._core.drafts
-        return self._core.drafts.totals()
+        if not delivered_ids and (kept := self._checked.pop(id(prepared), None)):
+            checked = kept[1]
+        else:
+            checked = self._check(prepared, [] if answered else delivered_ids, answered)
+        checked.request_id = checked.external_req_id = str(seq_id)
+        return Staged(checked, answered)
 
     def close(self) -> None:
-        self._core.close()
+        self.core_process.close()
 
     def load_adapter(self, key: str, folder: Path) -> None:
         """One that first failed to load inside a step would take the engine with it."""
         require_fit(read_tensors(folder), self._shapes)
         # The prefix cache goes by this name, so other weights never meet its entries.
         request = LoRARequest(key, next(self._adapter_ids), str(folder))
-        try:
-            self._core.load_adapter(request)
-        except Exception:
-            self._core.drop_adapter(request)
-            raise
+        self.core_process.call("load_adapter", request)
         self._adapters[key] = request
 
     def drop_adapter(self, key: str) -> None:
-        self._core.drop_adapter(self._adapters.pop(key))
+        self.core_process.call("drop_adapter", self._adapters.pop(key))
 
     @functools.cached_property
     def _shapes(self) -> dict[str, list[int]]:
-        model = self._core.config.model_config
+        model = self._inputs.config.model_config
         with contextlib.suppress(Exception):  # transformers does not know every model of vLLM's
             return built_shapes(model.hf_config)
         return {}
 
     def run_on_ranks(self, command: RankCommand) -> list[str | None]:
-        return self._core.call_ranks("sync_weights", command)
+        return list(self.core_process.call("call_ranks", "sync_weights", command))
 
     def reset_cache(self) -> bool:
-        return self._core.reset_cache()
+        return bool(self.core_process.call("reset_cache"))
 
     def _check(self, prepared: PreparedRequest, in_prompt: list[int], answered: list[int]) -> Any:
         """Runs all of vLLM's own checks, and changes nothing in the engine."""
         sampling = prepared.sampling
-        checked = self._core.input_processor.process_inputs(
+        checked = self._inputs.processor.process_inputs(
             "unnamed",
             self._renderer.engine_input(prepared, in_prompt),
             pooling_params(prepared)
             if sampling.pooling
             else sampling_params(prepared, len(in_prompt), answered),
-            supported_tasks=self._core.tasks,
+            supported_tasks=self._tasks,
             lora_request=self._adapters[key] if (key := sampling.adapter_key) else None,
         )
         if sampling.grammar:
@@ -223,8 +202,8 @@ class VllmEngine:
         return Media(images, self._preparer.tokenize(prompt), audio) if images or audio else None
 
 
-def _trainable(core: Core) -> Trainable:
-    model = core.config.model_config
+def _trainable(config: Any, core: CoreProcess) -> Trainable:
+    model = config.model_config
     # vLLM repacks these after loading, or derives more from them, so a new tensor would not count.
     is_recurrent = model.is_hybrid or model.is_attention_free
     if model.quantization or model.is_moe or model.is_deepseek_mla or is_recurrent:
@@ -232,13 +211,14 @@ def _trainable(core: Core) -> Trainable:
             "on vLLM, --enable-rl takes no model that is quantized, or has experts, latent "
             "attention or recurrent layers"
         )
-    core.call_ranks("check_weights")
+    core.call("call_ranks", "check_weights")
     tensors = tensors_of_saved(model.model, model.revision, model.trust_remote_code)
-    return Trainable("gloo" if core.is_on_cpu else "nccl", core.call_ranks("gpu_uuid"), tensors)
+    gpus = core.call("call_ranks", "gpu_uuid")
+    return Trainable("gloo" if _is_on_cpu(config) else "nccl", gpus, tensors)
 
 
-def _prefix_cache_tokens(cache: Any) -> int:
-    return (cache.kv_cache_size_tokens or 0) if cache.enable_prefix_caching else 0
+def _is_on_cpu(config: Any) -> bool:
+    return bool(config.device_config.device_type == "cpu")
 
 
 def _media_field(prompt: Prompt) -> str | None:

@@ -27,6 +27,8 @@ class GrammarCompiler:
         matcher = LLMatcher(self._tokenizer, _serialized(grammar), log_level=0, limits=_LIMITS)
         # Some faults show only when a token is chosen, so go as far as the first real choice.
         trial = matcher.deep_copy()
+        # Finding forced text can take seconds. This does it with the GIL released, and keeps it.
+        trial.compute_bitmask()
         trial.consume_tokens(trial.compute_ff_tokens())
         trial.compute_bitmask()
         if trial.is_error():

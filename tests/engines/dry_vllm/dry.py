@@ -2,24 +2,25 @@
 
 import asyncio
 import copy
+import functools
 import json
+import pickle
 import re
 from types import SimpleNamespace
 from unittest import mock
 
 import msgspec
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
-from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
 from engine_worker.engines.protocol import Sampled
 from engine_worker.engines.vllm import engine
-from engine_worker.engines.vllm.compat.arguments import USAGE, engine_args
 from engine_worker.engines.vllm.compat.checks import VERSION
-from engine_worker.engines.vllm.compat.core import Core
+from engine_worker.engines.vllm.compat.core import CoreFacts
+from engine_worker.engines.vllm.compat.grammar_backend import GrammarBackend
+from engine_worker.engines.vllm.compat.inputs import Inputs
 from engine_worker.processing.attempt import GenerationAttempt
 from gateway.api.core.chat.conversation import Conversation, add_chat_options, chat_prompt
 from gateway.api.core.structured import ResponseFormat, StructuredOutputs, grammar_of
@@ -29,32 +30,15 @@ from shared.sampling import OPTIONS, Sampling
 from shared.wire import Run
 
 
-class _DryCore:
-    """All of the core that comes before the scheduler."""
-
-    tasks, is_on_cpu, drafts, max_loras = ("generate",), True, None, 0
-    stage, cache_config = Core.stage, Core.cache_config
-
-    def __init__(self, settings):
-        self.config = engine_args(settings).create_engine_config(USAGE)
-        self.renderer = renderer_from_config(self.config)
-        self.input_processor = InputProcessor(self.config, self.renderer)
-        self.grammar_manager = StructuredOutputManager(self.config)
-        self._core, self._staging = self, mock.MagicMock()
-
-    def preprocess_add_request(self, checked):
-        request = Request.from_engine_core_request(checked, None)
-        self.grammar_manager.grammar_init(request)
-        return request, 0
-
-
 class Dry:
     def __init__(self, folder, *flags):
         [model] = load_config([str(folder), "--dtype", "float32", *flags]).models
-        with mock.patch.object(engine, "Core", _DryCore):
-            self.engine = engine.VllmEngine(settings := engine_settings(model, folder))
-        self.core, self._settings, self._chat = self.engine._core, settings, model.chat
-        self.tokenizer = self.core.renderer.get_tokenizer()
+        self._settings, self._chat = engine_settings(model, folder), model.chat
+        self.inputs = inputs = Inputs(self._settings)
+        facts = CoreFacts(("generate",), inputs.config.model_config.max_model_len, 1, 0, {})
+        with mock.patch.object(engine, "Inputs", return_value=inputs):
+            self.engine = engine.VllmEngine(self._settings, SimpleNamespace(call=lambda _: facts))
+        self.tokenizer = inputs.renderer.get_tokenizer()
         dispatcher = SimpleNamespace(require_engine=lambda: self.engine.capabilities)
         self._served = SimpleNamespace(config=model, dispatcher=dispatcher, takes_images=False)
 
@@ -87,9 +71,17 @@ class Dry:
         texts = ("".join(getattr(o, name) for o in outputs) for name in ("reasoning", "text"))
         return *texts, [(name, _parsed(arguments)) for name, arguments in calls]
 
+    @functools.cached_property
+    def _grammar_manager(self):
+        manager = StructuredOutputManager(self.inputs.config)
+        GrammarBackend(self.inputs.config, self.inputs.renderer, manager, generates=True)
+        return manager
+
     def allows(self, body, tokens):
         """Whether the core's masks would let the model say this."""
-        manager, request = self.core.grammar_manager, self.engine.stage(0, self.prepared(body), [])
+        staged, manager = self.engine.stage(0, self.prepared(body), []), self._grammar_manager
+        request = Request.from_engine_core_request(pickle.loads(pickle.dumps(staged)).checked, None)
+        manager.grammar_init(request)
         while not request.structured_output_request.is_grammar_ready:
             pass
         for token in tokens:
@@ -131,7 +123,7 @@ class Dry:
             self.tokenizer,
             request.tools,
             chat_template_kwargs=variables,
-            model_config=self.core.config.model_config,
+            model_config=self.inputs.config.model_config,
         )
         parser.set_prompt_token_ids(prompt)
         pieces = self.tokenizer.convert_ids_to_tokens(tokens[:-1], request.skip_special_tokens)
@@ -140,17 +132,17 @@ class Dry:
         return reasoning or "", content or "", [(c.name, _parsed(c.arguments)) for c in calls or ()]
 
     def _through_vllm(self, body):
-        config, defaults = self.core.config, self._chat.default_chat_template_kwargs
+        config, defaults = self.inputs.config, self._chat.default_chat_template_kwargs
         options = {"chat_template": None, "chat_template_content_format": "auto"}
         options["default_chat_template_kwargs"] = defaults
         if VERSION >= (0, 36):
             from vllm.renderers.online_renderer import ChatTemplateConfig
 
-            self.core.renderer.chat_template_config = ChatTemplateConfig(**options)
+            self.inputs.renderer.chat_template_config = ChatTemplateConfig(**options)
             options = {}
         server = OnlineRenderer(
             config.model_config,
-            self.core.renderer,
+            self.inputs.renderer,
             request_logger=None,
             enable_auto_tools=True,
             tool_parser=self._settings.parsers.tool_call_parser,

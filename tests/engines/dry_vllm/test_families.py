@@ -327,4 +327,4 @@ def test_a_back_end_that_the_operator_names_decides_what_is_refused(backend):
 
 def test_a_model_whose_weights_vllm_repacks_cannot_be_trained():
     with pytest.raises(StartError, match="has experts"):
-        _trainable(dry_of("gpt-oss").core)
+        _trainable(dry_of("gpt-oss").inputs.config, None)

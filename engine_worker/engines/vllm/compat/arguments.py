@@ -1,5 +1,6 @@
 """The engine's flags, as vLLM's own parser reads them, with Headrace's defaults and limits."""
 
+import os
 import secrets
 from typing import Any
 
@@ -19,6 +20,10 @@ _SEED_STRIDE = 0x9E3779B9  # so that no worker under one --seed repeats another 
 
 
 def engine_args(settings: EngineSettings) -> Any:
+    # The core has a process already. In one of vLLM's, its scheduler would be out of reach.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    # As under `vllm serve`. vLLM cannot bind a forked rank to its NUMA node.
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.set_defaults(
         model=settings.model, scheduling_policy="priority", seed=secrets.randbits(32)

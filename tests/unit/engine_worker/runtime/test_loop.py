@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from engine_worker.engines.protocol import Sampled
 from engine_worker.processing.attempt import GenerationAttempt
-from engine_worker.runtime.loop import EngineLoop, stage
+from engine_worker.runtime.loop import EngineLoop, stage, stepper_of
 from shared.control import JOB_BITS
 from shared.sampling import Sampling
 from shared.settings import EngineSettings
@@ -34,7 +34,7 @@ STOPS = st.lists(TEXTS, max_size=2)
 @given(TEXTS, STOPS, st.integers(1, 20), st.data())
 def test_a_resumed_job_sends_exactly_the_rest(prompt, stops, budget, data):
     job = prepared(prompt, budget, stop=stops)
-    loop = EngineLoop(engine := echo_engine())
+    loop = EngineLoop(stepper_of(engine := echo_engine()))
     loop.handle(stage(engine, Run(0, 1, job)))
     whole = drain(loop)
     seam = data.draw(st.integers(0, len(whole) - 1))
@@ -65,7 +65,7 @@ def test_several_tokens_in_a_step_change_nothing(words, stops, per_step):
 
 
 def test_a_new_attempt_replaces_the_old_and_its_late_token_is_dropped():
-    loop = EngineLoop(engine := echo_engine())
+    loop = EngineLoop(stepper_of(engine := echo_engine()))
     loop.handle(stage(engine, Run(7, 1, prepared("abc", 3))))
     loop.step()
     loop.handle(stage(engine, Run(7, 2, prepared("abc", 3), [ord("a")])))
@@ -74,24 +74,26 @@ def test_a_new_attempt_replaces_the_old_and_its_late_token_is_dropped():
 
 def test_aborts_reach_the_engine_and_may_be_repeated():
     engine = echo_engine()
-    loop = EngineLoop(engine)
+    loop = EngineLoop(stepper_of(engine))
     loop.handle(stage(engine, Run(1, 1, prepared("abc", 99))))
     loop.step()
     for job in (1, 1, 2):
         loop.handle(Abort(job))
     assert (loop.take_aborted(), loop.idle) == ([1, 1, 2], True)
-    assert (loop.load.running, engine.answers) == (0, {})
+    assert (loop.stepper.load.running, engine.answers) == (0, {})
 
 
 def test_steps_without_tokens_are_progress_only_while_a_prompt_could_be_read():
-    loop = EngineLoop(engine := echo_engine())
+    loop = EngineLoop(stepper_of(engine := echo_engine()))
     loop.handle(stage(engine, Run(0, 1, prepared("never scheduled", 9))))
     advancing = [(loop.step(), loop.is_advancing)[1] for _ in range(17)]
     assert advancing == [True] * len("never scheduled") + [False] * 2
 
 
 def test_a_front_that_goes_takes_only_its_own_jobs():
-    loop = EngineLoop(engine := EchoEngine(EngineSettings("echo", flags=["--max-num-seqs=1"])))
+    loop = EngineLoop(
+        stepper_of(engine := EchoEngine(EngineSettings("echo", flags=["--max-num-seqs=1"])))
+    )
     for job, prompt in enumerate(["seated", "waiting", "fault in stage"]):
         loop.handle(stage(engine, Run(job, 1, prepared(prompt, 99))))
         if job == 0:

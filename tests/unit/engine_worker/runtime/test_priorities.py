@@ -8,7 +8,8 @@ import pytest
 from bench.simulated import SimulatedEngine
 from engine_worker.engines.protocol import Memory
 from engine_worker.runtime.loop import EngineLoop, stage
-from engine_worker.runtime.token_budget import INTERACTIVE_LINGER_SECONDS, STEP_MULTIPLE
+from engine_worker.stepping.stepper import LocalStepper
+from engine_worker.stepping.token_budget import INTERACTIVE_LINGER_SECONDS, STEP_MULTIPLE
 from shared.priority import Priority
 from shared.sampling import Sampling
 from shared.settings import EngineSettings
@@ -23,7 +24,7 @@ class Worker:
         flags += f" --prefill-tokens-per-second {tokens_per_second}"
         self.engine = SimulatedEngine(EngineSettings("simulated", flags=flags.split()))
         self.now, self._jobs = 0.0, itertools.count()
-        self.loop = EngineLoop(self.engine, lambda: self.now)
+        self.loop = EngineLoop(LocalStepper(self.engine, slots, clock=lambda: self.now))
         monkeypatch.setattr(time, "sleep", self.sleep)
 
     def sleep(self, seconds):
@@ -106,9 +107,9 @@ def test_a_chats_prompt_has_the_step_to_itself(monkeypatch):
     worker.step()
     chat = worker.add(Priority.INTERACTIVE, prompt_tokens=50)
     assert worker.step() == (pytest.approx(STEP_SECONDS + 0.05), [chat], [])
-    assert not worker.loop.load.prefills_bulk
+    assert not worker.loop.stepper.load.prefills_bulk
     assert worker.step()[1] == [chat, answering]
-    assert worker.loop.load.prefills_bulk
+    assert worker.loop.stepper.load.prefills_bulk
 
 
 @pytest.mark.parametrize(("slots", "for_bulk"), [(1, 1), (4, 3), (32, 30)])

@@ -22,6 +22,10 @@ MOST_TOKENS = 2**20
 class BudgetController:
     def __init__(self) -> None:
         self._quickest_step = math.inf
+        self.forget_requests()
+
+    def forget_requests(self) -> None:
+        """It still knows how quick a step can be."""
         self._last_interactive = -math.inf
         self._tokens: float = FIRST_TOKENS
 

@@ -1,0 +1,69 @@
+"""The core's grammar back end, which uses the library that `grammars` chose for each request."""
+
+import functools
+from typing import Any
+
+import llguidance.torch
+import msgspec
+from vllm.v1.structured_output import backend_xgrammar
+from vllm.v1.structured_output.backend_types import StructuredOutputOptions
+
+from engine_worker.engines.protocol import Sampled
+from engine_worker.engines.vllm.compat.checks import VERSION, require
+from engine_worker.engines.vllm.compat.grammars import BACKEND_NAME, guidance_compiler
+from engine_worker.engines.vllm.compat.matchers import GuidanceGrammar, TimedGrammar
+from engine_worker.engines.vllm.compat.tokenizer import tokenizer_of
+from engine_worker.processing.grammars.clock import TOO_SLOW, GrammarClock
+from shared.sampling import Grammar
+
+
+class GrammarBackend:
+    def __init__(self, config: Any, renderer: Any, manager: Any, generates: bool) -> None:
+        """It puts itself into vLLM's `manager`, unless the operator has named a back end."""
+        self._config = config
+        self._hf_tokenizer = renderer.get_tokenizer()
+        self._clocks: dict[int, GrammarClock] = {}  # of those that took a token in this step
+        if (options := config.structured_outputs_config).backend != "auto" or not generates:
+            return
+        tokenizer, self._eos_token_ids = tokenizer_of(config, renderer, generates)
+        self._guidance = guidance_compiler(config, tokenizer)
+        require(options, "disable_any_whitespace")
+        options.disable_any_whitespace = True  # for xgrammar; see `source_for_guidance`
+        if VERSION >= (0, 35):
+            require(manager, "backends")
+            manager.backends[BACKEND_NAME] = self
+        else:
+            require(manager, "backend")
+            manager.backend = self
+
+    def charge(self, samples: list[Sampled]) -> None:
+        """Call after each step."""
+        for sampled in samples if self._clocks else ():
+            if clock := self._clocks.get(sampled.seq_id):
+                sampled.slow_grammar_seconds = clock.end_token()
+                if clock.has_run_out:
+                    sampled.ended = TOO_SLOW
+        self._clocks.clear()
+
+    # These are vLLM's `StructuredOutputBackend`.
+
+    def compile_grammar(self, kind: Any, source: str, stop_token_ids: Any = None) -> Any:
+        if self._guidance and kind is StructuredOutputOptions.GRAMMAR:
+            matcher = self._guidance.matcher(msgspec.json.decode(source, type=Grammar))
+            return TimedGrammar(GuidanceGrammar(matcher, self._eos_token_ids), self._clocks)
+        compiled = self._xgrammar.compile_grammar(kind, source, stop_token_ids=stop_token_ids)
+        return TimedGrammar(compiled, self._clocks)
+
+    def allocate_token_bitmask(self, rows: int) -> Any:
+        return llguidance.torch.allocate_token_bitmask(rows, self._vocab_size)
+
+    def destroy(self) -> None:
+        """It holds nothing but memory."""
+
+    @property
+    def _vocab_size(self) -> int:
+        return int(self._config.model_config.get_vocab_size())
+
+    @functools.cached_property
+    def _xgrammar(self) -> Any:
+        return backend_xgrammar.XgrammarBackend(self._config, self._hf_tokenizer, self._vocab_size)

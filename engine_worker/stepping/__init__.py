@@ -1,0 +1,1 @@
+"""What runs beside the model: slots, token budgets and the step. It sees ids and no text."""
