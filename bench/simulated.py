@@ -188,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _render(chat: ChatPrompt) -> str:
+def _render(chat: ChatPrompt, salt: object) -> str:
     return "\n".join(p for message in chat.messages for p in message.content if isinstance(p, str))
 
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from engine_worker.engines.protocol import Engine
 from engine_worker.processing.grammars.schemas import enforceable
 from engine_worker.processing.text.control_tokens import Pieces
-from engine_worker.processing.text.guard import Guard
+from engine_worker.processing.text.guard import Guard, Render
 from engine_worker.processing.text.id_cache import NOT_CACHED, IdCache, Salt
 from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.capabilities import Capabilities
@@ -32,13 +32,13 @@ class Preparer:
         limits: Capabilities,
         tokenizer: Tokenizer,
         policy: PromptPolicy,
-        render: Callable[[ChatPrompt], str | list[int]],
+        render: Render,
     ) -> None:
         self._limits = limits
         self._tokenizer = tokenizer
         self._policy = policy
         self._id_cache = IdCache(tokenizer)
-        self._render: Callable[[ChatPrompt], str | list[int] | Pieces] = render
+        self._render: Callable[[ChatPrompt, Salt], str | list[int] | Pieces] = render
         if tokenizer.control_tokens.ids and not policy.trusts_control_tokens:
             self._render = Guard(tokenizer, render, json.loads(policy.template_kwargs)).render
 
@@ -86,7 +86,7 @@ class Preparer:
         assert not isinstance(prompt, Passages)
         if not isinstance(prompt, ChatPrompt):
             return prompt.text if isinstance(prompt, TextPrompt) else prompt.ids
-        if not isinstance(rendered := self._render(prompt), Pieces):
+        if not isinstance(rendered := self._render(prompt, salt), Pieces):
             return rendered
         self._check_length(prompt.field, sum(map(len, rendered.texts)), must_fit)
         ids = self._id_cache.encode_pieces(rendered, salt)

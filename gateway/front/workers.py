@@ -23,7 +23,7 @@ class Workers:
     ) -> None:
         self._models = {served.name: served for served in models}
         self._send = send
-        self._reader = ReportReader(self._on_report, on_error)
+        self._reader = ReportReader(self._on_reports, on_error)
         self._needed = list(self._models)
         self._idle_seconds: dict[str, float] | None = None  # by model, once it drains
         self._demands: dict[str, Demand] = {}
@@ -59,13 +59,16 @@ class Workers:
                 attachment.close()
         self._reader.close()
 
-    def _on_report(self, report: Report) -> None:
-        for served in self._models.values():
-            if attachment := served.replicas.attachments.get(report.session):
-                served.replicas.on_report(attachment, report)
-                if isinstance(report, Hello):
-                    self._report()
-                return
+    def _on_reports(self, reports: list[Report]) -> None:
+        by_session: dict[int, list[Report]] = {}
+        for report in reports:
+            by_session.setdefault(report.session, []).append(report)
+        for session, own in by_session.items():
+            for served in self._models.values():
+                if attachment := served.replicas.attachments.get(session):
+                    served.replicas.on_reports(attachment, own)
+        if any(isinstance(report, Hello) for report in reports):
+            self._report()
 
     def _report(self) -> None:
         sessions = {

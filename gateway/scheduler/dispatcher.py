@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gateway.config.schema import QueueConfig
 from gateway.quota import KeyCount
 from gateway.scheduler.admission import AdmissionControl, GrammarTime
+from gateway.scheduler.backlog import joined_outputs
 from gateway.scheduler.crashes import CrashTracker, Death, ScoreChanges
 from gateway.scheduler.events import Answered
 from gateway.scheduler.job import Job, JobState
@@ -185,15 +186,16 @@ class Dispatcher:
                 self._on_result(replica, result)
             self._router.route()
 
-    def on_step(self, step: Step) -> None:
-        if replica := self._replicas.get(step.session):
-            for _ in range(step.aborts):
+    def on_step(self, *steps: Step) -> None:
+        """One or more in a row, from one worker."""
+        if replica := self._replicas.get(steps[0].session):
+            for _ in range(sum([step.aborts for step in steps])):
                 self._forget_if_gone(replica.aborting.popleft())
             held, overdue = len(self._jobs.live), replica.running_by_priority[Priority.OVERDUE]
-            self._deliver(replica, step.outputs)
-            if step.load.prefills_bulk:
+            self._deliver(replica, joined_outputs(steps))
+            if any(step.load.prefills_bulk for step in steps):
                 self._note_bulk_progress()
-            replica.note_step(step.load, finishes=held - len(self._jobs.live))
+            replica.note_step(steps[-1].load, finishes=held - len(self._jobs.live))
             if replica.running_by_priority[Priority.OVERDUE] < overdue:
                 self._router.keep_overdue_slots()
             self._router.route()
@@ -311,21 +313,21 @@ class Dispatcher:
         self._deliver(replica, first.early_outputs)
         first.early_outputs.clear()
 
-    def _deliver(self, replica: Replica, outputs: list[Output]) -> None:
+    def _deliver(self, replica: Replica, outputs: list[tuple[Output, int]]) -> None:
         now = self._clock()
-        for output in outputs:
+        for output, steps in outputs:
             job = replica.running.get(output.job)
             if job is None or job.attempt != output.attempt:
                 continue
             if job.prepared is None:
-                job.early_outputs.append(output)
+                job.early_outputs.append((output, steps))
             elif output.is_preempted:
                 self.metrics.preemptions += 1
                 self._jobs.wait(job, first=True)
             else:
-                self._advance(replica, job, output, now)
+                self._advance(replica, job, output, steps, now)
 
-    def _advance(self, replica: Replica, job: Job, output: Output, now: float) -> None:
+    def _advance(self, replica: Replica, job: Job, output: Output, steps: int, now: float) -> None:
         tenant = job.tenant_usage.tenant
         job.record(output)
         job.tenant_usage.charge(len(output.token_ids))
@@ -339,7 +341,7 @@ class Dispatcher:
             self.metrics.finishes["error"] += 1
         else:
             tenant.generated_tokens += len(output.token_ids)
-            self.metrics.on_tokens(job.stats, output, now)
+            self.metrics.on_tokens(job.stats, output, now, steps)
         if output.finish or output.failure:
             source = job.source
             source.progress.has_result = True

@@ -102,7 +102,7 @@ class Job:
     weights_epoch: str | None = None
     # Until it is prepared: the jobs that share its prompt, and output that overtook the result.
     followers: list["Job"] = field(default_factory=list)
-    early_outputs: list[Output] = field(default_factory=list)
+    early_outputs: list[tuple[Output, int]] = field(default_factory=list)
     _unsent: list[Output] = field(default_factory=list)
     # The scheduler sets these.
     state: JobState = JobState.NEW

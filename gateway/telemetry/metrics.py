@@ -61,7 +61,9 @@ class Metrics:
         self.answer_length = Histogram(_TOKENS)
         self.longest_answer = Histogram(_TOKENS)  # of a prompt's choices
 
-    def on_tokens(self, job: JobStats, output: Output, now: float) -> None:
+    def on_tokens(self, job: JobStats, output: Output, now: float, steps: int = 1) -> None:
+        """`steps` gave the output, and reached the front with no gap between them."""
+        self.gaps.counts[0] += steps - 1
         self.generated_tokens[job.is_bulk] += (count := len(output.token_ids))
         job.generated_tokens += count
         if job.first_token_at is None:

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -26,14 +27,16 @@ class _Listen(Struct, array_like=True, tag=True):
 
 
 class ReportReader:
-    """Decodes reports off the event loop, and wakes it once for each."""
+    """Decodes reports off the event loop, and gives it all that have come since it last looked."""
 
     def __init__(
-        self, on_report: Callable[[Report], None], on_error: Callable[[Exception], None]
+        self, on_reports: Callable[[list[Report]], None], on_error: Callable[[Exception], None]
     ) -> None:
         self._address = f"inproc://reader-{next(_numbers)}"
         self._control: Sender[_Listen | None] = Sender(self._address)
-        self._on_report = on_report
+        self._on_reports = on_reports
+        self._reports: deque[Report] = deque()
+        self._is_due = False
         self._on_error = on_error
         self._loop = asyncio.get_running_loop()
         self._thread = threading.Thread(target=self._read, name="reader", daemon=True)
@@ -49,6 +52,10 @@ class ReportReader:
         self._thread.join()
         self._control.close()
 
+    def _hand_over(self) -> None:
+        self._is_due = False  # first, or a report that comes now could be left
+        self._on_reports([self._reports.popleft() for _ in range(len(self._reports))])
+
     def _read(self) -> None:
         try:
             kinds = Report | _Listen | None
@@ -58,6 +65,9 @@ class ReportReader:
                     if isinstance(message, _Listen):
                         receiver.listen(message.address, message.is_wanted)
                     else:
-                        self._loop.call_soon_threadsafe(self._on_report, message)
+                        self._reports.append(message)
+                        if not self._is_due:
+                            self._is_due = True
+                            self._loop.call_soon_threadsafe(self._hand_over)
         except Exception as error:
             self._loop.call_soon_threadsafe(self._on_error, error)

@@ -1,9 +1,10 @@
 """One model's replicas as a front sees them. It attaches to each worker that it is told of."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, cast
 
 from gateway import log
 from gateway.scheduler.crashes import ScoreChanges
@@ -110,10 +111,16 @@ class ReplicaSet:
             self._dispatcher.end_all(NO_ENGINE)
         self.failure = pool.failure
 
-    def on_report(self, attachment: Attachment, report: Report) -> None:
+    def on_reports(self, attachment: Attachment, reports: list[Report]) -> None:
+        for kind, alike in itertools.groupby(reports, type):
+            if kind is Step:
+                self._dispatcher.on_step(*cast(Iterator[Step], alike))
+            else:
+                for report in alike:
+                    self._on_report(attachment, report)
+
+    def _on_report(self, attachment: Attachment, report: Report) -> None:
         match report:
-            case Step():
-                self._dispatcher.on_step(report)
             case PrepareResults():
                 self._dispatcher.on_prepared(report)
             case Synced():

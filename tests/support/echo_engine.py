@@ -22,7 +22,7 @@ from shared.capabilities import Capabilities
 from shared.sampling import OPTIONS
 
 
-def _last_message(chat):
+def _last_message(chat, salt):
     parts = chat.messages[-1].content
     return "".join(part if isinstance(part, str) else part.data.decode() for part in parts)
 

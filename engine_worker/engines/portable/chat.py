@@ -15,7 +15,7 @@ class ChatRenderer:
         self._content_format = content_format
         self._takes_strings = functools.lru_cache(64)(self._probe_for_strings)
 
-    def render(self, chat: ChatPrompt) -> str:
+    def render(self, chat: ChatPrompt, salt: object = None) -> str:
         messages = [plain_message(message, _refuse_image) for message in chat.messages]
         variables = template_variables(chat)
         try:

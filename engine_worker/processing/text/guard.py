@@ -13,6 +13,7 @@ from typing import Any
 
 from engine_worker.processing.text.chat_text import answers_of, rewritten, texts_of
 from engine_worker.processing.text.control_tokens import Pieces, any_of
+from engine_worker.processing.text.id_cache import NOT_CACHED, Salt
 from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.errors import invalid
 from shared.prompts import ChatPrompt
@@ -27,7 +28,8 @@ _SCHEMA_WORDS = frozenset(
 )
 _TAGS = re.compile(r"</?\w+>")
 
-Render = Callable[[ChatPrompt], str | list[int]]
+# A renderer may keep what it has worked out, for later chats with the same salt.
+Render = Callable[[ChatPrompt, Salt], str | list[int]]
 
 
 class Guard:
@@ -49,13 +51,13 @@ class Guard:
             )
         )
 
-    def render(self, chat: ChatPrompt) -> str | list[int] | Pieces:
+    def render(self, chat: ChatPrompt, salt: Salt) -> str | list[int] | Pieces:
         """Renderers that give ids, such as Mistral's and Harmony, keep text apart by themselves."""
         texts, answers = texts_of(chat, self._trusted_variables), answers_of(chat)
         in_answers = {name for answer in answers for name in self._spelled(answer)}
         if in_answers - self._control.answer_markers or any(map(self._spelled, texts)):
-            return self._marked(chat, self._control.ids) or self._render(chat)
-        if not isinstance(prompt := self._render(chat), str):
+            return self._marked(chat, self._control.ids) or self._render(chat, salt)
+        if not isinstance(prompt := self._render(chat, salt), str):
             return prompt
         written = self._control.pattern.findall(prompt)
         texts.update(answers)
@@ -91,7 +93,7 @@ class Guard:
             raise invalid(
                 chat.field, f"A call's arguments in `{chat.field}` nest too deeply."
             ) from None
-        if not isinstance(prompt := self._render(marked), str):
+        if not isinstance(prompt := self._render(marked, NOT_CACHED), str):
             return None
         texts, control_ids = self._control.cut(prompt)
         return Pieces([text.replace(marker.mark, "") for text in texts], control_ids)

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import Any
 
+from msgspec.structs import replace
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
@@ -21,10 +22,12 @@ from engine_worker.engines.vllm.compat.text_chats import (
     is_only_text,
 )
 from engine_worker.processing.conversation import plain_message, template_variables
+from engine_worker.processing.text.id_cache import NOT_CACHED, Salt
 from shared.prompts import ChatPrompt, Image, Message
 from shared.wire import Media, PreparedRequest
 
-TEMPLATES_KEPT = 16
+TOOL_LISTS_KEPT = 32
+MAX_KEPT_TOOL_CHARS = 250_000
 
 
 class Renderer:
@@ -35,10 +38,8 @@ class Renderer:
         self._is_mistral = mistral.is_mistral(renderer.get_tokenizer())
         self._content_format = content_format
         self._media_lock = threading.Lock()  # vLLM's processor and its cache are for one thread
-        self._has_plain_templates = has_plain_templates(renderer)
-        self._text_chats = functools.lru_cache(TEMPLATES_KEPT)(
-            lambda template: TextChats(renderer, template, content_format)
-        )
+        is_plain = has_plain_templates(renderer)
+        self._text_chats = TextChats(renderer, content_format, self._message) if is_plain else None
 
     def can_chat(self) -> bool:
         """vLLM looks for a template in several places, so the simplest test is to use it."""
@@ -59,27 +60,20 @@ class Renderer:
         }
         return {kind for kind in takes if takes[kind]}
 
-    def render(self, chat: ChatPrompt) -> str | list[int]:
+    def render(self, chat: ChatPrompt, salt: Salt = NOT_CACHED) -> str | list[int]:
         """Each image leaves only a marker."""
-        messages = list(map(self._message, chat.messages))
         if self._is_harmony and not chat.template:
-            return harmony.render(chat, messages, _tools(chat))
-        if self._has_plain_templates and is_only_text(chat):
+            tools = _tools(chat.tools.definitions) if chat.tools else None
+            return harmony.render(chat, list(map(self._message, chat.messages)), tools)
+        if self._text_chats and is_only_text(chat):
+            is_bare = not chat.tools and chat.template_kwargs == "{}"
             with contextlib.suppress(Exception):  # vLLM's own way then words the refusal
-                return self._text_chats(chat.template).render(messages, chat.add_generation_prompt)
-        variables = template_variables(chat)
-        if tools := _tools(chat):
-            variables["tools"] = [tool.model_dump() for tool in tools]
+                params = None if is_bare else self._params(chat, salt)
+                return self._text_chats.render(chat, params, salt)
+        messages, params = list(map(self._message, chat.messages)), self._params(chat, NOT_CACHED)
         if self._is_mistral:
             mistral.check(chat)
             mistral.shorten_call_ids(messages)
-            variables["tokenize"] = True  # its control tokens cannot be spelled
-        params = ChatParams(
-            chat_template=chat.template,
-            chat_template_content_format=self._content_format,
-            chat_template_kwargs=variables,
-            tool_choice=_tool_choice(chat),
-        )
         _, prompt = self._renderer.render_messages(messages, params)
         rendered: str | list[int] = prompt.get("prompt_token_ids") or prompt["prompt"]
         return rendered
@@ -97,6 +91,20 @@ class Renderer:
         if prepared.sampling.cache_salt:
             prompt["cache_salt"] = prepared.sampling.cache_salt
         return prompt
+
+    def _params(self, chat: ChatPrompt, salt: Salt) -> ChatParams:
+        variables = template_variables(replace(chat, tools=None))
+        if chat.tools:
+            definitions = chat.tools.definitions
+            is_kept = salt is not NOT_CACHED and len(definitions) <= MAX_KEPT_TOOL_CHARS
+            variables["tools"] = _kept_tools(salt, definitions) if is_kept else _dumped(definitions)
+        variables["tokenize"] = self._is_mistral  # its control tokens cannot be spelled
+        return ChatParams(
+            chat_template=chat.template,
+            chat_template_content_format=self._content_format,
+            chat_template_kwargs=variables,
+            tool_choice=_tool_choice(chat),
+        )
 
     def _message(self, message: Message) -> dict[str, Any]:
         """As vLLM's server would have it, since some renderers read it with no conversion."""
@@ -125,10 +133,18 @@ class Renderer:
                 raise MediaError(f"media that the prompt has no place for: {error}") from error
 
 
-def _tools(chat: ChatPrompt) -> list[Any] | None:
-    if chat.tools is None:
-        return None
-    return [ChatCompletionToolsParam(**tool) for tool in json.loads(chat.tools.definitions)]
+def _tools(definitions: str) -> list[Any]:
+    return [ChatCompletionToolsParam(**tool) for tool in json.loads(definitions)]
+
+
+def _dumped(definitions: str) -> list[Any]:
+    return [tool.model_dump() for tool in _tools(definitions)]
+
+
+@functools.lru_cache(TOOL_LISTS_KEPT)
+def _kept_tools(salt: Salt, definitions: str) -> list[Any]:
+    """An agent sends the same tools at each turn. The salt keeps one key's apart from another's."""
+    return _dumped(definitions)
 
 
 def _tool_choice(chat: ChatPrompt) -> str | None:
