@@ -42,12 +42,18 @@ class UsageWatch:
 
 def _describe(process: psutil.Process, is_root: bool) -> ProcessUsage:
     command = " ".join(process.cmdline()[:5])
+    if "engine_worker" in command and any(map(_is_core, process.children())):
+        return ProcessUsage("text", is_engine=False)  # what vLLM's servers do in their fronts
     if any(sign in command for sign in _ENGINE_SIGNS):
         # A worker's lifeline is a fork of it that sleeps.
         is_lifeline = "engine_worker" in command and process.num_threads() == 1
         return ProcessUsage("helper" if is_lifeline else "engine", is_engine=True)
     name = next((name for sign, name in _NAMES.items() if sign in command), "other")
     return ProcessUsage("main" if is_root else name, is_engine=False)
+
+
+def _is_core(process: psutil.Process) -> bool:
+    return "EngineCore" in " ".join(process.cmdline())
 
 
 def _cpu_seconds(process: psutil.Process) -> float:

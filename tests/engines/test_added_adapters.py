@@ -146,15 +146,19 @@ def test_many_loads_and_unloads_leave_nothing_behind(adapted, tiny, tmp_path):
         load_adapter(adapted, "passing", tmp_path).raise_for_status()
         unload_adapter(adapted, "passing").raise_for_status()
 
+    def in_use():
+        family = worker, *worker.children()  # vLLM's core is a child
+        return sum(p.num_fds() for p in family), sum(p.memory_info().rss for p in family)
+
     cycle(0)
-    descriptors, memory = worker.num_fds(), worker.memory_info().rss
+    descriptors, memory = in_use()
     for seed in range(1, 101):
         cycle(seed)
     wait_for(lambda: len(list(folder.glob("worker-*/*"))) == 1)  # the config's
     wait_for(lambda: not any((adapted.folder / "models/adapters").iterdir()))
     size = (tmp_path / "adapter_model.safetensors").stat().st_size
-    assert worker.num_fds() == descriptors
-    assert worker.memory_info().rss - memory < 25 * size
+    assert in_use()[0] == descriptors
+    assert in_use()[1] - memory < 25 * size
 
 
 def test_an_adapter_reaches_another_machine_and_never_runs_with_other_files(spread, tiny, tmp_path):

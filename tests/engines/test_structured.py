@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 
 from tests.support.asking import HELLO, ask, ask_whole, refused_field
+from tests.support.server import wait_for
 from tests.support.smollm import KIWI, force
 
 PLACE = {
@@ -183,7 +184,7 @@ def test_the_worst_grammars_hold_or_are_refused_and_harm_no_worker(server, const
         assert re.fullmatch(text, ask_whole(server, **body).only.text)
     else:
         assert refused_field(server, **body) == "structured_outputs"
-    assert server.replicas == [("ready", 0)]
+    wait_for(lambda: server.replicas == [("ready", 0)])
 
 
 @pytest.mark.parametrize("engine", ["portable"], indirect=True)  # the two share this slow check
@@ -192,7 +193,7 @@ def test_the_widest_schema_is_refused(server):
     body = {"prompt": "A", "structured_outputs": {"json": schema}}
     reply = server.http.post("/v1/completions", json=body)
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "structured_outputs")
-    assert server.replicas == [("ready", 0)]
+    wait_for(lambda: server.replicas == [("ready", 0)])
 
 
 def test_a_schema_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(server):

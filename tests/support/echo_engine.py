@@ -54,6 +54,7 @@ SLOW_GRAMMAR_SECONDS = 0.05
 LONG_TO_READ = "long to read" + "." * 100
 _IN_STEP = {
     b"fault in step": lambda: 1 / 0,
+    b"abort in step": os.abort,
     b"stuck in step": lambda: time.sleep(600),
     b"spin": lambda: _spin(600),
     b"compile": _compile,
@@ -165,3 +166,38 @@ class EchoEngine:
 
     def close(self):
         pass
+
+
+class _EchoCore(EchoEngine):
+    is_speculative = False
+
+    def __init__(self, settings):
+        super().__init__(settings)
+        self.max_num_seqs = self.capabilities.max_num_seqs
+
+    def add(self, staged, priority):
+        super().add(self.stage(*staged), priority)
+
+    def step(self, budget):
+        samples = super().step(budget)
+        for sampled in samples:  # only its first step is a prefill, and may take so long
+            if self.answers.get(sampled.seq_id, [None])[0] == LONG_TO_READ.encode():
+                sampled.ended = "length"
+        return samples
+
+    def pid(self):
+        return os.getpid()
+
+
+class SplitEchoEngine(EchoEngine):
+    """Its steps are in a process of their own, as vLLM's are."""
+
+    core_class = _EchoCore
+
+    def __init__(self, settings, core_process):
+        self.core_process, self.close = core_process, core_process.close
+        print("The core has the pid", core_process.call("pid"), flush=True)
+        super().__init__(settings)
+
+    def stage(self, seq_id, prepared, delivered_ids):
+        return seq_id, prepared, delivered_ids

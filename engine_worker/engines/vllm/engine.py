@@ -12,20 +12,21 @@ from msgspec.structs import replace
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
 
-from engine_worker.engines.model_files import hub_commit
+from engine_worker.engines.model_files import eos_token_ids, hub_commit
 from engine_worker.engines.vllm.compat.core import CoreFacts, Staged, VllmCore
 from engine_worker.engines.vllm.compat.grammars import Grammars
 from engine_worker.engines.vllm.compat.inputs import Inputs
 from engine_worker.engines.vllm.compat.media import MediaError
+from engine_worker.engines.vllm.compat.mistral import MistralCommonTokenizer, is_mistral
 from engine_worker.engines.vllm.compat.parsers import Parsers
 from engine_worker.engines.vllm.compat.pooling import describe_pooler, pooling_params, usable_length
 from engine_worker.engines.vllm.compat.renderer import Renderer
-from engine_worker.engines.vllm.compat.tokenizer import tokenizer_of
 from engine_worker.engines.vllm.params import sampling_params
 from engine_worker.processing.parsing.parser import Parser
 from engine_worker.processing.pooling.prepare import PoolingPreparer
 from engine_worker.processing.pooling.settings import saved_settings
 from engine_worker.processing.prepare import Preparer, field_of
+from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
 from engine_worker.stepping.core_process import CoreProcess
 from engine_worker.weights.lora import read_tensors, require_fit
 from engine_worker.weights.tensors import built_shapes, tensors_of_saved
@@ -51,7 +52,16 @@ class VllmEngine:
         config, hf_tokenizer = inputs.config, inputs.renderer.get_tokenizer()
         model, vocab_size = config.model_config, config.model_config.get_vocab_size()
         generates = model.runner_type == "generate"
-        self.tokenizer, eos_ids = tokenizer_of(config, inputs.renderer, generates)
+        eos_ids = eos_token_ids(
+            model.try_get_generation_config(), inputs.renderer.get_eos_token_id()
+        )
+        self.tokenizer = (
+            MistralCommonTokenizer(hf_tokenizer)
+            if is_mistral(hf_tokenizer)
+            else wrap_tokenizer(
+                hf_tokenizer, vocab_size, eos_ids, generates, model.tokenizer_revision
+            )
+        )
         self._renderer = Renderer(inputs.renderer, settings.prompts.content_format)
         self._grammars = Grammars(config, hf_tokenizer, self.tokenizer)
         self._parsers = Parsers(
@@ -60,7 +70,10 @@ class VllmEngine:
         facts: CoreFacts = core_process.call("facts")  # all before this ran beside the load
         self._tasks, model.max_model_len = facts.tasks, facts.max_model_len
         tasks, pooler, context = {"completion"}, None, model.max_model_len
-        if "generate" not in facts.tasks:
+        if "generate" in facts.tasks:
+            vocabulary = self.tokenizer.grammar_tokenizer and self.tokenizer.grammar_vocabulary()
+            core_process.call("follow_grammars", vocabulary, eos_ids)
+        else:
             tasks, pooler = describe_pooler(model, facts.tasks)
             context = usable_length(model, hf_tokenizer)
         self._adapters: dict[str, LoRARequest] = {}

@@ -13,7 +13,7 @@ from engine_worker.processing.text.control_tokens import Pieces
 from engine_worker.processing.text.detokenizer import REPLACEMENT
 from engine_worker.processing.text.framing import Framed
 from engine_worker.processing.text.plain_encoder import PlainEncoder
-from engine_worker.processing.text.tokenizer import Tokenizer
+from engine_worker.processing.text.tokenizer import GrammarVocabulary, Tokenizer
 from engine_worker.processing.text.tokenizer_file import own_definition
 
 # Unicode makes this a lower case of S, as in "'S". fastokens does not, and so splits elsewhere.
@@ -60,12 +60,9 @@ class _FastTokenizer(Tokenizer):
         if not generates:
             return
         self.boundary_tokens = _boundary_tokens(backend, self.control_tokens.ids)
+        self._id_count, self._eos_ids = max(vocab_size, self.last_id + 1), sorted(eos_token_ids)
         try:
-            self.grammar_tokenizer = LLTokenizer(
-                self._backend.to_str(),
-                n_vocab=max(vocab_size, self.last_id + 1),
-                eos_token=sorted(eos_token_ids) or None,
-            )
+            self.grammar_tokenizer = LLTokenizer(*self.grammar_vocabulary())
         except ValueError as error:
             log.warning("Structured output is off, as llguidance lacks this tokenizer: %s", error)
 
@@ -80,6 +77,9 @@ class _FastTokenizer(Tokenizer):
 
     def encode_pieces(self, pieces: Pieces) -> list[int]:
         return self._plain.encode(pieces)
+
+    def grammar_vocabulary(self) -> GrammarVocabulary:
+        return self._backend.to_str(), self._id_count, self._eos_ids or None
 
     def frame(self, texts: list[str], add_special_tokens: bool) -> Framed:
         inputs = [tuple(texts) if len(texts) == 2 else texts[0]]

@@ -15,6 +15,9 @@ from shared.errors import StartError
 _NAMED_TOKENS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _NEEDS_TOKENIZER_FILE = "a pooling model needs a tokenizer that has a tokenizer.json form"
 
+# The arguments of an `LLTokenizer`: a tokenizer.json, the number of ids, and the end tokens.
+GrammarVocabulary = tuple[str, int, list[int] | None]
+
 
 class Tokenizer:
     """Works with any tokenizer of transformers or vLLM. Ids that it lacks decode to nothing."""
@@ -72,6 +75,10 @@ class Tokenizer:
         inner, whole = self.encode("a", False), self.encode("a", True)
         start = whole.index(inner[0])
         return whole[:start], whole[start + len(inner) :]
+
+    def grammar_vocabulary(self) -> GrammarVocabulary | None:
+        """From this, another process can make the same `grammar_tokenizer`."""
+        return None
 
     def frame(self, texts: list[str], add_special_tokens: bool) -> Framed:
         """One text or a pair."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import functools
 import json
 import pickle
 import re
@@ -30,14 +29,31 @@ from shared.sampling import OPTIONS, Sampling
 from shared.wire import Run
 
 
+class _DryCore:
+    """All of the core that comes before the scheduler, in this process."""
+
+    def __init__(self, inputs):
+        self._inputs, self.grammar_manager = inputs, StructuredOutputManager(inputs.config)
+
+    def call(self, method, *arguments):
+        return getattr(self, method)(*arguments)
+
+    def facts(self):
+        return CoreFacts(("generate",), self._inputs.config.model_config.max_model_len, 1, 0, {})
+
+    def follow_grammars(self, *arguments):
+        backend = GrammarBackend(self._inputs.config, self._inputs.renderer.get_tokenizer())
+        backend.install(self.grammar_manager, *arguments)
+
+
 class Dry:
     def __init__(self, folder, *flags):
         [model] = load_config([str(folder), "--dtype", "float32", *flags]).models
         self._settings, self._chat = engine_settings(model, folder), model.chat
         self.inputs = inputs = Inputs(self._settings)
-        facts = CoreFacts(("generate",), inputs.config.model_config.max_model_len, 1, 0, {})
+        self._core = _DryCore(inputs)
         with mock.patch.object(engine, "Inputs", return_value=inputs):
-            self.engine = engine.VllmEngine(self._settings, SimpleNamespace(call=lambda _: facts))
+            self.engine = engine.VllmEngine(self._settings, self._core)
         self.tokenizer = inputs.renderer.get_tokenizer()
         dispatcher = SimpleNamespace(require_engine=lambda: self.engine.capabilities)
         self._served = SimpleNamespace(config=model, dispatcher=dispatcher, takes_images=False)
@@ -71,15 +87,9 @@ class Dry:
         texts = ("".join(getattr(o, name) for o in outputs) for name in ("reasoning", "text"))
         return *texts, [(name, _parsed(arguments)) for name, arguments in calls]
 
-    @functools.cached_property
-    def _grammar_manager(self):
-        manager = StructuredOutputManager(self.inputs.config)
-        GrammarBackend(self.inputs.config, self.inputs.renderer, manager, generates=True)
-        return manager
-
     def allows(self, body, tokens):
         """Whether the core's masks would let the model say this."""
-        staged, manager = self.engine.stage(0, self.prepared(body), []), self._grammar_manager
+        staged, manager = self.engine.stage(0, self.prepared(body), []), self._core.grammar_manager
         request = Request.from_engine_core_request(pickle.loads(pickle.dumps(staged)).checked, None)
         manager.grammar_init(request)
         while not request.structured_output_request.is_grammar_ready:

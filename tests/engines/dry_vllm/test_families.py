@@ -10,6 +10,7 @@ from unittest import mock
 import hypothesis
 import pytest
 import regex
+from vllm.renderers import hf
 
 from engine_worker.engines.protocol import Sampled
 from engine_worker.engines.vllm.engine import _trainable
@@ -101,6 +102,22 @@ def spoken(family, text, before_calls=False):
     if before_calls:
         return f"<|channel|>commentary<|message|>{text}<|end|><|start|>assistant"
     return f"<|channel|>final<|message|>{text}"
+
+
+def test_each_turn_of_an_agent_has_vllms_prompt_though_its_messages_are_kept(dry):
+    messages = turn_with_calls()
+    for _ in range(3):
+        body = {"messages": messages, "tools": TOOLS}
+        assert dry.prepared(body).prompt_ids == dry.vllms_prompt(body)
+        messages = [*messages, {"role": "assistant", "content": "Snow."}, *turn_with_calls()]
+
+
+def test_only_a_keys_own_messages_are_kept_for_it():
+    dry, body = dry_of("qwen3"), {"messages": [SYSTEM, *turn_with_calls()], "tools": TOOLS}
+    with mock.patch.object(hf, "parse_chat_messages", wraps=hf.parse_chat_messages) as parse:
+        for salt in "aab":
+            dry.prepared(body | {"cache_salt": salt})
+    assert [len(call.args[0]) for call in parse.call_args_list] == [len(body["messages"])] * 2
 
 
 @pytest.mark.parametrize("chat", CHATS)

@@ -24,7 +24,8 @@ def ranks(vllm_v2, tiny):
 
 
 def rank_processes(server):
-    return [child for child in server.worker.children() if "Worker" in " ".join(child.cmdline())]
+    family = server.worker.children(recursive=True)
+    return [child for child in family if "Worker" in " ".join(child.cmdline())]
 
 
 def test_an_answer_equals_transformers(ranks, tiny):

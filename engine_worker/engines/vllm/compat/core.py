@@ -22,6 +22,7 @@ from engine_worker.engines.vllm.compat.outputs import read_outputs
 from engine_worker.engines.vllm.compat.resume import Resumer
 from engine_worker.engines.vllm.compat.token_budget import BudgetedScheduler
 from engine_worker.engines.vllm.compat.v1_runner import patch_v1_runner, uses_v1_runner
+from engine_worker.processing.text.tokenizer import GrammarVocabulary
 from shared.priority import Priority
 from shared.settings import EngineSettings
 from shared.wire import Drafts
@@ -53,9 +54,8 @@ class VllmCore:
         require(self._client, "engine_core")
         self._core = self._client.engine_core
         require(self._core, "scheduler", "batch_queue", "structured_output_manager")
-        manager, generates = self._core.structured_output_manager, "generate" in self.facts().tasks
-        self._grammars = GrammarBackend(config, self._llm.renderer, manager, generates)
-        self._resumer = Resumer(manager)
+        self._grammars = GrammarBackend(config, self._llm.renderer.get_tokenizer())
+        self._resumer = Resumer(self._core.structured_output_manager)
         self._scheduler = self._core.scheduler
         self._budget = BudgetedScheduler(self._scheduler)
         self._drafts = DraftCounter(self._scheduler) if self.is_speculative else None
@@ -78,6 +78,9 @@ class VllmCore:
             (cache.kv_cache_size_tokens or 0) if cache.enable_prefix_caching else 0,
             {name: text for name, text in cache.metrics_info().items() if not name.startswith("_")},
         )
+
+    def follow_grammars(self, vocabulary: GrammarVocabulary | None, eos: frozenset[int]) -> None:
+        self._grammars.install(self._core.structured_output_manager, vocabulary, eos)
 
     def add(self, staged: Staged, priority: Priority) -> None:
         request, _ = self._core.preprocess_add_request(staged.checked)  # it starts the compiler

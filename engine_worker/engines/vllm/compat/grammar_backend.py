@@ -5,28 +5,36 @@ from typing import Any
 
 import llguidance.torch
 import msgspec
+from llguidance import LLTokenizer
 from vllm.v1.structured_output import backend_xgrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 
 from engine_worker.engines.protocol import Sampled
 from engine_worker.engines.vllm.compat.checks import VERSION, require
-from engine_worker.engines.vllm.compat.grammars import BACKEND_NAME, guidance_compiler
+from engine_worker.engines.vllm.compat.grammars import BACKEND_NAME
 from engine_worker.engines.vllm.compat.matchers import GuidanceGrammar, TimedGrammar
-from engine_worker.engines.vllm.compat.tokenizer import tokenizer_of
+from engine_worker.engines.vllm.compat.mistral import llg_tokenizer
 from engine_worker.processing.grammars.clock import TOO_SLOW, GrammarClock
+from engine_worker.processing.grammars.compiler import GrammarCompiler
+from engine_worker.processing.text.tokenizer import GrammarVocabulary
 from shared.sampling import Grammar
 
 
 class GrammarBackend:
-    def __init__(self, config: Any, renderer: Any, manager: Any, generates: bool) -> None:
-        """It puts itself into vLLM's `manager`, unless the operator has named a back end."""
+    def __init__(self, config: Any, hf_tokenizer: Any) -> None:
         self._config = config
-        self._hf_tokenizer = renderer.get_tokenizer()
+        self._hf_tokenizer = hf_tokenizer
         self._clocks: dict[int, GrammarClock] = {}  # of those that took a token in this step
-        if (options := config.structured_outputs_config).backend != "auto" or not generates:
+
+    def install(
+        self, manager: Any, vocabulary: GrammarVocabulary | None, eos_token_ids: frozenset[int]
+    ) -> None:
+        """Into vLLM's `manager`, unless the operator has named a back end."""
+        if (options := self._config.structured_outputs_config).backend != "auto":
             return
-        tokenizer, self._eos_token_ids = tokenizer_of(config, renderer, generates)
-        self._guidance = guidance_compiler(config, tokenizer)
+        tokenizer = LLTokenizer(*vocabulary) if vocabulary else llg_tokenizer(self._hf_tokenizer)
+        self._guidance = tokenizer and GrammarCompiler(tokenizer)
+        self._eos_token_ids = eos_token_ids
         require(options, "disable_any_whitespace")
         options.disable_any_whitespace = True  # for xgrammar; see `source_for_guidance`
         if VERSION >= (0, 35):

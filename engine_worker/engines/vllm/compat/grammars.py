@@ -28,7 +28,9 @@ class Grammars:
         self._config = config
         self._hf_tokenizer = hf_tokenizer
         self._backend = config.structured_outputs_config.backend
-        self._guidance = guidance_compiler(config, tokenizer)
+        is_wanted = self._backend in ("auto", "guidance")
+        for_guidance = tokenizer.grammar_tokenizer if is_wanted else None
+        self._guidance = for_guidance and GrammarCompiler(for_guidance)
         require(StructuredOutputsParams(regex="a"), "_backend")
 
     @property
@@ -58,12 +60,6 @@ class Grammars:
                 self._config.structured_outputs_config,
                 self._hf_tokenizer,
             )
-
-
-def guidance_compiler(config: Any, tokenizer: Tokenizer) -> GrammarCompiler | None:
-    is_wanted = config.structured_outputs_config.backend in ("auto", "guidance")
-    for_guidance = tokenizer.grammar_tokenizer
-    return GrammarCompiler(for_guidance) if is_wanted and for_guidance else None
 
 
 def structured_outputs(grammar: Grammar) -> StructuredOutputsParams:

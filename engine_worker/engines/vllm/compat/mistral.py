@@ -14,6 +14,12 @@ def is_mistral(hf_tokenizer: Any) -> bool:
     return isinstance(hf_tokenizer, MistralTokenizer)
 
 
+def llg_tokenizer(hf_tokenizer: Any) -> Any:
+    """None for any but Mistral's Tekken."""
+    is_tekken = is_mistral(hf_tokenizer) and hf_tokenizer.is_tekken
+    return hf_tokenizer.llg_tokenizer if is_tekken else None
+
+
 def check(chat: ChatPrompt) -> None:
     if chat.template:
         raise unsupported(
@@ -44,8 +50,7 @@ class MistralCommonTokenizer(Tokenizer):
             for token in self.special_ids
             if not hf_tokenizer.convert_ids_to_tokens([token], skip_special_tokens=True)
         )
-        if self._is_tekken:
-            self.grammar_tokenizer = hf_tokenizer.llg_tokenizer
+        self.grammar_tokenizer = llg_tokenizer(hf_tokenizer)
 
     def decode(self, ids: list[int]) -> str:
         return self.decode_with_special([token for token in ids if token not in self._skipped])
