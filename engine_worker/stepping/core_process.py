@@ -71,6 +71,7 @@ class CoreProcess:
         return reply.value
 
     def dump_stacks(self) -> None:
+        log.error("Those of the core's process %d follow, unless that is frozen:", self._pid)
         os.kill(self._pid, DUMP_SIGNAL)
 
     def close(self) -> None:
@@ -138,6 +139,8 @@ class CoreProcess:
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         if self._is_closing:
             return
+        how = f"exit status {status}" if status >= 0 else f"signal {-status}"
+        log.error("The core's process %d ended with %s, so the worker ends too", self._pid, how)
         if status >= 0:
             os._exit(status)
         faulthandler.disable()  # this process's stacks would only mislead

@@ -51,7 +51,8 @@ def test_either_process_takes_the_other_with_it_and_no_answer_is_lost(start, vic
     assert are_whole(ask_through(lambda: pair[victim].send_signal(fault), server, questions(4)))
     assert all(map(is_gone, pair.values()))
     if fault in (signal.SIGKILL, signal.SIGSEGV):
-        server.wait_for_log(f"ended with signal {int(fault)}")
+        for name in {"worker", victim}:  # the supervisor tells of the worker in either case
+            server.wait_for_log(f"process {pair[name].pid} ended with signal {int(fault)}")
 
 
 @pytest.mark.parametrize("prompt", ["fault in step", "abort in step", "stuck in step"])

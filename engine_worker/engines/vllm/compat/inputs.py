@@ -14,13 +14,12 @@ from shared.settings import EngineSettings
 
 class Inputs:
     def __init__(self, settings: EngineSettings) -> None:
-        level = (logger := logging.getLogger("vllm")).level
-        logger.setLevel(logging.ERROR)  # the core's process does the same work, and logs it
+        logging.disable(logging.WARNING)  # the core's process does the same work, and logs it
         try:
             self.config = config = engine_args(settings).create_engine_config(USAGE)
             self.renderer = renderer_from_config(config)
         finally:
-            logger.setLevel(level)
+            logging.disable(logging.NOTSET)
         self.processor: Any = InputProcessor(config, self.renderer)
         # vLLM asks for every request, and the answer takes a tokenizer from a pool.
         self.renderer.get_eos_token_id = functools.cache(self.renderer.get_eos_token_id)
