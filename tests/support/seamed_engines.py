@@ -6,6 +6,7 @@ A restart takes half a minute, and so could try only one seam in a test.
 import itertools
 import pkgutil
 from types import SimpleNamespace
+from unittest import mock
 
 from engine_worker.engines.choose import BUILT_IN
 from shared.priority import Priority
@@ -22,7 +23,8 @@ def portable_engine(settings):
 def vllm_engine(settings):
     """Its core is in this process, as each seam must be staged between two steps."""
     kind = pkgutil.resolve_name(BUILT_IN["vllm"])
-    core = kind.core_class(settings)
+    with mock.patch(f"{kind.core_class.__module__}.set_process_title"):  # tests find it by title
+        core = kind.core_class(settings)
     here = SimpleNamespace(call=lambda name, *args: getattr(core, name)(*args), close=core.close)
     return _Seamed(kind(settings, here), core)
 
