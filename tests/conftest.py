@@ -1,5 +1,4 @@
 import contextlib
-import itertools
 import os
 import re
 import shutil
@@ -10,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+from tests.support import groups
 from tests.support.namespaces import run_in_namespace
 from tests.support.remote import Spread
 from tests.support.server import CPU_VLLM, ECHO, ROOT, VLLM_V2, Server
@@ -17,8 +17,6 @@ from tests.support.smollm import MODEL, SLOTS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 settings.load_profile("seeded")
-
-SHARED_SERVERS = ("smollm", "server", "scripted")
 
 collect_ignore = ["engines/dry_vllm"]  # test_dry_vllm.py runs these where vLLM is installed
 
@@ -29,36 +27,12 @@ def leave_out(reason):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(groups)  # a conftest's own hooks miss a session's fixtures
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the cores are shared between tests
     needs_models = not all(re.search(r"tests/(unit|api)\b", path) for path in config.args)
     if needs_models and not os.environ.get("HF_HUB_OFFLINE"):
         subprocess.run([sys.executable, "-m", "tests.support.hub"], cwd=ROOT, check=True)
     os.environ["HF_HUB_OFFLINE"] = "1"
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests that share an engine go to one of pytest's processes, so that it starts only once."""
-    for item in items:
-        if not item.get_closest_marker("xdist_group"):
-            shared = [name for name in SHARED_SERVERS if name in item.fixturenames]
-            engine = item.callspec.params.get("engine", "") if hasattr(item, "callspec") else ""
-            owner = shared[0] if shared else f"{item.path.parent.name}/{item.path.stem}"
-            item.add_marker(pytest.mark.xdist_group(f"{owner}:{engine}"))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_finish(session):
-    """Long groups start early, each beside one that mostly waits, and short ones fill the end."""
-    groups = {}
-    for item in session.items:
-        groups.setdefault(item.get_closest_marker("xdist_group").args, []).append(item)
-    long, short = [], []
-    for group in groups.values():
-        needs = {name for item in group for name in item.fixturenames}
-        (long if needs & {"engine", "cpu_vllm", "vllm_v2"} else short).append(group)
-    in_turn = itertools.zip_longest(long, short, fillvalue=[])
-    session.items[:] = [item for pair in in_turn for group in pair for item in group]
 
 
 def pytest_runtest_setup(item):
