@@ -24,8 +24,10 @@ def ranks(vllm_v2, tiny):
 
 
 def rank_processes(server):
-    family = server.worker.children(recursive=True)
-    return [child for child in family if "Worker" in " ".join(child.cmdline())]
+    """The worker's other children have one thread each."""
+    ranks = [child for child in server.worker.children(True) if child.num_threads() > 1]
+    assert len(ranks) == 2, server.log
+    return ranks
 
 
 def test_an_answer_equals_transformers(ranks, tiny):
