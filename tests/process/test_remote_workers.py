@@ -172,7 +172,7 @@ def test_cutting_a_real_link_under_load_loses_no_stream(spread):
                 wait_for_states(front, *PAIR)
 
         assert are_whole(ask_through(cut_each_in_turn, front, questions(48, 2000)), 2000)
-        assert reading(front, "headrace_resumes_total") >= 24 + 48
+        assert reading(front, "headrace_resumes_total") == 24 + 48
         assert front.replicas == [("ready", 0)] * 2
 
 
