@@ -52,6 +52,8 @@ class Workload:
             changes |= {"prefix_words": 0, "turns": min(2, self.turns or 1)}
         if self.replay:
             changes |= {"replay": None, "turns": None}
+        if self.chats_beside:  # after an interactive request, bulk work would be held back
+            changes |= {"extra_body": {"service_tier": "flex", **self.extra_body}}
         return replace(self, name=f"{self.name} warm-up", chats_beside=0, **changes)
 
 

@@ -41,6 +41,12 @@ def replayed(tmp_path, text, encoding="utf-8"):
     return write_script(Workload("test", None, replay=str(file), stream=False), "m", 0)
 
 
+@pytest.mark.parametrize(("name", "tier"), [("mixed", "flex"), ("stream", None)])
+def test_a_warm_up_is_in_the_class_of_its_workload(name, tier):
+    script = write_script(WORKLOADS[name].as_warm_up(2), "m", 0)
+    assert [chat.turns[0].get("service_tier") for chat in script] == [tier, tier]
+
+
 @pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
 def test_the_seed_decides_everything_and_the_rate_no_prompt(workload):
     workload = replace(workload, requests=20, rate=5)
