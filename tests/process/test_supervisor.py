@@ -148,6 +148,7 @@ def test_a_poison_request_among_63_fails_alone(launch, poison):
 
     assert are_whole(ask_through(send_poison, server, questions(63)))
     assert (errors[0].status_code, errors[0].json()["error"]["code"]) == (422, "poison_request")
+    wait_for(lambda: server.replicas[0][0] == "ready")  # the streams may end before its last crash
     [(_, restarts)] = server.replicas
     assert restarts <= 8
     assert refusal(server, 422, prompt=poison, temperature=None)["code"] == "poison_request"

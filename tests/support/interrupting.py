@@ -11,8 +11,8 @@ from tests.support.server import wait_for
 class _Watched:
     """A server that counts a stream's events as they are read."""
 
-    def __init__(self, server, together):
-        self._together = together
+    def __init__(self, server, together, all_begun, after):
+        self._together, self._all_begun, self._after = together, all_begun, after
         self.http, self.events, self._server = server.http, 0, server
 
     @contextlib.contextmanager
@@ -23,6 +23,8 @@ class _Watched:
 
     def _count(self, event):
         self.events += 1
+        if self.events >= self._after:  # or it could keep the GIL from other readers for seconds
+            self._all_begun.wait(0.02)
         return event
 
 
@@ -38,8 +40,8 @@ def are_whole(answers, length=1000):
 
 def ask_through(fault, server, streamed, whole=(), after=4):
     """The answers, in order. `fault` comes when every stream has had some events, and none all."""
-    together = threading.Barrier(len(streamed))
-    watched = [_Watched(server, together) for _ in streamed]
+    together, all_begun = threading.Barrier(len(streamed)), threading.Event()
+    watched = [_Watched(server, together, all_begun, after) for _ in streamed]
     with ThreadPoolExecutor(len(streamed) + len(whole)) as threads:
         answers = [threads.submit(ask_whole, server, **options) for options in whole]
         streams = [
@@ -51,5 +53,7 @@ def ask_through(fault, server, streamed, whole=(), after=4):
                 lambda: any(s.done() for s in streams) or all(w.events >= after for w in watched)
             )
             assert not [answer.result() for answer in streams + answers if answer.done()]
+        all_begun.set()
+        if fault:
             fault()
         return [answer.result() for answer in streams + answers]
