@@ -62,7 +62,7 @@ def _round(target: Target, bulk: Workload, seed: int) -> _Round:
         return run.groups
 
     groups(replace(bulk.as_warm_up(8), max_tokens=Lengths(8)))
-    alone = replace(bulk, name="alone", chats_beside=0, extra_body={"service_tier": "flex"})
+    alone = replace(bulk.without_chats(), name="alone")
     idle = replace(chats_beside(bulk), name="idle", requests=IDLE_CHATS, rate=None, concurrency=1)
     measured = [*groups(alone), *groups(idle), *groups(bulk)]
     if len(measured) < len(_Round._fields):

@@ -52,9 +52,12 @@ class Workload:
             changes |= {"prefix_words": 0, "turns": min(2, self.turns or 1)}
         if self.replay:
             changes |= {"replay": None, "turns": None}
-        if self.chats_beside:  # after an interactive request, bulk work would be held back
-            changes |= {"extra_body": {"service_tier": "flex", **self.extra_body}}
-        return replace(self, name=f"{self.name} warm-up", chats_beside=0, **changes)
+        return replace(self.without_chats(), name=f"{self.name} warm-up", **changes)
+
+    def without_chats(self) -> "Workload":
+        """Bulk work stays bulk, as an interactive request would hold back what follows it."""
+        tier = {"service_tier": "flex"} if self.chats_beside else {}
+        return replace(self, chats_beside=0, extra_body=tier | self.extra_body)
 
 
 # With a chat template round them, these are about 126 tokens that differ only at the end.
