@@ -58,6 +58,9 @@ class ByteTokenizer:
     def fixed_text(self, token: int) -> str:
         return chr(token) if 0 < token < 128 else ""
 
+    def piece(self, token: int) -> bytes:
+        return bytes([token])
+
     def names(self, ids: list[int]) -> list[str]:
         return [chr(token) for token in ids]
 

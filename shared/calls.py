@@ -16,7 +16,7 @@ Function = dict[str, Any]
 def forcing_grammar(use: ToolUse) -> Grammar | None:
     """For a named tool its arguments, and for "required" a list of calls."""
     if use.mode == "named":
-        return _of_arguments(next(f for f in _functions(use) if f["name"] == use.name))
+        return _of_arguments(_functions(use)[0])
     if use.mode != "required":
         return None
     call, loose_parts = _call(use)
@@ -26,7 +26,7 @@ def forcing_grammar(use: ToolUse) -> Grammar | None:
 
 
 def call_grammar(use: ToolUse) -> Grammar:
-    """For one call of any of the tools."""
+    """For one call of any tool that may be called."""
     return _grammar(*_call(use))
 
 
@@ -40,7 +40,14 @@ def _of_arguments(function: Function) -> Grammar:
 
 
 def _functions(use: ToolUse) -> list[Function]:
-    return [tool["function"] for tool in msgspec.json.decode(use.definitions)]
+    """Those that may be called."""
+    functions = [tool["function"] for tool in msgspec.json.decode(use.definitions)]
+    patterns = dict(use.input_patterns)
+    for function in functions:
+        if pattern := patterns.get(function["name"]):
+            text = {"type": "string", "pattern": pattern}
+            function["parameters"] = {"properties": {"input": text}, "required": ["input"]}
+    return [function for function in functions if use.name in (None, function["name"])]
 
 
 def _grammar(schema: dict[str, Any], loose_parts: tuple[str, ...]) -> Grammar:

@@ -49,11 +49,15 @@ class ErrorCode(StrEnum):
     STORAGE_DAMAGED = "storage_damaged"
 
 
+TOO_LONG = ErrorCode.CONTEXT_LENGTH_EXCEEDED, ErrorCode.PROMPT_TOO_LONG
+
+
 class Failure(Struct, array_like=True, frozen=True):
     code: ErrorCode
     message: str
     param: str | None = None
     retry_after: int | None = None  # seconds, where they are known
+    tokens: tuple[int, int] | None = None  # of a prompt that is too long: its need, and the limit
 
 
 INTERNAL_FAULT = Failure(ErrorCode.INTERNAL_ERROR, "The server met a fault.")

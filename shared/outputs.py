@@ -51,7 +51,9 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     calls: list[CallDelta] | None = None
     logprobs: list[Position] | None = None
     prompt_logprobs: list[Position] | None = None
-    is_preempted: bool = False  # the job lost its slot, and is the front's to send again
+    # The job is the front's to send again. It lost its slot, or else ends in tokens that the worker
+    # wrote for the model.
+    is_preempted: bool = False
     vector: bytes | None = None  # all that a pooling job gives: little-endian float32
     reasoning_tokens: int = 0  # with `reasoning`: how many tokens the answer had by its end
     slow_grammar_seconds: float = 0  # for which its grammar held up the step, beyond the usual

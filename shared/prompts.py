@@ -41,7 +41,14 @@ class ToolUse(Struct, frozen=True, omit_defaults=True):
     mode: Literal["none", "auto", "required", "named"]
     name: str | None = None  # in the named mode
     parallel: bool = True
-    has_strict: bool = False
+    has_strict: bool = False  # or a tool has a pattern
+    input_patterns: tuple[
+        tuple[str, str], ...
+    ] = ()  # a custom tool's name, and its grammar's regex
+
+    @property
+    def is_forced(self) -> bool:
+        return self.mode in ("required", "named")
 
 
 class ChatPrompt(Struct, tag="chat", omit_defaults=True):

@@ -42,6 +42,7 @@ class Sampling(Struct, omit_defaults=True, frozen=True):
     max_tokens: int | None = None  # None: as many as the model and its context allow
     stops_at_context: bool = False  # a budget that passes the context is cut, and not refused
     min_tokens: int = 0
+    thinking_token_budget: int | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0

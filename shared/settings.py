@@ -7,6 +7,8 @@ from msgspec import Struct
 # At Python's default the collector keeps walking the objects of requests still in flight.
 GC_THRESHOLD = 20_000
 
+NO_PARSER = "none"
+
 SIZE_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -19,9 +21,12 @@ class PromptPolicy(Struct, frozen=True):
 
 
 class ParserSettings(Struct, frozen=True):
+    """A parser that is not named is chosen from the model, and `NO_PARSER` turns one off."""
+
     tool_call_parser: str | None = None
     tool_parser_plugin: str | None = None
     reasoning_parser: str | None = None
+    chat_template: str | None = None  # the operator's, in place of the model's own
 
 
 class EngineSettings(Struct, frozen=True):

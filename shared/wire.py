@@ -22,6 +22,7 @@ class Parsing(Struct, array_like=True, frozen=True):
 
     tools: ToolUse | None
     template_kwargs: str
+    has_native_calls: bool = False  # forced ones are in the model's format, and not bare JSON
 
 
 class Media(Struct, array_like=True, frozen=True):
@@ -47,6 +48,12 @@ class PreparedRequest(Struct, array_like=True, frozen=True, omit_defaults=True):
         """The tools, if it is the model that decides whether to call one."""
         tools = self.parsing.tools if self.parsing else None
         return tools if tools and tools.mode == "auto" else None
+
+    @property
+    def parsed_tools(self) -> ToolUse | None:
+        """The tools, if it is the engine's parser that finds their calls."""
+        is_native = self.parsing and self.parsing.has_native_calls
+        return self.parsing.tools if self.parsing and is_native else self.optional_tools
 
 
 # From the front to a worker.

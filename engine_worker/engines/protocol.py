@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from engine_worker.processing.parsing.parser import Parser
 from engine_worker.processing.text.tokenizer import Tokenizer
+from engine_worker.processing.thinking import ReasoningFormat
 from shared.capabilities import Capabilities
 from shared.priority import Priority
 from shared.prompts import Prompt
@@ -117,6 +118,13 @@ class SplitEngine(Engine, Protocol):
 
     core_class: ClassVar[type[SeparateCore]]
     core_process: Any
+
+
+class ReasoningEngine(Engine, Protocol):
+    """One whose models may reason in other than `<think>` tags."""
+
+    def reasoning_format(self, prepared: PreparedRequest) -> ReasoningFormat | None:
+        """For a thinking budget. None if this answer cannot have reasoning."""
 
 
 class AdaptableEngine(Engine, Protocol):

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 
-from engine_worker.engines.protocol import Engine, Sampled
+from engine_worker.engines.protocol import Engine, Sampled, Scores
 from engine_worker.processing.logprobs import position, prompt_positions
 from engine_worker.processing.parsing.answer import answer_parser
 from engine_worker.processing.text.output_processor import OutputProcessor
+from engine_worker.processing.thinking import THINK_TAGS, ThinkingBudget
 from shared.errors import ErrorCode, Failure
 from shared.outputs import Finish, Output
-from shared.wire import Run
+from shared.wire import PreparedRequest, Run
 
 
 class Attempt(ABC):
@@ -31,6 +32,7 @@ class GenerationAttempt(Attempt):
             run.prepared, engine.tokenizer, engine.capabilities.eos_token_ids
         )
         self._parser = answer_parser(run.prepared, engine.parser(run.prepared))
+        self._thinking = _thinking_budget(run.prepared, engine)
         self._is_first = not run.delivered_ids
         # Text depends on the tokens alone, so this repeats exactly what the client was sent.
         for token in run.delivered_ids:
@@ -44,11 +46,11 @@ class GenerationAttempt(Attempt):
         for place, token in enumerate(sampled.token_ids):
             if output.finish:
                 break
+            if self._thinking and (closing_ids := self._thinking.closing_ids()):
+                return self._close_reasoning(closing_ids, output)
             self._read(token, output)
-            if sampled.scores and (count := self._prepared.sampling.logprobs) is not None:
-                length = self._processor.last_length
-                scored = position(sampled.scores[place], count, length, self._tokenizer)
-                output.logprobs = [*(output.logprobs or ()), scored]
+            if sampled.scores:
+                self._score(sampled.scores[place], output)
         if sampled.ended and not output.finish:
             message = f"The engine ended the answer early ({sampled.ended})."
             output.failure = Failure(ErrorCode.ENGINE_ERROR, message)
@@ -64,11 +66,35 @@ class GenerationAttempt(Attempt):
         if self._prepared.max_tokens == 0 and sampled.token_ids:
             output.finish = Finish("length")
 
+    def _close_reasoning(self, closing_ids: list[int], output: Output) -> Output:
+        """The engine has gone on with other tokens, so this attempt ends with these."""
+        for token in closing_ids:
+            if not output.finish:
+                self._read(token, output)
+                self._score(Scores([token, token], [0.0, 0.0], 1), output)
+        output.is_preempted = not output.finish
+        return output
+
+    def _score(self, scores: Scores, output: Output) -> None:
+        if (count := self._prepared.sampling.logprobs) is not None:
+            scored = position(scores, count, self._processor.last_length, self._tokenizer)
+            output.logprobs = [*(output.logprobs or ()), scored]
+
     def _read(self, token: int, output: Output) -> None:
         output.token_ids.append(token)
+        if self._thinking:
+            self._thinking.push(token)
         text = self._processor.push(token)
         output.finish = self._processor.stops.finish
         if self._parser is None:
             output.text += text
         else:
             self._parser.read(text, token, output)
+
+
+def _thinking_budget(prepared: PreparedRequest, engine: Engine) -> ThinkingBudget | None:
+    if (tokens := prepared.sampling.thinking_token_budget) is None:
+        return None
+    format_of = getattr(engine, "reasoning_format", None)
+    form = format_of(prepared) if format_of else THINK_TAGS
+    return ThinkingBudget(tokens, form, prepared.prompt_ids, engine.tokenizer) if form else None

@@ -13,7 +13,7 @@ from engine_worker.processing.text.guard import Guard, Render
 from engine_worker.processing.text.id_cache import NOT_CACHED, IdCache, Salt
 from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.capabilities import Capabilities
-from shared.errors import ErrorCode, RequestError, invalid
+from shared.errors import ErrorCode, Failure, RequestError, invalid
 from shared.prompts import ChatPrompt, Passages, Prompt, TextPrompt, TokenPrompt
 from shared.sampling import NEUTRAL, Sampling
 from shared.settings import PromptPolicy
@@ -95,7 +95,7 @@ class Preparer:
     def _check_length(self, field: str, chars: int, must_fit: bool) -> None:
         fewest = chars // self._tokenizer.longest_token
         if fewest > self._limits.max_model_len and (must_fit or chars > MAX_OVERLONG_CHARS):
-            raise self._too_long(field, f"at least {fewest} for `{field}` alone")
+            raise self._too_long(field, fewest, f"at least {fewest} for `{field}` alone")
 
     def _truncate(self, ids: list[int], sampling: Sampling) -> list[int]:
         if (keep := sampling.truncate_prompt_tokens) == -1:
@@ -113,12 +113,12 @@ class Preparer:
         if not ids:
             raise invalid(field, f"`{field}` has no tokens.")
         if (limit := self._policy.max_tokens) and len(ids) > limit:
-            raise RequestError(
-                ErrorCode.PROMPT_TOO_LONG,
+            message = (
                 f"This server's maximum prompt length is {limit} tokens, but `{field}` has "
-                f"{len(ids)}.",
-                field,
+                f"{len(ids)}."
             )
+            code = ErrorCode.PROMPT_TOO_LONG
+            raise RequestError.of(Failure(code, message, field, tokens=(len(ids), limit)))
         # An id past the embedding table would crash the engine, and some tokenizers have those.
         if not is_from_text or self._tokenizer.last_id >= self._limits.vocab_size:
             for token in (min(ids), max(ids)):
@@ -132,18 +132,17 @@ class Preparer:
         wanted = max(1, sampling.min_tokens, asked or 0)
         if wanted > room:
             need = f"{length + wanted}: {length} in `{field}` and {wanted} for the answer"
-            raise self._too_long(field, need)
+            raise self._too_long(field, length + wanted, need)
         if asked is not None:
             return asked
         return max(wanted, min(room, int(self._limits.sampling_defaults.get("max_tokens", room))))
 
-    def _too_long(self, field: str, need: str) -> RequestError:
-        return RequestError(
-            ErrorCode.CONTEXT_LENGTH_EXCEEDED,
-            f"This model's maximum context length is {self._limits.max_model_len} tokens, but "
-            f"the request needs {need}.",
-            field,
+    def _too_long(self, field: str, tokens: int, need: str) -> RequestError:
+        limit, code = self._limits.max_model_len, ErrorCode.CONTEXT_LENGTH_EXCEEDED
+        message = (
+            f"This model's maximum context length is {limit} tokens, but the request needs {need}."
         )
+        return RequestError.of(Failure(code, message, field, tokens=(tokens, limit)))
 
 
 def field_of(prompt: Prompt, sampling: Sampling = NEUTRAL) -> str:

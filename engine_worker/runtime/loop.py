@@ -125,7 +125,7 @@ class EngineLoop:
             except Exception as error:
                 output = _failed(attempt, failure_of(error, log, attempt.request_id, _CANNOT_READ))
             self._outputs.append(output)
-            if output.finish or output.failure:
+            if output.finish or output.failure or output.is_preempted:
                 self._forget(sampled.seq_id)
                 if not sampled.ended:
                     finished.append(sampled.seq_id)

@@ -125,8 +125,6 @@ def _model(given: Layer) -> ModelConfig:
     for name in model.adapters:
         if [*model.names, *model.adapters].count(name) > 1:
             raise StartError(f"--lora-modules gives the name {name!r} to a second model")
-    if model.chat.enable_auto_tool_choice and not model.chat.tool_call_parser:
-        raise StartError("--enable-auto-tool-choice needs --tool-call-parser")
     replicas = model.replicas
     if replicas.ray_resources is not None and not replicas.ray_address:
         raise StartError("--ray-resources needs --ray-address")

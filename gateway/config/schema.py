@@ -277,13 +277,14 @@ class ChatConfig(Section, frozen=True):
     response_role: Annotated[str, Read(str, "ROLE")] = "assistant"
     """The role that answers are given."""
     enable_auto_tool_choice: bool = False
-    """On vLLM, let the model decide whether to call a tool. It needs `--tool-call-parser`."""
+    """Accepted, as by `vllm serve`, but not needed: a model with a tool parser may always call."""
     tool_call_parser: Name = None
-    """The vLLM parser that finds tool calls in answers."""
+    """The vLLM parser that finds tool calls in answers, or `none`. Without it, one is chosen."""
     tool_parser_plugin: Annotated[str | None, Read(str, "FILE")] = None
     """A Python file that registers further tool parsers with vLLM."""
     reasoning_parser: Name = None
-    """The vLLM parser that separates reasoning from the answer."""
+    """The vLLM parser that separates reasoning from the answer, or `none`. Without it, one is
+    chosen."""
     exclude_tools_when_tool_choice_none: bool = False
     """Leave the tools out of the prompt when `tool_choice` is `none`."""
     allowed_media_domains: Annotated[list[str], Read(values.domains, "HOST", "*")] = []

@@ -90,9 +90,10 @@ def engine_settings(config: ModelConfig, state_folder: Path) -> EngineSettings:
             json.dumps(chat.default_chat_template_kwargs),
         ),
         parsers=ParserSettings(
-            chat.tool_call_parser if chat.enable_auto_tool_choice else None,
+            chat.tool_call_parser or None,
             chat.tool_parser_plugin or None,
             chat.reasoning_parser or None,
+            chat.chat_template,
         ),
         adapters=dict(config.engine.lora_modules),
         chat_templates=list(filter(None, templates)),
@@ -102,6 +103,5 @@ def engine_settings(config: ModelConfig, state_folder: Path) -> EngineSettings:
 
 def _hash(engine: EngineSettings) -> str:
     """Of those settings under which a prepared job could go on differently."""
-    parsers = engine.parsers.tool_call_parser, engine.parsers.reasoning_parser
-    facts = engine.model, engine.engine, engine.flags, engine.adapters, parsers
+    facts = engine.model, engine.engine, engine.flags, engine.adapters, engine.parsers
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()

@@ -17,7 +17,7 @@ from shared.stops import StopChecker, stop_tokens
 NOT_WITH_BEAMS = (
     *("temperature", "top_p", "top_k", "min_p", "min_tokens", "logit_bias", "allowed_token_ids"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "bad_words", "grammar"),
-    *("repetition_detection", "vllm_xargs"),
+    *("repetition_detection", "vllm_xargs", "thinking_token_budget"),
 )
 
 

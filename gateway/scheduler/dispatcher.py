@@ -97,6 +97,10 @@ class Dispatcher:
 
     def admit(self, queue_context: QueueContext, job_count: int, tokens: int = 0) -> None:
         """Opens a request of the context's tenant, which the caller must close."""
+        self.require_room(queue_context, job_count, tokens)
+        queue_context.tenant.open_request()
+
+    def require_room(self, queue_context: QueueContext, job_count: int, tokens: int = 0) -> None:
         self.require_engine()
         self.admission.require_fit(queue_context, job_count)
         queue_context.tenant.require_allowance()
@@ -105,7 +109,6 @@ class Dispatcher:
         self.admission.require_room(
             queue_context, job_count + max(0, preparing - len(self._jobs.live)), tokens
         )
-        queue_context.tenant.open_request()
 
     def submit(self, jobs: list[Job]) -> None:
         """Start jobs of one source, which is prepared once. Call `admit` first."""
@@ -321,11 +324,13 @@ class Dispatcher:
                 continue
             if job.prepared is None:
                 job.early_outputs.append((output, steps))
-            elif output.is_preempted:
+            elif output.is_preempted and not output.token_ids:
                 self.metrics.preemptions += 1
                 self._jobs.wait(job, first=True)
             else:
                 self._advance(replica, job, output, steps, now)
+                if output.is_preempted and job.state is JobState.RUNNING:
+                    self._jobs.wait(job, first=True)
 
     def _advance(self, replica: Replica, job: Job, output: Output, steps: int, now: float) -> None:
         tenant = job.tenant_usage.tenant

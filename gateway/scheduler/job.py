@@ -72,12 +72,18 @@ class PromptSource:
     is_later_turn: bool = False  # of a conversation
 
     def __post_init__(self) -> None:
-        self.guessed_tokens = _guess_tokens(self.content)
+        self.guessed_tokens = guess_tokens(self.content)
 
     @cached_property
     def prefix_hashes(self) -> list[PrefixHash]:
         assert not isinstance(self.content, TokenizerQuery)
         return hash_prefixes(self.content, self.sampling)
+
+    @property
+    def session(self) -> int | None:
+        """Its client's name for the conversation, apart from those of other keys."""
+        named = self.queue_context.session_hash
+        return None if named is None else hash((self.sampling.cache_salt, named))
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -199,7 +205,7 @@ class Job:
         self.emit(Failed(failure, self.index))
 
 
-def _guess_tokens(content: Prompt | TokenizerQuery) -> int:
+def guess_tokens(content: Prompt | TokenizerQuery) -> int:
     """Stands in for the real count until the prompt is prepared, or a burst would pass unseen."""
     match content:
         case ChatPrompt():
@@ -210,4 +216,4 @@ def _guess_tokens(content: Prompt | TokenizerQuery) -> int:
             return sum(map(len, content.texts)) // CHARS_PER_TOKEN
         case TokenPrompt() | Detokenize():
             return len(content.ids)
-    return _guess_tokens(content.prompt)
+    return guess_tokens(content.prompt)

@@ -50,8 +50,12 @@ class Prefixes:
     def uncached_part(self, prefix_hashes: list[PrefixHash]) -> float:
         return 1 - self.longest(prefix_hashes) / prefix_hashes[0][0] if prefix_hashes else 1
 
-    def remember(self, prefix_hashes: list[PrefixHash]) -> None:
-        for _, state in [*prefix_hashes[:2], *filter(_is_milestone, prefix_hashes)]:
+    def has_session(self, session: int | None) -> bool:
+        return session in self._hashes
+
+    def remember(self, prefix_hashes: list[PrefixHash], session: int | None = None) -> None:
+        states = [state for _, state in (*prefix_hashes[:2], *filter(_is_milestone, prefix_hashes))]
+        for state in states if session is None else [*states, session]:
             self._hashes[state] = None
             self._hashes.move_to_end(state)
         while len(self._hashes) > MAX_REMEMBERED:

@@ -145,9 +145,10 @@ def best_match(
     replicas: list[Replica],
     adapter: str | None,
     prefix_hashes: list[PrefixHash],
+    session: int | None,
     priority: Priority,
 ) -> Replica:
-    """Of those with room that are not overloaded: by the adapter, and then by the prompt."""
+    """Of those with room that are not overloaded: by adapter, then prompt, then session."""
     with_room = [replica for replica in replicas if replica.room(priority) > 0]
     ceiling = OVERLOAD_RATIO * min(replica.work for replica in with_room) + OVERLOAD_SLACK
     return max(
@@ -155,6 +156,7 @@ def best_match(
         key=lambda r: (
             adapter in r.adapters,
             r.prefixes.longest(prefix_hashes),
+            r.prefixes.has_session(session),
             _idleness(r, priority),
         ),
     )

@@ -149,8 +149,9 @@ class Router:
         adapter = job.source.sampling.adapter_key if len(usable) > 1 else None
         if not (adapter or self._follows_prefixes):
             return replica
-        prefix_hashes = job.source.prefix_hashes if self._follows_prefixes else []
-        return best_match(usable, adapter, prefix_hashes, priority)
+        if not self._follows_prefixes:
+            return best_match(usable, adapter, [], None, priority)
+        return best_match(usable, adapter, job.source.prefix_hashes, job.source.session, priority)
 
     @property
     def _follows_prefixes(self) -> bool:
@@ -191,5 +192,5 @@ class Router:
             prefix_hashes = job.source.prefix_hashes if self._by_prefix else []
             part = replica.prefixes.uncached_part(prefix_hashes)
             replica.prefills[job.id] = part * job.expected_prompt_tokens
-            replica.prefixes.remember(prefix_hashes)
+            replica.prefixes.remember(prefix_hashes, job.source.session)
         self._jobs.send(job, replica, priority, run)

@@ -17,9 +17,10 @@ SCRIPT = [
 CALLS = [("get_weather", {"city": "Tokyo }"}), ("get_time", {})]
 
 
-def write_scripted_model(folder, pieces):
+def write_scripted_model(folder, pieces, unsaid=(), sticks_at=None):
+    """The piece that it `sticks_at` is repeated for ever."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    tokenizer.add_tokens(pieces)
+    tokenizer.add_tokens([*pieces, *unsaid])
     script = tokenizer.convert_tokens_to_ids(pieces)
     config = LlamaConfig(
         vocab_size=len(tokenizer) + 40,  # padded, as Qwen's table is
@@ -40,6 +41,8 @@ def write_scripted_model(folder, pieces):
             embeddings[token] = torch.eye(WIDTH)[place]
         for place, token in enumerate([*script, END]):
             head[token, place] = 4
+        if sticks_at:
+            head[script[pieces.index(sticks_at)], pieces.index(sticks_at) + 1] = 8
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return config.vocab_size

@@ -11,6 +11,7 @@ from engine_worker import log
 from engine_worker.engines.model_files import eos_token_ids, hub_commit, sampling_defaults
 from engine_worker.engines.portable.chat import ChatRenderer
 from engine_worker.engines.portable.constraint import Constraint
+from engine_worker.engines.portable.formats import check_formats
 from engine_worker.engines.portable.model import PackedModel
 from engine_worker.engines.portable.options import check_length, source_of
 from engine_worker.engines.portable.scheduler import Scheduler
@@ -19,6 +20,8 @@ from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
 from engine_worker.processing.grammars.calls import hermes_grammar
 from engine_worker.processing.grammars.compiler import GrammarCompiler
 from engine_worker.processing.parsing import hermes
+from engine_worker.processing.parsing.answer import cannot_call, with_parsed_calls
+from engine_worker.processing.parsing.samples import Samples
 from engine_worker.processing.parsing.think import ThinkParser, opens_think_block
 from engine_worker.processing.prepare import Preparer
 from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
@@ -27,9 +30,9 @@ from engine_worker.weights.transport import GlooTransport
 from shared.capabilities import Capabilities, Trainable
 from shared.errors import StartError
 from shared.priority import Priority
-from shared.prompts import Prompt
+from shared.prompts import Prompt, ToolUse
 from shared.sampling import OPTIONS, Sampling
-from shared.settings import EngineSettings
+from shared.settings import NO_PARSER, EngineSettings
 from shared.weight_sync import RankCommand
 from shared.wire import PreparedRequest
 
@@ -76,19 +79,24 @@ class PortableEngine:
         self._receiver = WeightReceiver(0, GlooTransport, model.load_tensor)
         renderer = ChatRenderer(hf_tokenizer, settings.prompts.content_format)
         self._preparer = Preparer(self.capabilities, tokenizer, settings.prompts, renderer.render)
+        self._parsers = settings.parsers
+        self._writes_hermes = check_formats(
+            Samples(renderer.render, tokenizer, eos_ids, settings), settings.parsers
+        )
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         return self._preparer.tokenize(prompt)
 
     def prepare(self, prompt: Prompt, sampling: Sampling) -> PreparedRequest:
         prepared = self._preparer.prepare(prompt, sampling)
-        if tools := prepared.optional_tools:
-            sampling = prepared.sampling
-            if self._grammars and (sampling.grammar or tools.has_strict):
-                grammar = hermes_grammar(tools, sampling.grammar, self.tokenizer)
-                sampling = replace(sampling, grammar=grammar)
-            if hermes.OPEN in self.tokenizer.special_tokens:
-                sampling = replace(sampling, skip_special_tokens=False)
+        tools = prepared.parsing.tools if prepared.parsing else None
+        if prepared.optional_tools and self._parsers.tool_call_parser == NO_PARSER:
+            raise cannot_call(f"the server was started with --tool-call-parser {NO_PARSER}")
+        if tools and self._grammars and self._needs_hermes_grammar(tools, prepared.sampling):
+            content = None if tools.is_forced else prepared.sampling.grammar
+            prepared = with_parsed_calls(prepared, hermes_grammar(tools, content, self.tokenizer))
+        if prepared.parsed_tools and hermes.OPEN in self.tokenizer.special_tokens:
+            sampling = replace(prepared.sampling, skip_special_tokens=False)
             prepared = replace(prepared, sampling=sampling)
         self._constraint(prepared)
         return prepared
@@ -96,8 +104,10 @@ class PortableEngine:
     def parser(self, prepared: PreparedRequest) -> ThinkParser | None:
         if prepared.parsing is None:
             return None
+        calls = hermes.HermesCalls() if prepared.parsed_tools else None
+        if self._parsers.reasoning_parser == NO_PARSER:
+            return ThinkParser(False, calls, may_open=False) if calls else None
         is_open = opens_think_block(prepared.prompt_ids, self.tokenizer)
-        calls = hermes.HermesCalls() if prepared.optional_tools else None
         if prepared.sampling.grammar and not is_open and not calls:
             return None  # the grammar holds from the first token, so all of it is content
         return ThinkParser(is_open, calls)
@@ -149,6 +159,11 @@ class PortableEngine:
     def reset_cache(self) -> bool:
         self._scheduler.forget_prefixes()
         return True
+
+    def _needs_hermes_grammar(self, tools: ToolUse, sampling: Sampling) -> bool:
+        if tools.is_forced:
+            return self._writes_hermes
+        return tools.mode == "auto" and bool(sampling.grammar or tools.has_strict)
 
     def _spellings(self, word: str) -> list[list[int]]:
         """As in vLLM: at the start of a text, and after a space if that takes no further token."""

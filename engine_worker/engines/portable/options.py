@@ -6,7 +6,7 @@ from typing import Any
 from engine_worker.engines.devices import best_device
 from engine_worker.engines.flags import parse_flags
 from shared.errors import StartError
-from shared.settings import EngineSettings, read_size
+from shared.settings import NO_PARSER, EngineSettings, read_size
 
 _DTYPES = {
     "float32": "float32",
@@ -60,9 +60,9 @@ def source_of(options: argparse.Namespace) -> dict[str, Any]:
 
 def _refuse_what_needs_vllm(settings: EngineSettings) -> None:
     parsers = settings.parsers
-    if parsers.tool_parser_plugin or parsers.tool_call_parser not in (None, "hermes"):
+    if parsers.tool_parser_plugin or parsers.tool_call_parser not in (None, NO_PARSER, "hermes"):
         raise StartError("the portable engine's only --tool-call-parser is hermes")
-    if parsers.reasoning_parser not in (None, "qwen3", "deepseek_r1"):
+    if parsers.reasoning_parser not in (None, NO_PARSER, "qwen3", "deepseek_r1"):
         raise StartError("the portable engine's --reasoning-parser is qwen3 or deepseek_r1")
 
 

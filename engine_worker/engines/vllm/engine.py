@@ -18,15 +18,18 @@ from engine_worker.engines.vllm.compat.grammars import Grammars
 from engine_worker.engines.vllm.compat.inputs import Inputs
 from engine_worker.engines.vllm.compat.media import MediaError
 from engine_worker.engines.vllm.compat.mistral import MistralCommonTokenizer, is_mistral
+from engine_worker.engines.vllm.compat.parser_choice import choose_parsers
 from engine_worker.engines.vllm.compat.parsers import Parsers
 from engine_worker.engines.vllm.compat.pooling import describe_pooler, pooling_params, usable_length
 from engine_worker.engines.vllm.compat.renderer import Renderer
 from engine_worker.engines.vllm.params import sampling_params
 from engine_worker.processing.parsing.parser import Parser
+from engine_worker.processing.parsing.samples import Samples
 from engine_worker.processing.pooling.prepare import PoolingPreparer
 from engine_worker.processing.pooling.settings import saved_settings
 from engine_worker.processing.prepare import Preparer, field_of
 from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
+from engine_worker.processing.thinking import ReasoningFormat
 from engine_worker.stepping.core_process import CoreProcess
 from engine_worker.weights.lora import read_tensors, require_fit
 from engine_worker.weights.tensors import built_shapes, tensors_of_saved
@@ -64,15 +67,25 @@ class VllmEngine:
         )
         self._renderer = Renderer(inputs.renderer, settings.prompts.content_format)
         self._grammars = Grammars(config, hf_tokenizer, self.tokenizer)
-        self._parsers = Parsers(
-            settings.parsers, hf_tokenizer, self.tokenizer, config, self._grammars.can_nest
+        build = functools.partial(
+            Parsers,
+            hf_tokenizer=hf_tokenizer,
+            tokenizer=self.tokenizer,
+            model_config=model,
+            can_nest_grammars=self._grammars.can_nest,
+        )
+        samples = Samples(self._renderer.render, self.tokenizer, eos_ids, settings)
+        self._parsers = (
+            choose_parsers(settings.parsers, config, hf_tokenizer, samples, build)
+            if generates
+            else build(None, None)
         )
         facts: CoreFacts = core_process.call("facts")  # all before this ran beside the load
         self._tasks, model.max_model_len = facts.tasks, facts.max_model_len
         tasks, pooler, context = {"completion"}, None, model.max_model_len
         if "generate" in facts.tasks:
             vocabulary = self.tokenizer.grammar_tokenizer and self.tokenizer.grammar_vocabulary()
-            core_process.call("follow_grammars", vocabulary, eos_ids)
+            core_process.call("follow_grammars", vocabulary, eos_ids, self._parsers.names[1])
         else:
             tasks, pooler = describe_pooler(model, facts.tasks)
             context = usable_length(model, hf_tokenizer)
@@ -139,6 +152,9 @@ class VllmEngine:
 
     def parser(self, prepared: PreparedRequest) -> Parser | None:
         return self._parsers.parser(prepared)
+
+    def reasoning_format(self, prepared: PreparedRequest) -> ReasoningFormat | None:
+        return self._parsers.reasoning_format(prepared)
 
     def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Staged:
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.

@@ -1,4 +1,4 @@
-"""Grammars for an answer in which the model itself decides whether to call a tool."""
+"""Grammars for an answer whose calls are in the model's own format."""
 
 import json
 from collections.abc import Iterable
@@ -16,10 +16,17 @@ _SPACE = r"/[ \n]{1,4}/"
 
 
 def hermes_grammar(tools: ToolUse, content: Grammar | None, tokenizer: Tokenizer) -> Grammar:
-    """Calls that keep to their schemas. Beside them any text, or in their place the `content`."""
+    """Calls that keep to their schemas.
+
+    Unless they are forced, any text may stand beside them, or in their place the `content`.
+    """
     opening, closing = (_literal(tag, tokenizer) for tag in (hermes.OPEN, hermes.CLOSE))
     call = enforceable(call_grammar(tools))
     rules = [f"call: {_SPACE}? @call {_SPACE}? {closing}"]
+    if tools.is_forced:
+        more = f" ({_SPACE}? {opening} call)*" if tools.parallel and not tools.name else ""
+        rules.append(f"start: {_SPACE}? {opening} call{more}")
+        return nested(call, "\n".join(rules).replace("@call", "@inner"))
     if content:
         rules.append(f"start: @inner | {opening} call ({_SPACE}? {opening} call)*")
         return nested(content, "\n".join(rules), call=call)

@@ -1,9 +1,13 @@
 """Applies a chat's `tool_choice` on top of what the engine's parser finds."""
 
+from msgspec.structs import replace
+
 from engine_worker.processing.parsing.calls import CallReader, new_call
 from engine_worker.processing.parsing.parser import Parsed, Parser
+from shared.errors import RequestError, unsupported
 from shared.outputs import CallDelta, Finish, Output
 from shared.prompts import ToolUse
+from shared.sampling import Grammar
 from shared.wire import PreparedRequest
 
 
@@ -11,13 +15,29 @@ def answer_parser(prepared: PreparedRequest, parser: Parser | None) -> "AnswerPa
     tools = prepared.parsing.tools if prepared.parsing else None
     if tools and tools.mode == "none":
         tools = None
-    return AnswerParser(parser, tools) if parser or tools else None
+    return AnswerParser(parser, tools, bool(prepared.parsed_tools)) if parser or tools else None
+
+
+def with_parsed_calls(prepared: PreparedRequest, grammar: Grammar | None) -> PreparedRequest:
+    """Under a grammar for calls in the model's own format, which the engine's parser reads."""
+    assert prepared.parsing
+    parsing = replace(prepared.parsing, has_native_calls=True)
+    return replace(prepared, parsing=parsing, sampling=replace(prepared.sampling, grammar=grammar))
+
+
+def cannot_call(reason: str) -> RequestError:
+    return unsupported(
+        "tool_choice",
+        f'This model cannot take `tool_choice` "auto", the default with `tools`, because {reason}. '
+        '"required" and a named tool work with any model.',
+    )
 
 
 class AnswerParser:
-    """A forced call is made by a grammar: the content is its arguments, or a list of calls."""
+    """Unless the parser finds it, a forced call is the content: arguments, or a list of calls."""
 
-    def __init__(self, parser: Parser | None, tools: ToolUse | None) -> None:
+    def __init__(self, parser: Parser | None, tools: ToolUse | None, finds_calls: bool) -> None:
+        self._finds_calls = finds_calls
         self._parser = parser
         self._tools = tools
         self._reader = CallReader()
@@ -34,8 +54,8 @@ class AnswerParser:
         if (tools := self._tools) is None:
             output.text += parsed.content
             return
-        if tools.mode == "auto":
-            output.text += parsed.content
+        if self._finds_calls:
+            output.text += "" if tools.is_forced else parsed.content
             calls = [call for call in parsed.calls if tools.parallel or call.index == 0]
         elif tools.name:
             calls = self._named(tools.name, parsed.content)

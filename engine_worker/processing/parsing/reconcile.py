@@ -17,12 +17,14 @@ class Reconciled:
         self,
         stream: Parser,
         parse_whole: Callable[[str, list[int]], Parsed],
+        parse_without_calls: Callable[[str, list[int]], Parsed],
         tool_names: Collection[str],
         markers: Collection[str],
     ) -> None:
         """`markers` begin a call, and both parsers drop what follows one even if no call does."""
         self._stream = stream
         self._parse_whole = parse_whole
+        self._parse_without_calls = parse_without_calls
         self._tool_names = tool_names
         self._markers = markers
         self._texts: list[str] = []
@@ -43,7 +45,11 @@ class Reconciled:
             if self._markers:
                 self._look_for_dropped_marker(text, new.content or new.reasoning)
             content = self._content.push(new.content, holds=self._is_in_doubt)
-            return Parsed(content, self._reasoning.push(new.reasoning), calls)
+            reasoning = self._reasoning.push(new.reasoning)
+            if (content or calls) and self._reasoning.held:  # later, it would be a second block
+                so_far = self._parse_without_calls("".join(self._texts), self._tokens)
+                reasoning += self._reasoning.end("", so_far.reasoning)
+            return Parsed(content, reasoning, calls)
         whole = self._whole("".join(self._texts))
         # A call that was cut off is plain text to a whole-answer parser, but it has been sent.
         is_cut = len(self._arguments) > len(whole.calls)
@@ -118,19 +124,24 @@ class _Text:
 
     def __init__(self) -> None:
         self._sent: list[str] = []
-        self._held = ""
+        self.held = ""
 
     def push(self, piece: str, holds: bool = False) -> str:
-        text = self._held + piece
+        text = self.held + piece
         self._sent.append(sure := "" if holds else text.rstrip())
-        self._held = text[len(sure) :]
+        self.held = text[len(sure) :]
         return sure
 
     def end(self, piece: str, whole: str | None) -> str:
+        self._sent.append(rest := self._rest(piece, whole))
+        self.held = ""
+        return rest
+
+    def _rest(self, piece: str, whole: str | None) -> str:
         if whole is not None:
             sent = "".join(self._sent)
             if sent:  # white space that has been sent cannot be taken back
                 sent, whole = sent.lstrip(), whole.lstrip()
             if whole.startswith(sent):
                 return whole[len(sent) :]
-        return self._held + piece
+        return self.held + piece

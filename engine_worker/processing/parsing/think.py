@@ -7,16 +7,16 @@ from engine_worker.processing.text.tokenizer import Tokenizer
 OPEN, CLOSE = "<think>", "</think>"
 
 
-def opens_think_block(prompt_ids: list[int], tokenizer: Tokenizer) -> bool:
+def opens_think_block(prompt_ids: list[int], tokenizer: Tokenizer, tag: str = OPEN) -> bool:
     """Some templates write the opening tag themselves."""
-    return tokenizer.decode_with_special(prompt_ids[-12:]).rstrip().endswith(OPEN)
+    return tokenizer.decode_with_special(prompt_ids[-12:]).rstrip().endswith(tag)
 
 
 class ThinkParser:
     """Passes what follows the block on to `calls`, if there is one."""
 
-    def __init__(self, is_open: bool, calls: HermesCalls | None) -> None:
-        self._may_open = not is_open
+    def __init__(self, is_open: bool, calls: HermesCalls | None, may_open: bool = True) -> None:
+        self._may_open = may_open and not is_open
         self._is_open = is_open
         self._calls = calls
         self._held = ""

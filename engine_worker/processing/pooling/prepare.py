@@ -56,7 +56,7 @@ class PoolingPreparer(Preparer):
         self._check(field, ids)
         if len(ids) > self._limits.max_model_len:
             need = f"{len(ids)} for `{field}`. To cut it, set `truncate_prompt_tokens` to -1"
-            raise self._too_long(field, need)
+            raise self._too_long(field, len(ids), need)
         pair_start = types.index(1) if 1 in types else None
         unpooled = self._unpooled_tokens(prompt, prefix)
         return PreparedRequest(ids, sampling, 0, pair_start=pair_start, unpooled_tokens=unpooled)

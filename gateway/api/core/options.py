@@ -17,7 +17,6 @@ _NOT_BUILT: dict[str, tuple[Any, ...]] = {
     "early_stopping": (False,),
     "modalities": (["text"],),
     "logits_processors": ([],),
-    "thinking_token_budget": (-1,),
     "routed_experts_prompt_start": (0,),
     **dict.fromkeys(("watermarking", "return_weight_versions"), (False,)),
     **dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs"), ({},)),

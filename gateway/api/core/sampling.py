@@ -67,6 +67,7 @@ class SamplingRequest(QueuedRequest, kw_only=True):
     # These have the names of `Sampling`'s fields.
     max_tokens: Count | None = None
     min_tokens: Count | None = None
+    thinking_token_budget: CountOrOff | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     top_k: CountOrOff | None = None
@@ -106,8 +107,9 @@ class SamplingRequest(QueuedRequest, kw_only=True):
         # vLLM's clients write -1 for "off".
         if self.top_k == -1:
             options["top_k"] = 0
-        if self.seed == -1:
-            del options["seed"]
+        for name in ("seed", "thinking_token_budget"):
+            if options.get(name) == -1:
+                del options[name]
         if self.top_p == 0:  # only the likeliest token is left
             options |= {"top_p": 1, "top_k": 1}
         return options

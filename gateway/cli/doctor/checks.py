@@ -86,9 +86,7 @@ async def _automatic_call(client: DoctorClient) -> str:
     except RefusedError as error:
         if error.field != "tool_choice":
             raise
-        raise NotApplicableError(
-            "It needs --enable-auto-tool-choice and --tool-call-parser."
-        ) from None
+        raise NotApplicableError("The model has no tool parser.") from None
     if watched.calls:
         return "It called {name} with {arguments}.".format_map(watched.calls[0])
     watched.require_past_reasoning()

@@ -207,6 +207,17 @@ def test_arguments_that_are_no_object_reach_the_tool_as_text(echo, arguments):
     assert message(echo, call, 999, tools=TOOLS).content[0].input == {"INVALID_JSON": arguments}
 
 
+def test_a_tools_input_is_streamed_as_it_comes_and_one_that_is_cut_off_is_taken_back(echo):
+    call = '<tool_call>{"name": "look", "arguments": {"at": "sky", "for": "a long, long time'
+    asked = {"model": "echo", "messages": [user(text(call))], "max_tokens": len(call)}
+    with anthropic_client(echo) as client, client.messages.stream(**asked, tools=TOOLS) as stream:
+        pieces = [event.partial_json for event in stream if event.type == "input_json"]
+        [block] = stream.get_final_message().content
+    arguments = call[call.index('{"at"') :]
+    assert "".join(pieces[:-1]) == arguments
+    assert block.input == {"at": None, "for": None, "INVALID_JSON": arguments}
+
+
 def test_search_results_do_not_nest(echo):
     block = text("a")
     for _ in range(400):

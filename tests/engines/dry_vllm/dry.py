@@ -54,6 +54,7 @@ class Dry:
         self._core = _DryCore(inputs)
         with mock.patch.object(engine, "Inputs", return_value=inputs):
             self.engine = engine.VllmEngine(self._settings, self._core)
+        self.parser_names = self.engine._parsers.names
         self.tokenizer = inputs.renderer.get_tokenizer()
         dispatcher = SimpleNamespace(require_engine=lambda: self.engine.capabilities)
         self._served = SimpleNamespace(config=model, dispatcher=dispatcher, takes_images=False)
@@ -79,6 +80,8 @@ class Dry:
             if outputs[-1].finish:
                 break
         assert outputs[-1].finish
+        began = next((n for n, o in enumerate(outputs) if o.text.strip() or o.calls), len(outputs))
+        assert not any(output.reasoning for output in outputs[began + 1 :]), "a second block"
         calls = []
         for delta in (delta for output in outputs for delta in output.calls or ()):
             assert bool(delta.id) == bool(delta.name) == (delta.index == len(calls))
@@ -155,8 +158,8 @@ class Dry:
             self.inputs.renderer,
             request_logger=None,
             enable_auto_tools=True,
-            tool_parser=self._settings.parsers.tool_call_parser,
-            reasoning_parser=config.structured_outputs_config.reasoning_parser,
+            tool_parser=self.parser_names[0],
+            reasoning_parser=self.parser_names[1],
             **options,
         )
         request = ChatCompletionRequest(**copy.deepcopy(body))

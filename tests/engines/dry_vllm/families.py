@@ -1,4 +1,4 @@
-"""Stand-ins for model families: each one's markers, vLLM's flags for it, and how it answers.
+"""Stand-ins for model families: each one's markers, vLLM's parsers for it, and how it answers.
 
 The templates are short ones in each family's manner. They show all that they are given, so that any
 difference in how a message or a tool is passed changes the prompt.
@@ -95,7 +95,6 @@ _DEEPSEEK = {
     "special": "<｜begin▁of▁sentence｜>",
     "added": "<think> </think> <｜User｜> <｜Assistant｜> ｜DSML｜ <｜tool▁calls▁begin｜> "
     "<｜tool▁calls▁end｜> <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜tool▁sep｜>",
-    "template": "deepseek",
     "thought": "{}</think>",
 }
 _THINKING = ["--default-chat-template-kwargs", '{"thinking": true}']
@@ -159,6 +158,7 @@ FAMILIES = [
             lambda name, given: f"function<｜tool▁sep｜>{name}\n```json\n{_json(given)}\n```"
         ),
         **_DEEPSEEK,
+        template="deepseek_r1",
         reasoning_parser="deepseek_r1",
     ),
     Family(
@@ -167,6 +167,7 @@ FAMILIES = [
         _deepseek(lambda name, given: f"{name}<｜tool▁sep｜>{_json(given)}"),
         **_DEEPSEEK,
         reasoning_parser="deepseek_v3",
+        template="deepseek_v31",
         flags=_THINKING,
     ),
     Family(
@@ -175,6 +176,7 @@ FAMILIES = [
         _dsml("function_calls"),
         **_DEEPSEEK,
         reasoning_parser="deepseek_v3",
+        template="deepseek_v31",
         flags=[*_THINKING, "--tokenizer-mode", "deepseek_v32"],
     ),
     Family(
@@ -183,6 +185,7 @@ FAMILIES = [
         _dsml("tool_calls"),
         **_DEEPSEEK,
         reasoning_parser="deepseek_v4",
+        template="deepseek_v31",
         flags=[*_THINKING, "--tokenizer-mode", "deepseek_v4"],
     ),
     Family(
@@ -208,6 +211,7 @@ FAMILIES = [
             "<|end|><|start|>assistant",
         ),
         end="<|return|>",
+        reasoning_parser="openai_gptoss",
         thought="<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
     ),
 ]

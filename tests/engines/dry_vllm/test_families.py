@@ -21,6 +21,7 @@ from shared.wire import Run
 from tests.engines.dry_vllm.dry import Dry
 from tests.engines.dry_vllm.families import BY_NAME, CALLS, FAMILIES
 from tests.engines.dry_vllm.folders import write_folder
+from tests.support.custom_tools import PATCH, custom_tool
 from tests.support.hostile_chats import HARMLESS, chat_with, hostile_texts
 
 PLACE = {
@@ -71,12 +72,9 @@ REFUSED_BY_SOME = {"results after text", "results after reasoning", "effort", "n
 @functools.cache
 def dry_of(name):
     family = BY_NAME[name]
-    flags = [*family.flags, "--enable-auto-tool-choice", "--tool-call-parser", family.tool_parser]
-    if family.reasoning_parser:
-        flags += ["--reasoning-parser", family.reasoning_parser]
     folder = tempfile.TemporaryDirectory()
     write_folder(family, Path(folder.name))
-    dry = Dry(folder.name, *flags)
+    dry = Dry(folder.name, *family.flags)
     dry.folder = folder
     return dry
 
@@ -212,12 +210,109 @@ def test_a_parser_changes_no_schemas_fate(family, dry):
         assert dry.answer(body, says(thought, "15"))[1] == "15"
 
 
-def test_a_forced_call(family, dry):
-    body = {**WITH_TOOLS, "tool_choice": {"type": "function", "function": {"name": "get_weather"}}}
-    thought = family.thought.strip().format("Hm.")
-    tokens = dry.encode(thought + spoken(family, '{"city":"Oslo"}') + family.end)
+NAMED = {"type": "function", "function": {"name": "get_weather"}}
+WITHOUT_GRAMMARS = "llama4", "gemma4", "mistral-tekken", "mistral-sentencepiece"
+
+
+def after_thought(family, dry, text):
+    """It is cut where a grammar cuts the word that it forces on gpt-oss's stand-in."""
+    parts = regex.split("(?<=commenta)", family.thought.strip().format("Hm.") + text)
+    return [token for part in parts for token in dry.encode(part)]
+
+
+def end_of_call(family):
+    return "<|call|>" if family.name == "gpt-oss" else family.end
+
+
+@pytest.mark.parametrize("choice", [NAMED, "required"], ids=["named", "required"])
+def test_a_forced_call_is_in_the_models_own_format_where_it_has_a_grammar(family, dry, choice):
+    other = {"type": "function", "function": {"name": "get_time", "parameters": PLACE}}
+    body = {"messages": HI, "tools": [TOOLS[0], other], "tool_choice": choice}
+
+    def says(name, given):
+        bare = given if choice == NAMED else [{"name": name, "arguments": given}]
+        is_bare = family.name in WITHOUT_GRAMMARS
+        text = json.dumps(bare, separators=",:") if is_bare else family.write_calls([(name, given)])
+        return after_thought(family, dry, text + end_of_call(family))
+
+    tokens = says(*(call := ("get_weather", {"city": "Oslo", "days": 3})))
     assert dry.allows(body, tokens)
-    assert dry.answer(body, tokens)[1:] == ("", [("get_weather", {"city": "Oslo"})])
+    assert dry.answer(body, tokens)[1:] == ("", [call])
+    assert not dry.allows(body, says("get_weather", {"days": 3}))
+    assert not dry.allows(body, after_thought(family, dry, spoken(family, "Hello") + family.end))
+    if choice == "required" or family.name not in WITHOUT_GRAMMARS:  # or it has no name
+        assert dry.allows(body, says("get_time", {"city": "Oslo"})) == (choice == "required")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("name", ["qwen3-coder", "glm", "deepseek-v4"])
+def test_a_call_that_is_not_json_keeps_its_arguments_types(name, choice):
+    family, dry = BY_NAME[name], dry_of(name)
+    maybe = {"anyOf": [{"type": "integer"}, {"type": "null"}]}
+    properties = {"place": {"$ref": "#/$defs/place"}, "days": maybe, "zip": {"type": "string"}}
+    schema = {"type": "object", "properties": properties, "$defs": {"place": PLACE}}
+    tools = [{"type": "function", "function": {"name": "look", "parameters": schema}}]
+    body = {"messages": HI, "tools": tools, "tool_choice": choice}
+    call = "look", {"place": {"city": "Oslo"}, "days": 3, "zip": "150"}
+    tokens = after_thought(family, dry, family.write_calls([call]) + family.end)
+    assert choice == "auto" or dry.allows(body, tokens)
+    assert dry.answer(body, tokens)[2] == [call]
+
+
+@pytest.mark.parametrize(
+    ("name", "days"),
+    [("llama3", {"type": "integer", "multipleOf": 5}), ("llama3", {"pattern": "^a$"}), ("glm", {})],
+)
+def test_a_forced_call_is_bare_json_where_its_own_format_would_not_keep_to_the_schema(name, days):
+    family, dry, schema = (
+        BY_NAME[name],
+        dry_of(name),
+        {"type": "object", "properties": {"days": days}},
+    )
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": schema}}]
+    body = {"messages": HI, "tools": tools, "tool_choice": NAMED}
+    tokens = after_thought(family, dry, '{"days":5}' + family.end)
+    assert dry.allows(body, tokens)
+    assert dry.answer(body, tokens)[2] == [("get_weather", {"days": 5})]
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-coder", "glm", "magistral", "deepseek-v4"])
+def test_a_custom_tool_is_held_to_its_grammar(name, choice):
+    family, dry = BY_NAME[name], dry_of(name)
+    body = {"messages": HI, "tools": [custom_tool()], "tool_choice": choice}
+    right, wrong = (
+        after_thought(family, dry, family.write_calls([("patch", {"input": text})]) + family.end)
+        for text in (PATCH, PATCH.replace("+", ""))
+    )
+    assert (dry.allows(body, right), dry.allows(body, wrong)) == (True, False)
+    assert dry.answer(body, right)[2] == [("patch", {"input": PATCH})]
+    assert dry.allows(body, after_thought(family, dry, "Hello" + family.end)) == (choice == "auto")
+
+
+@pytest.mark.parametrize("body", [{"messages": HI}, schema_format({"enum": [15]})])
+@pytest.mark.parametrize("name", [family.name for family in FAMILIES if family.thought])
+def test_each_familys_reasoning_is_closed_at_its_budget(name, body):
+    family, dry = BY_NAME[name], dry_of(name)
+    prepared = dry.prepared(body | {"thinking_token_budget": 8})
+    attempt, tokens = GenerationAttempt(Run(0, 1, prepared), dry.engine), []
+    for token in dry.encode(family.thought.partition("{}")[0] + "so" + " so" * 20):
+        output = attempt.advance(Sampled(0, [token]))
+        tokens += output.token_ids
+        if output.is_preempted:
+            break
+    tokens += dry.encode(spoken(family, "15") + family.end)
+    reasoning, content, _ = dry.answer(body, tokens)
+    assert (5 <= len(reasoning.split()) <= 8, content) == (True, "15")
+    assert "response_format" not in body or dry.allows(body, tokens)
+
+
+def test_harmony_is_made_to_answer_if_it_reasons_again():
+    dry, body = dry_of("gpt-oss"), {"messages": HI, "thinking_token_budget": 1}
+    attempt, tokens = GenerationAttempt(Run(0, 1, dry.prepared(body)), dry.engine), []
+    for text in ("<|channel|>analysis<|message|>so so", "<|channel|>analysis<|message|>so"):
+        tokens += attempt.advance(Sampled(0, dry.encode(text))).token_ids
+    assert dry.answer({"messages": HI}, tokens + dry.encode("Yes<|return|>"))[:2] == ("so", "Yes")
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-coder", "magistral", "glm", "gpt-oss"])
@@ -244,7 +339,7 @@ def test_a_format_leaves_a_way_to_call(family, dry, is_strict):
         return
     thought = family.thought.strip().format("Hm.")
     texts = (spoken(family, "15"), family.write_calls(CALLS[:1]), spoken(family, "16"))
-    end = "<|call|>" if family.name == "gpt-oss" else family.end
+    end = end_of_call(family)
     # A grammar forces the usual tokens of a word, which gpt-oss's stand-in has no merges to find.
     parts = (regex.split("(?<=comment)", thought + text) for text in texts)
     spelled = [[token for part in text for token in dry.encode(part)] for text in parts]
@@ -309,8 +404,8 @@ def test_a_request_compiles_no_pattern_for_mistrals_special_tokens():
     assert compile.call_count < 100  # there are a thousand
 
 
-def test_harmony_needs_no_flag_and_keeps_its_messages_apart():
-    dry = Dry(dry_of("gpt-oss").folder.name)
+def test_harmony_keeps_its_messages_apart():
+    dry = dry_of("gpt-oss")
     family = BY_NAME["gpt-oss"]
     text = family.thought.format("hm") + family.thought.format("so") + spoken(family, "Hello")
     assert dry.answer({"messages": HI}, dry.encode(text + family.end)) == ("hm\nso", "Hello", [])

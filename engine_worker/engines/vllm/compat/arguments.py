@@ -45,6 +45,5 @@ def engine_args(settings: EngineSettings) -> Any:
         if args.worker_extension_cls or args.enable_lora:
             raise StartError("--enable-rl cannot be used with adapters or --worker-extension-cls")
         args.worker_extension_cls = f"{__package__}.training.WorkerExtension"
-    args.reasoning_parser = settings.parsers.reasoning_parser or ""
     args.disable_log_stats = True  # only `LLMEngine.step()` would read them
     return args

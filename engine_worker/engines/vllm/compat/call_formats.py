@@ -1,12 +1,14 @@
-"""What vLLM's tool parsers know of how a call is written."""
+"""What vLLM's parsers know of how calls and reasoning are written."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from vllm.parser.engine.adapters import ParserEngineReasoningAdapter, ParserEngineToolAdapter
 from vllm.parser.engine.parser_engine_config import ParserState
 
 from engine_worker.engines.vllm.compat.checks import require
+from engine_worker.processing.thinking import ReasoningFormat
 from shared.sampling import Grammar
 
 _OPENING_ATTRIBUTES = ("tool_calls_start_token", "tool_call_start_token", "bot_token")
@@ -14,16 +16,25 @@ _OPENING_ATTRIBUTES = ("tool_calls_start_token", "tool_call_start_token", "bot_t
 
 def call_markers(parser: Any) -> set[str]:
     """What begins a call for vLLM's state-machine parsers. The others lose no text to a marker."""
-    markers: set[str] = set()
-    for part in (parser.reasoning_parser, parser.tool_parser):
-        if isinstance(part, ParserEngineReasoningAdapter | ParserEngineToolAdapter):
-            require(part, "_parser_engine")
-            machine = part._parser_engine.parser_engine_config
-            for (state, name), step in machine.transitions.items():
-                if state is ParserState.CONTENT and step.next_state.name.startswith("TOOL"):
-                    spelled = machine.terminals.get(name, ())
-                    markers.update([spelled] if isinstance(spelled, str) else spelled)
-    return markers
+    parts = parser.reasoning_parser, parser.tool_parser
+    return {marker for part in parts for marker in _markers_of_calls(part, ParserState.CONTENT)}
+
+
+def reasoning_markers(reasoning_parser: Any) -> ReasoningFormat | None:
+    """For some parsers, the start of a call also ends the reasoning."""
+    start, end = reasoning_parser.reasoning_start_str, reasoning_parser.reasoning_end_str
+    calls = _markers_of_calls(reasoning_parser, ParserState.REASONING)
+    return ReasoningFormat(start, (end, *calls), (end,)) if start and end else None
+
+
+def _markers_of_calls(part: Any, in_state: Any) -> Iterator[str]:
+    if isinstance(part, ParserEngineReasoningAdapter | ParserEngineToolAdapter):
+        require(part, "_parser_engine")
+        machine = part._parser_engine.parser_engine_config
+        for (state, name), step in machine.transitions.items():
+            if state is in_state and step.next_state.name.startswith("TOOL"):
+                spelled = machine.terminals.get(name, ())
+                yield from [spelled] if isinstance(spelled, str) else spelled
 
 
 def call_openings(tool_parser: Any, markers: set[str], tool_names: list[str]) -> set[str]:

@@ -6,6 +6,7 @@ from typing import Any
 import llguidance.torch
 import msgspec
 from llguidance import LLTokenizer
+from vllm.reasoning import ReasoningParserManager
 from vllm.v1.structured_output import backend_xgrammar
 from vllm.v1.structured_output.backend_types import StructuredOutputOptions
 
@@ -27,9 +28,19 @@ class GrammarBackend:
         self._clocks: dict[int, GrammarClock] = {}  # of those that took a token in this step
 
     def install(
-        self, manager: Any, vocabulary: GrammarVocabulary | None, eos_token_ids: frozenset[int]
+        self,
+        manager: Any,
+        vocabulary: GrammarVocabulary | None,
+        eos_token_ids: frozenset[int],
+        reasoning_parser: str | None,
     ) -> None:
-        """Into vLLM's `manager`, unless the operator has named a back end."""
+        """Into vLLM's `manager`, unless the operator has named a back end.
+
+        The reasoning parser, which tells where a grammar starts, was chosen while the core loaded.
+        """
+        require(manager, "reasoner_cls")
+        get_parser = ReasoningParserManager.get_reasoning_parser
+        manager.reasoner_cls = get_parser(reasoning_parser) if reasoning_parser else None
         if (options := self._config.structured_outputs_config).backend != "auto":
             return
         tokenizer = LLTokenizer(*vocabulary) if vocabulary else llg_tokenizer(self._hf_tokenizer)

@@ -8,13 +8,20 @@ from vllm.entrypoints.openai.parser import harmony_utils
 from engine_worker.processing.grammars.compiler import nested
 from engine_worker.processing.grammars.schemas import enforceable
 from engine_worker.processing.parsing.parser import Parsed, Parser
+from engine_worker.processing.thinking import ReasoningFormat
 from shared.calls import grammars_of_arguments
 from shared.errors import unsupported
 from shared.prompts import ChatPrompt, ToolUse
 from shared.sampling import Grammar, Sampling
 from shared.stops import StopChecker
 
-TOOL_PARSER = "openai"
+TOOL_PARSER, REASONING_PARSER = "openai", "openai_gptoss"
+# After the first closing the model may call a tool. If it reasons again, it is made to answer.
+REASONING = ReasoningFormat(
+    "<|channel|>analysis<|message|>",
+    ends=("<|end|>",),
+    closings=("<|end|><|start|>assistant", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+)
 _NEAREST_EFFORT = {"minimal": "low", "xhigh": "high", "max": "high"}
 
 # The model may reason first. What the client asked for is the content of the final message.
@@ -54,13 +61,26 @@ def in_final_message(grammar: Grammar, tools: ToolUse | None) -> Grammar:
     """With `tools`, the model may call one of them instead."""
     if not tools:
         return nested(grammar, f"start: analysis? final{_ANSWER}")
+    calls, arguments = _calls(tools)
+    return nested(grammar, f"start: analysis? (final | {calls}){_ANSWER}", **arguments)
+
+
+def forced_call(tools: ToolUse) -> Grammar:
+    """A call ends the answer, so there is only one."""
+    calls, arguments = _calls(tools)
+    first = next(iter(arguments.values()))
+    return nested(first, f"start: analysis? ({calls}){_ANSWER}", **arguments)
+
+
+def _calls(tools: ToolUse) -> tuple[str, dict[str, Grammar]]:
+    """In Lark, and the grammars that it names."""
     calls, arguments = [], {}
     for number, (name, schema) in enumerate(grammars_of_arguments(tools).items()):
         to, channel = json.dumps(f" to=functions.{name}"), '<|channel|> "commentary"'
         header = f'({channel} {to} | {to} {channel}) " "? (<|constrain|>? "json")?'
         calls.append(f"{header} <|message|> @tool{number}")
         arguments[f"tool{number}"] = enforceable(schema)
-    return nested(grammar, f"start: analysis? (final | {' | '.join(calls)}){_ANSWER}", **arguments)
+    return " | ".join(calls), arguments
 
 
 class HarmonyStream:

@@ -9,6 +9,9 @@ from engine_worker.processing.text.tokenizer import Tokenizer
 from shared.errors import unsupported
 from shared.prompts import ChatPrompt
 
+PARSER = "mistral"  # of both kinds
+THINK = "[THINK]"
+
 
 def is_mistral(hf_tokenizer: Any) -> bool:
     return isinstance(hf_tokenizer, MistralTokenizer)

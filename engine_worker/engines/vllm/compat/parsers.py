@@ -11,26 +11,30 @@ from typing import Any
 from msgspec.structs import replace
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.parser import ParserManager
-from vllm.tool_parsers import ToolParserManager
 
 from engine_worker.engines.vllm.compat import harmony
+from engine_worker.engines.vllm.compat.argument_types import with_stated_types
 from engine_worker.engines.vllm.compat.call_formats import (
     call_markers,
     call_openings,
+    reasoning_markers,
     tag_for_content_or_calls,
 )
+from engine_worker.engines.vllm.compat.call_grammars import grammar_in, native_grammar
 from engine_worker.engines.vllm.compat.checks import require
 from engine_worker.engines.vllm.compat.grammars import structured_outputs
 from engine_worker.engines.vllm.compat.parser_cache import cache_special_token_patterns
-from engine_worker.processing.grammars.calls import content_or_calls
+from engine_worker.processing.grammars.calls import content_or_calls, hermes_grammar
 from engine_worker.processing.grammars.compiler import nested
+from engine_worker.processing.parsing.answer import cannot_call, with_parsed_calls
 from engine_worker.processing.parsing.parser import Parsed, Parser
 from engine_worker.processing.parsing.reconcile import Reconciled
 from engine_worker.processing.text.tokenizer import Tokenizer
+from engine_worker.processing.thinking import THINK_TAGS, ReasoningFormat
 from shared.errors import StartError, unsupported
 from shared.outputs import CallDelta
 from shared.sampling import Grammar
-from shared.settings import ParserSettings
+from shared.settings import NO_PARSER
 from shared.wire import PreparedRequest
 
 REQUESTS_KEPT = 32
@@ -39,32 +43,30 @@ REQUESTS_KEPT = 32
 class Parsers:
     def __init__(
         self,
-        settings: ParserSettings,
+        tool_parser: str | None,
+        reasoning_parser: str | None,
+        *,
         hf_tokenizer: Any,
         tokenizer: Tokenizer,
-        config: Any,
+        model_config: Any,
         can_nest_grammars: bool,
     ) -> None:
+        self.names = tool_parser, reasoning_parser
+        self.why_no_calls = f"the server was started with --tool-call-parser {NO_PARSER}"
         self._tokenizer = tokenizer
         self._hf_tokenizer = hf_tokenizer
-        self._model_config = config.model_config
-        self._is_harmony = harmony.is_harmony(config.model_config)
+        self._model_config = model_config
+        self._is_harmony = harmony.is_harmony(model_config)
         self._can_nest_grammars = can_nest_grammars
-        tool_parser = settings.tool_call_parser or (
-            harmony.TOOL_PARSER if self._is_harmony else None
-        )
-        reasoning_parser = config.structured_outputs_config.reasoning_parser
         self._parses_calls = tool_parser is not None
-        self._parses_reasoning = bool(reasoning_parser)
+        self._parses_reasoning = reasoning_parser is not None
         cache_special_token_patterns()
-        if settings.tool_parser_plugin:
-            ToolParserManager.import_tool_parser(settings.tool_parser_plugin)
         try:
             self._parser_class = ParserManager.get_parser(
                 tool_parser_name=tool_parser,
                 reasoning_parser_name=reasoning_parser,
                 enable_auto_tools=self._parses_calls,
-                model_name=self._model_config.model,
+                model_name=model_config.model,
                 is_harmony=self._is_harmony,
                 tokenizer=hf_tokenizer,
             )
@@ -75,32 +77,32 @@ class Parsers:
             self._markers = call_markers(self._parser_class(hf_tokenizer))
 
     def adjust(self, prepared: PreparedRequest) -> PreparedRequest:
-        """A parser may need special tokens kept, and may hold strict tools to a grammar."""
+        """A parser may need special tokens kept, and may hold calls to a grammar."""
         if prepared.optional_tools and not self._parses_calls:
-            raise unsupported(
-                "tool_choice",
-                '`tool_choice` "auto", the default with `tools`, needs a server started with '
-                '--enable-auto-tool-choice and --tool-call-parser. "required" and a named tool '
-                "work without them.",
-            )
+            raise cannot_call(self.why_no_calls)
+        if grammar := self._grammar_of_calls(prepared):
+            prepared = with_parsed_calls(prepared, grammar)
         if not (request := self._request(prepared)):
             return prepared
-        grammar = prepared.sampling.grammar
-        if grammar and self._is_harmony:
-            grammar = self._in_final_message(grammar, prepared)
-        elif grammar:
-            if prepared.optional_tools:
-                grammar = self._or_calls(grammar, prepared, request)
-            if self._can_nest(grammar) and self._may_skip_reasoning(prepared, request):
-                grammar = self._after_any_reasoning(grammar, self._new_parser(prepared, request))
+        grammar = grammar or self._grammar_of_content(prepared, request)
         request = self._new_parser(prepared, request).adjust_request(request)
         if prepared.optional_tools and not grammar:
-            grammar = _grammar(request.structured_outputs, "tools")
+            grammar = grammar_in(request, "tools")
         skips = request.skip_special_tokens
         return replace(
             prepared,
             sampling=replace(prepared.sampling, skip_special_tokens=skips, grammar=grammar),
         )
+
+    def reasoning_format(self, prepared: PreparedRequest) -> ReasoningFormat | None:
+        if prepared.sampling.grammar and not (prepared.parsing and self._parses_reasoning):
+            return None  # the grammar holds from the first token
+        if self._is_harmony:
+            return harmony.REASONING
+        if not self._parses_reasoning:
+            return THINK_TAGS
+        request = self._request(prepared) or _checked(None, None, '{"thinking": true}')
+        return reasoning_markers(self._new_parser(prepared, request).reasoning_parser)
 
     def parser(self, prepared: PreparedRequest) -> Parser | None:
         if not (request := self._request(prepared)):
@@ -109,8 +111,9 @@ class Parsers:
         if self._is_harmony:  # its two ways of parsing read the same tokens with the same code
             return harmony.HarmonyStream(stream, prepared.sampling)
         parse_whole = functools.partial(self._parse_whole, prepared, request)
+        without_calls = functools.partial(parse_whole, finds_calls=False)
         names = {tool.function.name for tool in request.tools or ()}
-        return Reconciled(stream, parse_whole, names, self._markers)
+        return Reconciled(stream, parse_whole, without_calls, names, self._markers)
 
     def say_where_grammar_starts(self, prepared: PreparedRequest, checked: Any) -> None:
         """With a reasoning parser, the core applies a grammar only after the reasoning."""
@@ -124,6 +127,37 @@ class Parsers:
             parser = self._new_parser(prepared, request)
             checked.reasoning_ended = parser.is_reasoning_end(prepared.prompt_ids)
             checked.reasoning_parser_kwargs = {"chat_template_kwargs": request.chat_template_kwargs}
+
+    def _grammar_of_calls(self, prepared: PreparedRequest) -> Grammar | None:
+        """In the model's own format: for a forced call, and beside a tool that has a grammar."""
+        tools = prepared.parsing.tools if prepared.parsing else None
+        if not (tools and self._parses_calls and (tools.is_forced or tools.input_patterns)):
+            return None
+        if tools.mode == "none":
+            return None
+        if self._is_harmony and self._can_nest_grammars and tools.is_forced:
+            return harmony.forced_call(tools)
+        request = self._request(with_parsed_calls(prepared, None))
+        parser = self._new_parser(prepared, request)
+        content = None if tools.is_forced else prepared.sampling.grammar
+        can_nest = self._can_nest(content) if content else self._can_nest_grammars
+        if can_nest and parser.tool_parser.structural_tag_model == "hermes":
+            grammar = hermes_grammar(tools, content, self._tokenizer)
+            return self._after_any_reasoning(grammar, prepared, request)
+        native = None if content else native_grammar(parser, tools)
+        is_tag = native and native.kind == "structural_tag"
+        if is_tag and tools.is_forced and self._may_skip_reasoning(prepared, request):
+            return None  # a tag would wait for an end of reasoning that need not come
+        return native
+
+    def _grammar_of_content(self, prepared: PreparedRequest, request: Any) -> Grammar | None:
+        if not (grammar := prepared.sampling.grammar):
+            return None
+        if self._is_harmony:
+            return self._in_final_message(grammar, prepared)
+        if prepared.optional_tools:
+            grammar = self._or_calls(grammar, prepared, request)
+        return self._after_any_reasoning(grammar, prepared, request)
 
     def _can_nest(self, grammar: Grammar) -> bool:
         return self._can_nest_grammars and grammar.kind != "structural_tag"
@@ -155,8 +189,13 @@ class Parsers:
         [*_, token] = self._hf_tokenizer.encode("a", add_special_tokens=False)
         return bool(_Stream(parser, request, prepared.prompt_ids).push("a", token, True).content)
 
-    def _after_any_reasoning(self, grammar: Grammar, parser: Any) -> Grammar:
+    def _after_any_reasoning(
+        self, grammar: Grammar, prepared: PreparedRequest, request: Any
+    ) -> Grammar:
         """Where the markers are not tokens of their own, the model answers with no reasoning."""
+        if not (self._can_nest(grammar) and self._may_skip_reasoning(prepared, request)):
+            return grammar
+        parser = self._new_parser(prepared, request)
         vocabulary, reasoner = self._hf_tokenizer.get_vocab(), parser.reasoning_parser
         start, end = map(vocabulary.get, (reasoner.reasoning_start_str, reasoner.reasoning_end_str))
         if start is None or end is None:
@@ -168,21 +207,29 @@ class Parsers:
             return harmony.in_final_message(grammar, prepared.optional_tools)
         request = ChatCompletionRequest(messages=[], structured_outputs=structured_outputs(grammar))
         request = self._new_parser(prepared, request).adjust_request(request)
-        return _grammar(request.structured_outputs, grammar.field)
+        return grammar_in(request, grammar.field)
 
     def _parse_whole(
-        self, prepared: PreparedRequest, request: Any, text: str, tokens: list[int]
+        self,
+        prepared: PreparedRequest,
+        request: Any,
+        text: str,
+        tokens: list[int],
+        finds_calls: bool = True,
     ) -> Parsed:
         reasoning, content, calls = self._new_parser(prepared, request).parse(
-            text, request, enable_auto_tools=self._parses_calls, model_output_token_ids=tokens
+            text,
+            request,
+            enable_auto_tools=finds_calls and self._parses_calls,
+            model_output_token_ids=tokens,
         )
         deltas = [CallDelta(n, c.arguments, c.id, c.name) for n, c in enumerate(calls or ())]
         return Parsed(content or "", reasoning or "", deltas)
 
     def _request(self, prepared: PreparedRequest) -> Any:
         """None where there is nothing to parse."""
-        # A forced call is the worker's own business, so the parser sees it as plain content.
-        tools = prepared.optional_tools
+        # The parser sees a call that is forced as bare JSON as plain content.
+        tools = prepared.parsed_tools
         if prepared.parsing is None or not (self._parses_reasoning or tools):
             return None
         sampling, definitions = prepared.sampling, tools.definitions if tools else None
@@ -224,16 +271,13 @@ class _Stream:
 @functools.lru_cache(REQUESTS_KEPT)
 def _checked(cache_salt: str | None, tools: str | None, template_kwargs: str) -> Any:
     """An agent sends the same tools at each turn. The salt keeps one key's apart from another's."""
+    listed = json.loads(tools) if tools else None
+    for function in (tool["function"] for tool in listed or ()):
+        if function.get("parameters"):
+            function["parameters"] = with_stated_types(function["parameters"])
     return ChatCompletionRequest(
         messages=[],
-        tools=json.loads(tools) if tools else None,
+        tools=listed,
         tool_choice="auto" if tools else "none",
         chat_template_kwargs=json.loads(template_kwargs),
     )
-
-
-def _grammar(params: Any, field: str) -> Grammar | None:
-    for kind in ("structural_tag", "json", "grammar", "regex"):
-        if params and (source := getattr(params, kind)):
-            return Grammar(kind, source if isinstance(source, str) else json.dumps(source), field)
-    return None

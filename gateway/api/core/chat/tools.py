@@ -6,10 +6,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gateway.api.core.body import document
+from gateway.api.core.chat.input_grammar import pattern_of
 from shared.errors import invalid
 from shared.prompts import ToolUse
 
 MAX_TOOLS = 512
+MAX_GRAMMAR_CHARS = 65_536  # of a request's custom tools. Later ones are shown, but not enforced.
 
 ToolName = Annotated[str, Meta(min_length=1, max_length=256)]
 
@@ -47,7 +49,7 @@ class Tool(Struct, kw_only=True):
     def as_function(self) -> Function:
         if custom := self.custom:
             grammar = custom.format.grammar if custom.format else None
-            return Function(custom.name, custom.description, text_parameter(grammar))
+            return Function(custom.name, custom.description, _text_parameter(grammar))
         if self.function is None:
             raise invalid("tools", "A tool in `tools` or `tool_choice` has no `function`.")
         return self.function
@@ -84,11 +86,24 @@ def tool_use(tools: list[Tool], choice: Choice, parallel: bool) -> ToolUse | Non
             raise invalid("tool_choice", '`tool_choice` is "required", but there are no `tools`.')
         return None
     listed = [{"type": "function", "function": msgspec.to_builtins(f)} for f in functions]
-    has_strict = any(function.strict for function in functions)
-    return ToolUse(document("tools", listed), mode, name, parallel, has_strict)
+    definitions, offered = document("tools", listed), {function.name for function in functions}
+    patterns = _input_patterns([t.custom for t in tools if t.custom and t.custom.name in offered])
+    has_strict = bool(patterns) or any(function.strict for function in functions)
+    return ToolUse(definitions, mode, name, parallel, has_strict, patterns)
 
 
-def text_parameter(grammar: InputGrammar | None) -> dict[str, Any]:
+def _input_patterns(tools: list[CustomTool]) -> tuple[tuple[str, str], ...]:
+    patterns, room = [], MAX_GRAMMAR_CHARS
+    for tool in tools:
+        grammar = tool.format.grammar if tool.format else None
+        if grammar and grammar.definition and room > 0:
+            pattern = pattern_of(grammar.syntax, grammar.definition)
+            patterns += [(tool.name, pattern)] if pattern else []
+            room -= max(len(grammar.definition), len(pattern or ""))
+    return tuple(patterns)
+
+
+def _text_parameter(grammar: InputGrammar | None) -> dict[str, Any]:
     text = {"type": "string"}
     if grammar and grammar.definition:
         text["description"] = f"Text in this {grammar.syntax} grammar:\n{grammar.definition}"

@@ -9,6 +9,9 @@ from gateway.api.core.options import logprob_count, refuse_disabled
 from gateway.api.core.sampling import SamplingRequest
 from gateway.models.served_model import ServedModel
 from gateway.requests.generation import ValidRequest
+from gateway.requests.tokenizer import ask_tokenizer, ask_within_request
+from gateway.scheduler.job import guess_tokens
+from shared.wire import Tokenize
 
 
 class TurnRequest(SamplingRequest, kw_only=True):
@@ -36,3 +39,21 @@ async def validate_turn(
     add_chat_options(options, prompt, served, model)
     builder = GenerationBuilder(context, served, model, request_id, body, [prompt])
     return builder.validate(options)
+
+
+async def count_prompt_tokens(
+    context: RequestContext,
+    conversation: Conversation,
+    field: str = "messages",
+    is_whole_request: bool = True,
+) -> int:
+    """For the model that the context has taken."""
+    assert context.model
+    served, model = context.model
+    query = Tokenize(await chat_prompt(conversation, served, model, field), with_names=False)
+    dispatcher, queue_context = served.dispatcher, context.queue_context()
+    if is_whole_request:
+        return len((await ask_tokenizer(dispatcher, queue_context, query)).ids)
+    if not context.is_repeat:  # one that has been accepted must not be refused now
+        dispatcher.require_room(queue_context, 1, guess_tokens(query))
+    return len((await ask_within_request(dispatcher, queue_context, query)).ids)

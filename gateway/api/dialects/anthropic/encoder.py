@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.json import encode
 
 from gateway.api.core.chat.blocks import Block, BlockEncoder
 from gateway.api.core.errors import ErrorFormat, status_of
 from gateway.api.dialects.anthropic.prompt import Thinking, signature_for
+from gateway.api.dialects.anthropic.tool_input import InputStream, as_object
 from gateway.requests.generation import Generation
 from gateway.scheduler.events import Delta
-from shared.errors import ErrorCode, Failure
+from shared.errors import TOO_LONG, Failure
 
 PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 
@@ -28,7 +28,6 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     503: "overloaded_error",
 }
-_TOO_LONG = (ErrorCode.CONTEXT_LENGTH_EXCEEDED, ErrorCode.PROMPT_TOO_LONG)
 
 
 class MessageEncoder(BlockEncoder):
@@ -39,6 +38,7 @@ class MessageEncoder(BlockEncoder):
         model: str,
         thinking: Thinking,
         stop_sequences: list[str],
+        applied_edits: list[dict[str, Any]] | None,
     ) -> None:
         super().__init__(generation, shows_reasoning=thinking.is_on)
         self._generation = generation
@@ -46,6 +46,12 @@ class MessageEncoder(BlockEncoder):
         self._model = model
         self._hides_thinking = thinking.display == "omitted"
         self._stop_sequences = stop_sequences
+        self._edits = (
+            {}
+            if applied_edits is None
+            else {"context_management": {"applied_edits": applied_edits}}
+        )
+        self._input = InputStream()  # of the open call
 
     def whole(self, deltas: list[Delta]) -> bytes:
         self.chunks(deltas)
@@ -55,7 +61,7 @@ class MessageEncoder(BlockEncoder):
         return _event("message_start", message=self._message())
 
     def closing(self) -> bytes:
-        last = _event("message_delta", delta=self._stop(), usage=self._usage())
+        last = _event("message_delta", delta=self._stop(), usage=self._usage(), **self._edits)
         return last + _event("message_stop")
 
     def failure(self, failure: Failure) -> bytes:
@@ -65,8 +71,9 @@ class MessageEncoder(BlockEncoder):
         return _event("content_block_start", index=block.index, content_block=self._shown(block))
 
     def _grew(self, block: Block, piece: str) -> bytes:
-        # Clients parse arguments as they come, and fail on bad JSON. So those are sent when whole.
-        if block.kind == "call" or (block.kind == "reasoning" and self._hides_thinking):
+        if block.kind == "call":
+            piece = self._input.push(piece) if block is self._blocks[-1] else ""
+        if not piece or (block.kind == "reasoning" and self._hides_thinking):
             return b""
         return _delta(block, *_DELTAS[block.kind], piece)
 
@@ -75,7 +82,8 @@ class MessageEncoder(BlockEncoder):
         if block.kind == "text":
             return stop
         if block.kind == "call":
-            return _delta(block, *_DELTAS["call"], encode(_object(block.text)).decode()) + stop
+            rest, self._input = self._input.close(block.text), InputStream()
+            return _delta(block, *_DELTAS["call"], rest) + stop
         return _delta(block, "signature_delta", "signature", self._shown(block)["signature"]) + stop
 
     def _message(self) -> dict[str, Any]:
@@ -87,6 +95,7 @@ class MessageEncoder(BlockEncoder):
             "content": list(map(self._shown, self._blocks)),
             **self._stop(),
             "usage": self._usage(),
+            **self._edits,
         }
 
     def _shown(self, block: Block) -> dict[str, Any]:
@@ -94,7 +103,7 @@ class MessageEncoder(BlockEncoder):
         if block.kind == "text":
             return {"type": "text", "text": text}
         if block.kind == "call":
-            arguments = _object(text)
+            arguments = as_object(text)
             return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
         shown, hidden = ("", text) if self._hides_thinking else (text, "")
         return {"type": "thinking", "thinking": shown, "signature": text and signature_for(hidden)}
@@ -132,14 +141,6 @@ def _delta(block: Block, kind: str, field: str, piece: str) -> bytes:
     return _event("content_block_delta", index=block.index, delta={"type": kind, field: piece})
 
 
-def _object(arguments: str) -> dict[str, Any]:
-    """The API allows only an object. Other text is wrapped, so the tool can say what is wrong."""
-    try:
-        return msgspec.json.decode(arguments or "{}", type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, RecursionError):
-        return {"INVALID_JSON": arguments}
-
-
 class AnthropicError(Struct):
     type: str
     message: str
@@ -156,8 +157,9 @@ class AnthropicErrors(ErrorFormat):
     def body(self, failure: Failure, request_id: str) -> bytes:
         status, message = status_of(failure), failure.message
         kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-        if failure.code in _TOO_LONG:  # there is no code for it, so clients look for these words
-            message = f"prompt is too long: {message}"
+        if failure.code in TOO_LONG:  # there is no code for it, so clients look for these words
+            counts = "{} tokens > {} maximum. ".format(*failure.tokens) if failure.tokens else ""
+            message = f"prompt is too long: {counts}{message}"
         return encode(AnthropicErrorBody(AnthropicError(kind, message), request_id))
 
     def event(self, body: bytes) -> bytes:

@@ -11,6 +11,7 @@ from gateway.api.core.chat.attachments import left_out, text_of_file
 from gateway.api.core.chat.conversation import MAX_MESSAGES, Conversation
 from gateway.api.core.chat.history import History, Parts, image
 from gateway.api.core.chat.tools import MAX_TOOLS, Choice, Function, Tool, ToolChoice, ToolName
+from gateway.api.core.sampling import Count
 from shared.errors import ErrorCode, RequestError, invalid, unsupported
 
 # When thinking is not shown, its block's signature carries it to the next turn.
@@ -76,6 +77,7 @@ class ToolPolicy(Struct):
 class Thinking(Struct):
     type: str = "disabled"
     display: str | None = None
+    budget_tokens: Count | None = None
 
     @property
     def is_on(self) -> bool:

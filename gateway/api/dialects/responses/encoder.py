@@ -17,7 +17,7 @@ from gateway.requests.generation import ValidRequest
 from gateway.requests.records.cursor import Facts
 from gateway.scheduler.events import Delta
 from gateway.storage.record_schema import Entry
-from shared.errors import ErrorCode, Failure
+from shared.errors import TOO_LONG, ErrorCode, Failure
 from shared.outputs import Position
 
 Json = dict[str, Any]
@@ -224,4 +224,5 @@ def _logprobs(positions: list[Position]) -> list[Json]:
 def _error(failure: Failure) -> Json:
     """The API has few codes, so Headrace's own goes in `type`."""
     code = "rate_limit_exceeded" if status_of(failure) == 429 else "server_error"
+    code = ErrorCode.CONTEXT_LENGTH_EXCEEDED if failure.code in TOO_LONG else code
     return {"code": code, "type": failure.code, "message": failure.message}

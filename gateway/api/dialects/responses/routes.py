@@ -9,14 +9,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from gateway.api.core.admin_log import log_if_admin
-from gateway.api.core.body import convert, take
+from gateway.api.core.body import convert, read_fields, take
 from gateway.api.core.chat.conversation import Conversation
-from gateway.api.core.chat.turn import validate_turn
+from gateway.api.core.chat.turn import count_prompt_tokens, validate_turn
 from gateway.api.core.context import RequestContext
 from gateway.api.core.options import check_raw_fields, refuse_not_built
 from gateway.api.core.playback import LastSeen, Playback
 from gateway.api.core.reply import EventStream, Reply, Storing
-from gateway.api.core.route import JSON_OR_EVENTS, Access, inference_route, route
+from gateway.api.core.route import JSON_OR_EVENTS, Access, Model, inference_route, route
+from gateway.api.dialects.responses.codex import CodexStream, is_codex
 from gateway.api.dialects.responses.encoder import ResponseEncoder, ResponseHead, head_of
 from gateway.api.dialects.responses.items import Item, messages_of, without_hosted_fields
 from gateway.api.dialects.responses.request import NOT_BUILT, ResponseRequest
@@ -29,6 +30,7 @@ from gateway.api.dialects.responses.stored import (
     with_history,
 )
 from gateway.api.dialects.responses.tools import Toolbox, chat_choice
+from gateway.models.served_model import ServedModel
 from gateway.requests.generation import Generation
 from gateway.requests.records.cursor import Cursor
 from gateway.storage.record_schema import Part
@@ -44,28 +46,16 @@ class Retrieval(Struct):
 async def create_response(context: RequestContext, fields: dict[str, Any]) -> Reply:
     """Create a response."""
     served, model = context.take_model(fields, for_chat=True)
-    refuse_not_built(fields, NOT_BUILT)
-    check_raw_fields(fields, served.disabled_options)
-    body = _body(context, fields)
-    given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    history, given = await with_history(context, body.previous_response_id, given)
-    body.take_changes(items := history + given)
-    toolbox = Toolbox(body.tools)
+    body = _body(context, served, fields)
+    conversation, given, toolbox = await _conversation(context, served, body)
     response_id = PREFIX + context.record_id
-    conversation = Conversation(
-        messages=messages_of(body.instructions, items, served.takes_images),
-        tools=toolbox.functions(),
-        tool_choice=chat_choice(body.tool_choice),
-        parallel_tool_calls=body.parallel_tool_calls,
-        reasoning_effort=body.reasoning.effort,
-        chat_template_kwargs=body.chat_template_kwargs,
-    )
     request = await validate_turn(context, served, model, response_id, body, conversation)
     generation = Generation(request)
     head = head_of(response_id, model, body, toolbox, request)
     encoder = ResponseEncoder(head, generation)
     if body.stream:
-        reply: Reply = EventStream(generation, encoder, context.keep_alive_seconds)
+        kind = CodexStream if is_codex(context) else EventStream
+        reply: Reply = kind(generation, encoder, context.keep_alive_seconds)
     else:
         reply = (
             Receipt(generation, encoder, context) if body.background else Reply(generation, encoder)
@@ -78,6 +68,16 @@ async def create_response(context: RequestContext, fields: dict[str, Any]) -> Re
             partial(first_parts, head, generation, given), parent, body.background
         )
     return reply
+
+
+@route("POST", "/v1/responses/input_tokens", Access.KEY, body=(Model, ResponseRequest))
+async def count_input_tokens(context: RequestContext, request: Request) -> JSONResponse:
+    """Count the tokens of a response's input."""
+    fields = await read_fields(request)
+    served, _ = context.take_model(fields, for_chat=True)
+    conversation, *_ = await _conversation(context, served, _body(context, served, fields))
+    tokens = await count_prompt_tokens(context, conversation, "input")
+    return JSONResponse({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 @route("GET", "/v1/responses/{id}", Access.KEY, query=(Retrieval,), gives=JSON_OR_EVENTS)
@@ -119,7 +119,28 @@ async def delete_response(context: RequestContext, request: Request) -> JSONResp
     return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
 
-def _body(context: RequestContext, fields: dict[str, Any]) -> ResponseRequest:
+async def _conversation(
+    context: RequestContext, served: ServedModel, body: ResponseRequest
+) -> tuple[Conversation, list[Item], Toolbox]:
+    """With the items that are this turn's own."""
+    given = [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    history, given = await with_history(context, body.previous_response_id, given)
+    body.take_changes(items := history + given)
+    toolbox = Toolbox(body.tools)
+    conversation = Conversation(
+        messages=messages_of(body.instructions, items, served.takes_images),
+        tools=toolbox.for_chat(),
+        tool_choice=chat_choice(body.tool_choice),
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_effort=body.reasoning.effort,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    return conversation, given, toolbox
+
+
+def _body(context: RequestContext, served: ServedModel, fields: dict[str, Any]) -> ResponseRequest:
+    refuse_not_built(fields, NOT_BUILT)
+    check_raw_fields(fields, served.disabled_options)
     if "messages" in fields and "input" not in fields:
         raise invalid(
             "input", "This route takes `input`. For `messages`, use /v1/chat/completions."

@@ -9,12 +9,13 @@ from gateway.api.core.chat.tools import (
     MAX_TOOLS,
     AllowedTools,
     Choice,
+    CustomFormat,
+    CustomTool,
     Function,
     InputGrammar,
     Tool,
     ToolChoice,
     ToolName,
-    text_parameter,
 )
 from shared.errors import invalid, unsupported
 
@@ -85,7 +86,7 @@ class Toolbox:
     def __init__(self, tools: list[ResponseTool]) -> None:
         self.offered: list[ResponseTool] = []
         self.callees: dict[str, Callee] = {}  # by the name that the model sees
-        self._functions: dict[str, Function] = {}
+        self._tools: dict[str, Tool] = {}
         for tool in tools:
             is_namespace = tool.type == "namespace"
             for member in tool.tools or () if is_namespace else [tool]:
@@ -94,16 +95,19 @@ class Toolbox:
             if is_namespace or tool.type in _CALLABLE:
                 self.offered.append(tool)
 
-    def functions(self) -> list[Tool]:
-        return [Tool(function=function) for function in self._functions.values()]
+    def for_chat(self) -> list[Tool]:
+        return list(self._tools.values())
 
     def _add(self, tool: ResponseTool, namespace: str | None) -> None:
         if not tool.name:
             message = f"A {tool.type} tool in `tools` has no `name`, which goes beside its `type`."
             raise invalid("tools", message)
         name, is_custom = flat_name(namespace, tool.name), tool.type == "custom"
-        parameters = text_parameter(tool.format) if is_custom else tool.parameters
-        self._functions[name] = Function(name, tool.description, parameters, tool.strict)
+        self._tools[name] = (
+            Tool(custom=CustomTool(name, tool.description, CustomFormat(tool.format)))
+            if is_custom
+            else Tool(function=Function(name, tool.description, tool.parameters, tool.strict))
+        )
         self.callees[name] = Callee(tool.name, namespace, is_custom)
         if len(self.callees) > MAX_TOOLS:
             raise invalid("tools", f"`tools` may have at most {MAX_TOOLS} functions.")

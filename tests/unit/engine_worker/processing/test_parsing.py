@@ -19,7 +19,9 @@ CUTS = st.lists(st.integers(0, 300))
 
 def parse(text, cuts=(), mode="auto"):
     parser = AnswerParser(
-        ThinkParser(False, HermesCalls() if mode == "auto" else None), ToolUse("", mode)
+        ThinkParser(False, HermesCalls() if mode == "auto" else None),
+        ToolUse("", mode),
+        mode == "auto",
     )
     output, edges = Output(0, 1, [], ""), sorted(cuts)
     for start, end in zip([0, *edges], [*edges, None], strict=True):

@@ -118,7 +118,6 @@ def test_the_state_folder_is_per_user(monkeypatch):
         ("--ray-address auto --link-key k", "its own keys"),
         ("--ray-address auto --replicas 0", "at least 1"),
         ('--ray-address auto --ray-resources {"GPU":"1"}', "needs a number"),
-        ("--enable-auto-tool-choice", "--tool-call-parser"),
         ("--lora-modules nameless", "NAME=PATH"),
         ("m --lora-modules m=path", "second model"),
         ("--disable-options min_q", "min_q"),

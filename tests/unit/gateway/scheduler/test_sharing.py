@@ -271,3 +271,10 @@ def test_a_key_that_was_past_its_share_gets_a_slot_once_it_is_not(a, b):
     queue.dispatcher.tick(0.1)
     queue.turn(6)
     assert len(jobs[1].delivered_ids) == 3
+
+
+def test_a_named_session_returns_to_its_replica_though_its_prompts_share_nothing(a):
+    queue = Queue(slots=32, replicas=3)
+    places = [queue.place_of(queue.submit(a, ENDLESS, [n], session_hash=n % 2)) for n in range(6)]
+    assert places == places[:2] * 3
+    assert places[0] != places[1]
