@@ -60,6 +60,14 @@ def vllm_v2():
 
 
 @pytest.fixture(scope="session")
+def agents():
+    """The folder with the coding agents, and with a Python that has the agent libraries."""
+    if not (ROOT / ".venv-agents/bin/codex").exists():
+        leave_out("the agents are missing: run tests/agents/install")
+    return ROOT / ".venv-agents/bin"
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The tiny model's `folder`, and the `model` as transformers runs it."""
     from tests.support.tiny_model import write_tiny_model

@@ -11,13 +11,22 @@ from gateway.config.values import from_home, server_root
 from shared.errors import StartError
 
 CONNECT_SECONDS = 10
+ADMIN_VARIABLE = "HEADRACE_ADMIN_KEY"
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class AdminClient:
-    def __init__(self, url: str | None, key: str | None, takes_folder: bool = True) -> None:
+    def __init__(
+        self,
+        url: str | None,
+        key: str | None,
+        takes_folder: bool = True,
+        variable: str = ADMIN_VARIABLE,
+    ) -> None:
+        """`variable` has the key if none is given."""
         self._url = server_root(DEFAULT_URL if url is None else url)
-        self._key = (key or os.environ.get("HEADRACE_ADMIN_KEY", "")).strip()
+        self._key = (key or os.environ.get(variable, "")).strip()
+        self._variable = variable
         self._is_default = url is None
         self._hint = ". Give the server's --url" + ", or its --state-dir" * takes_folder
 
@@ -34,7 +43,7 @@ class AdminClient:
                 **request,
             )
         except httpx.LocalProtocolError:  # its text would show the key
-            raise StartError("the admin key has a character that cannot be sent") from None
+            raise StartError("the key has a character that cannot be sent") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             hint = self._hint * self._is_default
             raise StartError(f"cannot reach {url}: {error}{hint}") from None
@@ -42,7 +51,8 @@ class AdminClient:
             body = reply.json()
             if reply.is_success and expected in body:
                 return dict(body)
-            hint = " Set HEADRACE_ADMIN_KEY to an admin key." * (reply.status_code in (401, 403))
+            kind = "an admin key" if self._variable == ADMIN_VARIABLE else "an API key"
+            hint = f" Set {self._variable} to {kind}." * (reply.status_code in (401, 403))
             raise StartError(body["error"]["message"] + hint)
         except (ValueError, LookupError, TypeError):
             message = f"{url} answered {reply.status_code}, and not as Headrace would"

@@ -13,6 +13,7 @@ from shared.errors import RequestError, StartError
 
 _COMMANDS = {
     "serve": "serve a model over OpenAI's HTTP API",
+    "launch": "run Claude Code or Codex on a server's model",
     "reload": "have a running server take its config file and code again",
     "models": "add, list, remove, load and unload a running server's models",
     "keys": "add, list, change, rotate and revoke API keys",
@@ -52,6 +53,11 @@ def _run() -> int:
                 from gateway.cli.reload import run_reload
 
                 run_reload(arguments)
+                return 0
+            case ["launch", *arguments]:
+                from gateway.cli.launch.command import run_launch
+
+                run_launch(arguments)
                 return 0
             case ["models", *arguments]:
                 from gateway.cli.models import run_models

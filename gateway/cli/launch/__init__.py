@@ -1,0 +1,1 @@
+"""`headrace launch`: runs a coding agent on a server's model."""
