@@ -47,6 +47,7 @@ def _functions(use: ToolUse) -> list[Function]:
         if pattern := patterns.get(function["name"]):
             text = {"type": "string", "pattern": pattern}
             function["parameters"] = {"properties": {"input": text}, "required": ["input"]}
+            function["strict"] = True
     return [function for function in functions if use.name in (None, function["name"])]
 
 

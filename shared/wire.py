@@ -23,6 +23,7 @@ class Parsing(Struct, array_like=True, frozen=True):
     tools: ToolUse | None
     template_kwargs: str
     has_native_calls: bool = False  # forced ones are in the model's format, and not bare JSON
+    is_past_reasoning: bool = False  # it continues a message whose content has begun
 
 
 class Media(Struct, array_like=True, frozen=True):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from engine_worker.engines.protocol import Engine
 from engine_worker.processing.grammars.schemas import enforceable
+from engine_worker.processing.parsing import think
 from engine_worker.processing.text.control_tokens import Pieces
 from engine_worker.processing.text.guard import Guard, Render
 from engine_worker.processing.text.id_cache import NOT_CACHED, IdCache, Salt
@@ -68,7 +69,9 @@ class Preparer:
             sampling = replace(sampling, grammar=enforceable(sampling.grammar))
         parsing = None
         if isinstance(prompt, ChatPrompt):
-            parsing = Parsing(prompt.tools, prompt.template_kwargs)
+            parsing = Parsing(
+                prompt.tools, prompt.template_kwargs, False, _continues_content(prompt)
+            )
         return PreparedRequest(
             ids, sampling, self._budget(field, len(ids), sampling), parsing, echo
         )
@@ -143,6 +146,13 @@ class Preparer:
             f"This model's maximum context length is {limit} tokens, but the request needs {need}."
         )
         return RequestError.of(Failure(code, message, field, tokens=(tokens, limit)))
+
+
+def _continues_content(chat: ChatPrompt) -> bool:
+    if not chat.continue_final_message:
+        return False
+    text = "".join(part for part in chat.messages[-1].content if isinstance(part, str))
+    return bool(text.strip()) and think.OPEN not in text.rpartition(think.CLOSE)[2]
 
 
 def field_of(prompt: Prompt, sampling: Sampling = NEUTRAL) -> str:

@@ -36,7 +36,7 @@ class ThinkingBudget:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._longest = max(map(len, form.ends))
-        self._is_open = think.opens_think_block(prompt_ids, tokenizer, form.start)
+        self._is_open = think.ends_with_tag(prompt_ids, tokenizer, form.start)
         self._text = ""  # the end of the open block, or else all since the last one
 
     def closing_ids(self) -> list[int]:

@@ -15,6 +15,12 @@ ADMIN_VARIABLE = "HEADRACE_ADMIN_KEY"
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 
+class RefusedError(StartError):
+    def __init__(self, message: str, code: str | None) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class AdminClient:
     def __init__(
         self,
@@ -28,7 +34,10 @@ class AdminClient:
         self._key = (key or os.environ.get(variable, "")).strip()
         self._variable = variable
         self._is_default = url is None
-        self._hint = ". Give the server's --url" + ", or its --state-dir" * takes_folder
+        self._hint = (
+            ". Start `headrace serve`, or give the server's --url"
+            + ", or its --state-dir" * takes_folder
+        )
 
     def call(self, method: str, path: str, expected: str, **request: Any) -> dict[str, Any]:
         """Headrace's reply has the field `expected`. Raises `StartError`."""
@@ -53,8 +62,8 @@ class AdminClient:
                 return dict(body)
             kind = "an admin key" if self._variable == ADMIN_VARIABLE else "an API key"
             hint = f" Set {self._variable} to {kind}." * (reply.status_code in (401, 403))
-            raise StartError(body["error"]["message"] + hint)
-        except (ValueError, LookupError, TypeError):
+            raise RefusedError(body["error"]["message"] + hint, body["error"].get("code"))
+        except (ValueError, LookupError, TypeError, AttributeError):
             message = f"{url} answered {reply.status_code}, and not as Headrace would"
             raise StartError(message) from None
 

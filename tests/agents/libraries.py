@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 from typing import Literal
 
@@ -23,14 +24,14 @@ def get_weather(city: str) -> str:
 
 
 async def openai_agents():
+    os.environ.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY="none")
+    os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1")
     import agents
-    from openai import AsyncOpenAI
 
-    agents.set_tracing_disabled(True)
-    kind = {"responses": agents.OpenAIResponsesModel, "chat": agents.OpenAIChatCompletionsModel}
+    agents.set_default_openai_api("chat_completions" if api == "chat" else api)
     agent = agents.Agent(
         name="Forecaster",
-        model=kind[api](model, AsyncOpenAI(base_url=f"{url}/v1", api_key="none")),
+        model=f"openai/{model}",
         tools=[agents.function_tool(get_weather)],
         output_type=Forecast,
     )

@@ -15,7 +15,7 @@ TEMPLATE = ROOT / "tests/engines/dry_vllm/templates/qwen3.jinja"
 @pytest.fixture(scope="module")
 def forecaster(tmp_path_factory):
     write_tiny_model(folder := tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
-    flags = ["--served-model-name", "forecaster", "--chat-template", TEMPLATE]
+    flags = ["--served-model-name", "demo/forecaster", "--chat-template", TEMPLATE]
     with Server(folder, *flags, engine=FORECASTER) as server:
         yield server.wait_until_ready()
 
@@ -30,7 +30,7 @@ def forecaster(tmp_path_factory):
 def test_a_run_with_a_tool_and_a_typed_result_whole_and_streamed(agents, forecaster, library, api):
     command = [agents / "python", ROOT / "tests/agents/libraries.py", library, api]
     done = subprocess.run(
-        [*command, forecaster.url, "forecaster"], env={}, capture_output=True, text=True
+        [*command, forecaster.url, "demo/forecaster"], env={}, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert json.loads(done.stdout) == [["Oslo"] * 2, [FORECAST] * 2]

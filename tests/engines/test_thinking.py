@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.asking import ask, ask_whole
+from tests.support.asking import ask, ask_whole, refusal
 from tests.support.custom_tools import custom_tool
 from tests.support.dialects import blocks_of, message
 from tests.support.interrupting import ask_through
@@ -19,11 +19,16 @@ SCHEMA = {"structured_outputs": {"json": CITY | {"additionalProperties": False}}
 
 
 @pytest.fixture(scope="module")
-def thinker(engine, tmp_path_factory):
+def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("thinker")
     markers = ["<think>", "<tool_call>", "</tool_call>"]
     write_scripted_model(folder, ["Hm. ", "</think>", "Done."], markers, sticks_at="Hm. ")
     (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def thinker(engine, folder):
     with Server(folder, engine=engine) as server:
         yield server.wait_until_ready()
 
@@ -72,6 +77,11 @@ def test_a_forced_call_follows_in_the_models_format_and_keeps_to_its_grammar(thi
     assert "<tool_call>" in written["prompt"]
 
 
+@pytest.mark.parametrize(("syntax", "grammar"), [("regex", "[0-9"), ("lark", 'start: "a" (')])
+def test_a_custom_tool_with_a_broken_grammar_is_refused(thinker, syntax, grammar):
+    assert refusal(thinker, tools=[custom_tool(grammar, syntax)])["param"] == "tools"
+
+
 def test_the_budget_holds_through_a_kill(thinker):
     [(_, restarts)] = thinker.replicas
     budget = {"thinking_token_budget": 1500}
@@ -80,3 +90,14 @@ def test_the_budget_holds_through_a_kill(thinker):
     assert (thoughts(plain.only), plain.only.text) == (1500, "Done.")
     assert (thoughts(formed.only), json.loads(formed.only.text)) == (1500, {"city": "Oslo"})
     assert ask_whole(thinker, **budget, return_token_ids=True) == plain
+
+
+def test_with_its_parsers_off_the_portable_engine_applies_a_grammar_at_once(folder, launch):
+    flags = ["--tool-call-parser", "none", "--reasoning-parser", "none"]
+    server = launch(folder, *flags, engine="portable").wait_until_ready()
+    tools = [{"type": "function", "function": {"name": "look", "parameters": CITY}}]
+    for budget in ({}, {"thinking_token_budget": 2}):
+        [(_, arguments)] = ask(server, tools=tools, tool_choice=tools[0], **budget).only.calls
+        assert json.loads(arguments) == {"city": "Oslo"}
+    assert ask(server, thinking_token_budget=1).only.text == "Hm. </think>Done."
+    assert "--tool-call-parser none" in refusal(server, tools=tools)["message"]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,15 @@ def test_a_mistake_gets_advice_and_no_agent(keyed, run, words, variables, advice
     assert (done.returncode, done.stdout) == (1, "")
     assert advice in done.stderr
     assert KEY not in done.stderr
+
+
+def test_it_waits_for_a_model_that_is_loading(launch, run, tmp_path):
+    server = launch("echo", "--gate", gate := tmp_path / "gate").wait_until_listening()
+    with ThreadPoolExecutor() as threads:
+        launching = threads.submit(run, "codex", "--url", server.url)
+        server.wait_for_log("/v1/chat/completions 503")
+        gate.touch()
+    assert (launching.result().returncode, launching.result().stderr) == (
+        7,
+        "Waiting for the model to load.\n",
+    )

@@ -10,12 +10,12 @@ from engine_worker.processing.text.tokenizer import Tokenizer
 
 
 class Constraint:
-    """If the prompt opens a <think> block, the grammar applies only after it."""
+    """If the answer starts inside a <think> block, the grammar applies only after it."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer: Tokenizer, prompt_ids: list[int]) -> None:
+    def __init__(self, matcher: LLMatcher, tokenizer: Tokenizer, is_thinking: bool) -> None:
         self._matcher = matcher
         self._tokenizer = tokenizer
-        self._thinking = think.opens_think_block(prompt_ids, tokenizer)
+        self._thinking = is_thinking
         self._thought = b""
         self.clock = GrammarClock()
 

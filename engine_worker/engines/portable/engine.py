@@ -25,6 +25,7 @@ from engine_worker.processing.parsing.samples import Samples
 from engine_worker.processing.parsing.think import ThinkParser, opens_think_block
 from engine_worker.processing.prepare import Preparer
 from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
+from engine_worker.processing.thinking import THINK_TAGS, ReasoningFormat
 from engine_worker.weights.receiver import WeightReceiver
 from engine_worker.weights.transport import GlooTransport
 from shared.capabilities import Capabilities, Trainable
@@ -79,7 +80,8 @@ class PortableEngine:
         self._receiver = WeightReceiver(0, GlooTransport, model.load_tensor)
         renderer = ChatRenderer(hf_tokenizer, settings.prompts.content_format)
         self._preparer = Preparer(self.capabilities, tokenizer, settings.prompts, renderer.render)
-        self._parsers = settings.parsers
+        self._parses_calls = settings.parsers.tool_call_parser != NO_PARSER
+        self._parses_reasoning = settings.parsers.reasoning_parser != NO_PARSER
         self._writes_hermes = check_formats(
             Samples(renderer.render, tokenizer, eos_ids, settings), settings.parsers
         )
@@ -90,7 +92,7 @@ class PortableEngine:
     def prepare(self, prompt: Prompt, sampling: Sampling) -> PreparedRequest:
         prepared = self._preparer.prepare(prompt, sampling)
         tools = prepared.parsing.tools if prepared.parsing else None
-        if prepared.optional_tools and self._parsers.tool_call_parser == NO_PARSER:
+        if prepared.optional_tools and not self._parses_calls:
             raise cannot_call(f"the server was started with --tool-call-parser {NO_PARSER}")
         if tools and self._grammars and self._needs_hermes_grammar(tools, prepared.sampling):
             content = None if tools.is_forced else prepared.sampling.grammar
@@ -105,12 +107,15 @@ class PortableEngine:
         if prepared.parsing is None:
             return None
         calls = hermes.HermesCalls() if prepared.parsed_tools else None
-        if self._parsers.reasoning_parser == NO_PARSER:
+        if not self._parses_reasoning:
             return ThinkParser(False, calls, may_open=False) if calls else None
-        is_open = opens_think_block(prepared.prompt_ids, self.tokenizer)
+        is_open = self._starts_in_reasoning(prepared)
         if prepared.sampling.grammar and not is_open and not calls:
             return None  # the grammar holds from the first token, so all of it is content
         return ThinkParser(is_open, calls)
+
+    def reasoning_format(self, prepared: PreparedRequest) -> ReasoningFormat | None:
+        return THINK_TAGS if self._parses_reasoning or not prepared.sampling.grammar else None
 
     def stage(
         self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]
@@ -160,6 +165,9 @@ class PortableEngine:
         self._scheduler.forget_prefixes()
         return True
 
+    def _starts_in_reasoning(self, prepared: PreparedRequest) -> bool:
+        return self._parses_reasoning and opens_think_block(prepared.prompt_ids, self.tokenizer)
+
     def _needs_hermes_grammar(self, tools: ToolUse, sampling: Sampling) -> bool:
         if tools.is_forced:
             return self._writes_hermes
@@ -175,7 +183,7 @@ class PortableEngine:
         if not (prepared.sampling.grammar and self._grammars):
             return None
         matcher = self._grammars.matcher(prepared.sampling.grammar)
-        return Constraint(matcher, self.tokenizer, prepared.prompt_ids)
+        return Constraint(matcher, self.tokenizer, self._starts_in_reasoning(prepared))
 
 
 def _context_length(wanted: int | None, trained: int, cache_tokens: int) -> int:

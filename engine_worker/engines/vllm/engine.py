@@ -143,7 +143,7 @@ class VllmEngine:
             else:
                 prepared = self._preparer.prepare(prompt, sampling)
             field = "tools"
-            prepared = self._parsers.adjust(prepared)
+            prepared = self._parsers.for_answer(prepared).adjust(prepared)
             field = prepared.sampling.grammar.field if prepared.sampling.grammar else None
             self._checked = {id(prepared): (prepared, self._check(prepared, [], []))}
         except _REFUSALS as error:
@@ -151,10 +151,10 @@ class VllmEngine:
         return prepared
 
     def parser(self, prepared: PreparedRequest) -> Parser | None:
-        return self._parsers.parser(prepared)
+        return self._parsers.for_answer(prepared).parser(prepared)
 
     def reasoning_format(self, prepared: PreparedRequest) -> ReasoningFormat | None:
-        return self._parsers.reasoning_format(prepared)
+        return self._parsers.for_answer(prepared).reasoning_format(prepared)
 
     def stage(self, seq_id: int, prepared: PreparedRequest, delivered_ids: list[int]) -> Staged:
         # The plain way to go on is a longer prompt, but vLLM starts some state at a prompt's end.
@@ -207,7 +207,7 @@ class VllmEngine:
         )
         if sampling.grammar:
             self._grammars.attach(sampling.grammar, checked)
-            self._parsers.say_where_grammar_starts(prepared, checked)
+            self._parsers.for_answer(prepared).say_where_grammar_starts(prepared, checked)
         return checked
 
     def _expanded_ids(self, media: Media) -> list[int]:

@@ -7,8 +7,12 @@ from engine_worker.processing.text.tokenizer import Tokenizer
 OPEN, CLOSE = "<think>", "</think>"
 
 
-def opens_think_block(prompt_ids: list[int], tokenizer: Tokenizer, tag: str = OPEN) -> bool:
+def opens_think_block(prompt_ids: list[int], tokenizer: Tokenizer) -> bool:
     """Some templates write the opening tag themselves."""
+    return ends_with_tag(prompt_ids, tokenizer, OPEN)
+
+
+def ends_with_tag(prompt_ids: list[int], tokenizer: Tokenizer, tag: str) -> bool:
     return tokenizer.decode_with_special(prompt_ids[-12:]).rstrip().endswith(tag)
 
 

@@ -5,15 +5,18 @@ import shlex
 import shutil
 import signal
 import sys
+import time
 from argparse import Namespace
 from urllib.parse import quote, urlsplit
 
-from gateway.cli.admin_client import DEFAULT_URL, AdminClient
+from gateway.cli.admin_client import DEFAULT_URL, AdminClient, RefusedError
 from gateway.cli.launch.agents import AGENTS, KEY_VARIABLE, Launch, Target
 from gateway.cli.output import write
 from gateway.config.flags import CommandParser
 from gateway.config.values import server_root
-from shared.errors import StartError
+from shared.errors import ErrorCode, StartError
+
+POLL_SECONDS = 1
 
 _DESCRIPTION = f"""\
 Run Claude Code or Codex on a server's model. No file of the agent's settings is changed.
@@ -38,12 +41,13 @@ def run_launch(arguments: list[str]) -> None:
     if not (options.print or shutil.which(options.agent)):
         how = f"npm install --global {agent.package}"
         raise StartError(f"`{options.agent}` is not on the PATH. To install it, run: {how}")
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends the wait, with no traceback
     target = _ask_server(options)
     if target.context_tokens < agent.least_context_tokens:
         print(
             f"The context of {target.model!r} has {target.context_tokens:,} tokens, and "
-            f"{options.agent} needs about {agent.least_context_tokens:,} to work. Raise "
-            "--max-model-len, or serve a model with a longer context.",
+            f"{options.agent} needs about {agent.least_context_tokens:,} to work. Serve a "
+            "model with a longer one, or raise --max-model-len if that has cut it.",
             file=sys.stderr,
         )
     launch = agent.launch(target, for_agent)
@@ -81,12 +85,25 @@ def _parse(arguments: list[str]) -> tuple[Namespace, list[str]]:
 
 
 def _ask_server(options: Namespace) -> Target:
-    """A trial loads the model if need be, and is refused with advice if that cannot call tools."""
     client = AdminClient(options.url, None, takes_folder=False, variable=KEY_VARIABLE)
-    trial = _TRIAL | {"model": options.model}
-    model = client.call("POST", "/v1/chat/completions", "model", json=trial)["model"]
+    model = _try_model(client, options.model)
     card = client.call("GET", f"/v1/models/{quote(model, safe='')}", "max_model_len")
     return Target(server_root(options.url or DEFAULT_URL), model, card["max_model_len"])
+
+
+def _try_model(client: AdminClient, name: str | None) -> str:
+    """A trial loads the model if need be, and is refused with advice if that cannot call tools."""
+    trial, has_waited = _TRIAL | {"model": name}, False
+    while True:
+        try:
+            return str(client.call("POST", "/v1/chat/completions", "model", json=trial)["model"])
+        except RefusedError as error:
+            if error.code != ErrorCode.MODEL_LOADING:
+                raise StartError(f"the server refused a trial chat with a tool: {error}") from None
+        if not has_waited:
+            print("Waiting for the model to load.", file=sys.stderr)
+        has_waited = True
+        time.sleep(POLL_SECONDS)
 
 
 def _as_shell_command(launch: Launch) -> str:

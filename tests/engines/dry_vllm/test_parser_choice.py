@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -74,6 +75,26 @@ def test_a_model_that_always_thinks_is_read_so_whatever_the_request_says():
     body = {"messages": HI, "reasoning_effort": "none"}
     assert dry.parser_names == ("hermes", "deepseek_r1")
     assert dry.answer(body, dry.encode("Hm</think>Hello<|im_end|>")) == ("Hm", "Hello", [])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-r1", "glm"])
+def test_a_message_that_is_continued_goes_on_as_content(name):
+    dry, messages = dry_of(name), [*HI, {"role": "assistant", "content": "It is"}]
+    body = {"messages": messages, "continue_final_message": True}
+    assert dry.answer(body, dry.encode(" cold" + BY_NAME[name].end)) == ("", " cold", [])
+
+
+def test_an_answer_is_content_once_if_the_template_ignores_the_switch_that_the_parser_reads():
+    family, dry = BY_NAME["deepseek-v3.1"], Dry(dry_of("deepseek-v3.1").folder.name)
+    body = {"messages": HI, "chat_template_kwargs": {"enable_thinking": True}}
+    assert dry.answer(body, dry.encode("Hello" + family.end)) == ("", "Hello", [])
+
+
+def test_a_mistral_parser_that_does_not_run_is_not_chosen():
+    folder = dry_of("magistral").folder.name
+    with mock.patch("vllm.parser.mistral.MistralParser.adjust_request", side_effect=TypeError):
+        dry = Dry(folder, *BY_NAME["magistral"].flags)
+        assert dry.answer({"messages": HI}, dry.encode("Hello</s>")) == ("", "Hello", [])
 
 
 def test_a_flag_wins_and_none_turns_a_parser_off():

@@ -49,9 +49,11 @@ def choose_parsers(
         # Without a reasoning parser, its answers would keep their channels' names.
         tools, reasoning = tools or harmony.TOOL_PARSER, harmony.REASONING_PARSER
     elif mistral.is_mistral(hf_tokenizer):
-        tools = tools or mistral.PARSER
+        # It fails with some versions of mistral-common, which must not cost a model its chats.
+        request = samples.request(has_tools=True)
+        own = _first([mistral.PARSER], lambda name: bool(build(name, None).adjust(request)))
         can_think = mistral.THINK in samples.tokenizer.special_tokens
-        reasoning = reasoning or (mistral.PARSER if can_think else None)
+        tools, reasoning = tools or own, reasoning or (own if can_think else None)
     else:
         logging.disable(logging.ERROR)  # parsers log what they cannot read
         try:

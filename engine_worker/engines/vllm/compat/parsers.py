@@ -29,11 +29,12 @@ from engine_worker.processing.grammars.compiler import nested
 from engine_worker.processing.parsing.answer import cannot_call, with_parsed_calls
 from engine_worker.processing.parsing.parser import Parsed, Parser
 from engine_worker.processing.parsing.reconcile import Reconciled
+from engine_worker.processing.parsing.think import ends_with_tag
 from engine_worker.processing.text.tokenizer import Tokenizer
 from engine_worker.processing.thinking import THINK_TAGS, ReasoningFormat
 from shared.errors import StartError, unsupported
 from shared.outputs import CallDelta
-from shared.sampling import Grammar
+from shared.sampling import NEUTRAL, Grammar
 from shared.settings import NO_PARSER
 from shared.wire import PreparedRequest
 
@@ -75,6 +76,33 @@ class Parsers:
         if self._parser_class:
             require(self._parser_class, "parse", "parse_delta", "set_prompt_token_ids")
             self._markers = call_markers(self._parser_class(hf_tokenizer))
+
+    def for_answer(self, prepared: PreparedRequest) -> "Parsers":
+        """After a prompt that is past the reasoning, some parsers still take the answer for it."""
+        if not (prepared.parsing and self._parses_reasoning) or self._is_harmony:
+            return self
+        is_closed = self._closing and ends_with_tag(
+            prepared.prompt_ids, self._tokenizer, self._closing
+        )
+        return self._without_reasoning if is_closed or prepared.parsing.is_past_reasoning else self
+
+    @functools.cached_property
+    def _closing(self) -> str | None:
+        form = self.reasoning_format(PreparedRequest([], NEUTRAL, 0))
+        return form.closings[0] if form else None
+
+    @functools.cached_property
+    def _without_reasoning(self) -> "Parsers":
+        parsers = Parsers(
+            self.names[0],
+            None,
+            hf_tokenizer=self._hf_tokenizer,
+            tokenizer=self._tokenizer,
+            model_config=self._model_config,
+            can_nest_grammars=self._can_nest_grammars,
+        )
+        parsers.why_no_calls = self.why_no_calls
+        return parsers
 
     def adjust(self, prepared: PreparedRequest) -> PreparedRequest:
         """A parser may need special tokens kept, and may hold calls to a grammar."""

@@ -6,6 +6,8 @@ The model writes that input as a JSON string, whose escapes a Lark grammar knows
 import json
 import re
 
+from shared.errors import invalid
+
 MAX_PATTERN_CHARS = 32_768
 
 _INT = "[0-9]+"
@@ -38,7 +40,9 @@ _IGNORED = "%ignore"
 
 def pattern_of(syntax: str | None, definition: str) -> str | None:
     """None for a grammar that is recursive, too large, or beyond the Lark that is read here."""
-    if len(definition) > MAX_PATTERN_CHARS or syntax not in ("regex", "lark"):
+    if syntax not in ("regex", "lark"):
+        raise invalid("tools", 'In `tools`, the `syntax` of a grammar must be "lark" or "regex".')
+    if len(definition) > MAX_PATTERN_CHARS:
         return None
     try:
         regex = _Lark(definition).regex() if syntax == "lark" else _without_anchors(definition)
@@ -61,6 +65,8 @@ class _Lark:
                 body += ["|"] if body else []
             elif token.lastgroup == "imported":
                 self._regexes |= {n: _COMMON[n] for n in re.findall(r"\b[A-Z_]+\b", token[0])}
+            elif token.lastgroup == "unknown":
+                raise ValueError(token[0])
             elif token.lastgroup != "skipped":
                 body.append(token)
 
@@ -75,6 +81,8 @@ class _Lark:
 
     def _regex_of(self, name: str) -> str:
         if name not in self._regexes:
+            if name not in self._bodies:
+                raise invalid("tools", f"A grammar in `tools` does not define {name[:80]!r}.")
             self._regexes[name] = None
             gap = self._gap() if _is_rule(name) else ""
             self._regexes[name] = "".join(self._part(token, gap) for token in self._bodies[name])
@@ -96,10 +104,8 @@ class _Lark:
                 regex = f"[{token['low']}-{token['high']}]"
             case "literal":
                 regex = _with_flags(_escaped(json.loads(token["quoted"])), token["any_case"])
-            case "regex":
-                regex = _with_flags(token["body"], token["flags"])
             case _:
-                raise ValueError(token[0])
+                regex = _with_flags(token["body"], token["flags"])
         self._room -= len(regex) + len(gap)
         if self._room < 0:
             raise ValueError("too large")

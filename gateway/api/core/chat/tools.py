@@ -28,7 +28,9 @@ class InputGrammar(Struct, omit_defaults=True):
     definition: str | None = None
 
 
-class CustomFormat(Struct):
+class CustomFormat(InputGrammar):
+    """Chat completions put the grammar in `grammar`, and the Responses API beside it."""
+
     grammar: InputGrammar | None = None
 
 
@@ -39,6 +41,10 @@ class CustomTool(Struct):
     description: str | None = None
     format: CustomFormat | None = None
 
+    @property
+    def grammar(self) -> InputGrammar | None:
+        return self.format and (self.format.grammar or self.format)
+
 
 class Tool(Struct, kw_only=True):
     type: Literal["function", "custom"] | None = None
@@ -48,8 +54,7 @@ class Tool(Struct, kw_only=True):
     @property
     def as_function(self) -> Function:
         if custom := self.custom:
-            grammar = custom.format.grammar if custom.format else None
-            return Function(custom.name, custom.description, _text_parameter(grammar))
+            return Function(custom.name, custom.description, _text_parameter(custom.grammar))
         if self.function is None:
             raise invalid("tools", "A tool in `tools` or `tool_choice` has no `function`.")
         return self.function
@@ -95,8 +100,7 @@ def tool_use(tools: list[Tool], choice: Choice, parallel: bool) -> ToolUse | Non
 def _input_patterns(tools: list[CustomTool]) -> tuple[tuple[str, str], ...]:
     patterns, room = [], MAX_GRAMMAR_CHARS
     for tool in tools:
-        grammar = tool.format.grammar if tool.format else None
-        if grammar and grammar.definition and room > 0:
+        if (grammar := tool.grammar) and grammar.definition and room > 0:
             pattern = pattern_of(grammar.syntax, grammar.definition)
             patterns += [(tool.name, pattern)] if pattern else []
             room -= max(len(grammar.definition), len(pattern or ""))

@@ -43,6 +43,7 @@ class ResponseRequest(TurnRequest, kw_only=True):
     store: bool = True
     background: bool = False
     metadata: Metadata = {}
+    client_metadata: Any = None  # Codex's, which changes no answer
     include: list[str] = []
     top_logprobs: Count = 0
     include_reasoning: bool = True

@@ -104,7 +104,7 @@ class Toolbox:
             raise invalid("tools", message)
         name, is_custom = flat_name(namespace, tool.name), tool.type == "custom"
         self._tools[name] = (
-            Tool(custom=CustomTool(name, tool.description, CustomFormat(tool.format)))
+            Tool(custom=CustomTool(name, tool.description, CustomFormat(grammar=tool.format)))
             if is_custom
             else Tool(function=Function(name, tool.description, tool.parameters, tool.strict))
         )

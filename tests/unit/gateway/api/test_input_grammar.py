@@ -3,6 +3,7 @@ import re
 import pytest
 
 from gateway.api.core.chat.input_grammar import MAX_PATTERN_CHARS, pattern_of
+from shared.errors import RequestError
 from tests.support.custom_tools import PATCH, PATCH_GRAMMAR
 
 SUMS = """
@@ -37,10 +38,24 @@ CHAIN = "\n".join(["start: r0", *(f"r{n}: r{n + 1}" for n in range(2000)), 'r200
 @pytest.mark.parametrize(
     "grammar",
     [
-        *('start: "(" start ")" | "a"', "start: missing", 'other: "a"', "start: %json {}"),
+        *(
+            'start: "(" start ")" | "a"',
+            'start: list{"a"}',
+            "start: N\n%import common.INT -> N",
+            "start: %json {}",
+        ),
         *('start: "\\ud800"', f'start: "{"a" * MAX_PATTERN_CHARS}"', DOUBLING, CHAIN),
     ],
     ids=lambda grammar: grammar[:20],
 )
 def test_a_grammar_that_no_regex_of_a_bounded_size_can_be_has_none(grammar):
     assert pattern_of("lark", grammar) is None
+
+
+@pytest.mark.parametrize(
+    ("syntax", "grammar", "named"),
+    [("lark", "start: word", "'word'"), ("lark", 'sum: "a"', "'start'"), ("gbnf", "a", "syntax")],
+)
+def test_a_mistake_is_named(syntax, grammar, named):
+    with pytest.raises(RequestError, match=named):
+        pattern_of(syntax, grammar)
