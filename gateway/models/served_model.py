@@ -102,6 +102,7 @@ def engine_settings(config: ModelConfig, state_folder: Path) -> EngineSettings:
 
 
 def _hash(engine: EngineSettings) -> str:
-    """Of those settings under which a prepared job could go on differently."""
-    facts = engine.model, engine.engine, engine.flags, engine.adapters, engine.parsers
+    """Of those settings under which a prepared job could go on differently. Records store it."""
+    parsers = engine.parsers.tool_call_parser, engine.parsers.reasoning_parser
+    facts = engine.model, engine.engine, engine.flags, engine.adapters, parsers
     return hashlib.sha256(msgspec.json.encode(facts)).hexdigest()
