@@ -40,7 +40,9 @@ class InProcessServer(HttpClient):
         config = load_config([*flags, *map(str, arguments)])
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        # After a reply that comes before the request's body, this Hypercorn closes with no notice.
+        no_reuse = httpx.Limits(max_keepalive_connections=0)
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, limits=no_reuse)
         self._stop = Future()
         serving = self._serve(config, listener)
         self._thread = threading.Thread(target=asyncio.run, args=[serving], daemon=True)
