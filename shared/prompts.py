@@ -42,9 +42,8 @@ class ToolUse(Struct, frozen=True, omit_defaults=True):
     name: str | None = None  # in the named mode
     parallel: bool = True
     has_strict: bool = False  # or a tool has a pattern
-    input_patterns: tuple[
-        tuple[str, str], ...
-    ] = ()  # a custom tool's name, and its grammar's regex
+    # Each custom tool's name, with its grammar as a regex.
+    input_patterns: tuple[tuple[str, str], ...] = ()
 
     @property
     def is_forced(self) -> bool:

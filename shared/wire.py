@@ -45,16 +45,21 @@ class PreparedRequest(Struct, array_like=True, frozen=True, omit_defaults=True):
     unpooled_tokens: int = 0  # at the start, which do not count toward an embedding
 
     @property
+    def callable_tools(self) -> ToolUse | None:
+        tools = self.parsing.tools if self.parsing else None
+        return tools if tools and tools.mode != "none" else None
+
+    @property
     def optional_tools(self) -> ToolUse | None:
         """The tools, if it is the model that decides whether to call one."""
-        tools = self.parsing.tools if self.parsing else None
-        return tools if tools and tools.mode == "auto" else None
+        tools = self.callable_tools
+        return None if tools and tools.is_forced else tools
 
     @property
     def parsed_tools(self) -> ToolUse | None:
         """The tools, if it is the engine's parser that finds their calls."""
         is_native = self.parsing and self.parsing.has_native_calls
-        return self.parsing.tools if self.parsing and is_native else self.optional_tools
+        return self.callable_tools if is_native else self.optional_tools
 
 
 # From the front to a worker.

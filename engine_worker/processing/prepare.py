@@ -70,7 +70,7 @@ class Preparer:
         parsing = None
         if isinstance(prompt, ChatPrompt):
             parsing = Parsing(
-                prompt.tools, prompt.template_kwargs, False, _continues_content(prompt)
+                prompt.tools, prompt.template_kwargs, is_past_reasoning=_continues_content(prompt)
             )
         return PreparedRequest(
             ids, sampling, self._budget(field, len(ids), sampling), parsing, echo

@@ -1,7 +1,7 @@
 """Ends an answer's reasoning at its budget, by writing the closing marker for the model.
 
 The engine then continues after that marker as it does after a crash, so this needs nothing of its
-sampler, and holds under a grammar and with speculative decoding.
+sampler, and holds under a grammar.
 """
 
 import codecs
@@ -36,7 +36,7 @@ class ThinkingBudget:
         self._tokenizer = tokenizer
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._longest = max(map(len, form.ends))
-        self._is_open = think.ends_with_tag(prompt_ids, tokenizer, form.start)
+        self._is_open = think.prompt_tail(prompt_ids, tokenizer).endswith(form.start)
         self._text = ""  # the end of the open block, or else all since the last one
 
     def closing_ids(self) -> list[int]:

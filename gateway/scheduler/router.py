@@ -147,10 +147,8 @@ class Router:
         if not usable or (replica := idlest(usable, priority)).room(priority) <= 0:
             return None
         adapter = job.source.sampling.adapter_key if len(usable) > 1 else None
-        if not (adapter or self._follows_prefixes):
-            return replica
         if not self._follows_prefixes:
-            return best_match(usable, adapter, [], None, priority)
+            return best_match(usable, adapter, [], None, priority) if adapter else replica
         return best_match(usable, adapter, job.source.prefix_hashes, job.source.session, priority)
 
     @property

@@ -20,7 +20,7 @@ from engine_worker.engines.protocol import Memory, Sampled, TokenBudget
 from engine_worker.processing.grammars.calls import hermes_grammar
 from engine_worker.processing.grammars.compiler import GrammarCompiler
 from engine_worker.processing.parsing import hermes
-from engine_worker.processing.parsing.answer import cannot_call, with_parsed_calls
+from engine_worker.processing.parsing.answer import TURNED_OFF, cannot_call, with_parsed_calls
 from engine_worker.processing.parsing.samples import Samples
 from engine_worker.processing.parsing.think import ThinkParser, opens_think_block
 from engine_worker.processing.prepare import Preparer
@@ -91,9 +91,9 @@ class PortableEngine:
 
     def prepare(self, prompt: Prompt, sampling: Sampling) -> PreparedRequest:
         prepared = self._preparer.prepare(prompt, sampling)
-        tools = prepared.parsing.tools if prepared.parsing else None
+        tools = prepared.callable_tools
         if prepared.optional_tools and not self._parses_calls:
-            raise cannot_call(f"the server was started with --tool-call-parser {NO_PARSER}")
+            raise cannot_call(TURNED_OFF)
         if tools and self._grammars and self._needs_hermes_grammar(tools, prepared.sampling):
             content = None if tools.is_forced else prepared.sampling.grammar
             prepared = with_parsed_calls(prepared, hermes_grammar(tools, content, self.tokenizer))
@@ -171,7 +171,7 @@ class PortableEngine:
     def _needs_hermes_grammar(self, tools: ToolUse, sampling: Sampling) -> bool:
         if tools.is_forced:
             return self._writes_hermes
-        return tools.mode == "auto" and bool(sampling.grammar or tools.has_strict)
+        return bool(sampling.grammar or tools.has_strict)
 
     def _spellings(self, word: str) -> list[list[int]]:
         """As in vLLM: at the start of a text, and after a space if that takes no further token."""

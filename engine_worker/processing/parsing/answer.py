@@ -8,13 +8,14 @@ from shared.errors import RequestError, unsupported
 from shared.outputs import CallDelta, Finish, Output
 from shared.prompts import ToolUse
 from shared.sampling import Grammar
+from shared.settings import NO_PARSER
 from shared.wire import PreparedRequest
+
+TURNED_OFF = f"the server was started with --tool-call-parser {NO_PARSER}"
 
 
 def answer_parser(prepared: PreparedRequest, parser: Parser | None) -> "AnswerParser | None":
-    tools = prepared.parsing.tools if prepared.parsing else None
-    if tools and tools.mode == "none":
-        tools = None
+    tools = prepared.callable_tools
     return AnswerParser(parser, tools, bool(prepared.parsed_tools)) if parser or tools else None
 
 

@@ -9,11 +9,12 @@ OPEN, CLOSE = "<think>", "</think>"
 
 def opens_think_block(prompt_ids: list[int], tokenizer: Tokenizer) -> bool:
     """Some templates write the opening tag themselves."""
-    return ends_with_tag(prompt_ids, tokenizer, OPEN)
+    return prompt_tail(prompt_ids, tokenizer).endswith(OPEN)
 
 
-def ends_with_tag(prompt_ids: list[int], tokenizer: Tokenizer, tag: str) -> bool:
-    return tokenizer.decode_with_special(prompt_ids[-12:]).rstrip().endswith(tag)
+def prompt_tail(prompt_ids: list[int], tokenizer: Tokenizer) -> str:
+    """Enough of its end to hold a marker."""
+    return tokenizer.decode_with_special(prompt_ids[-12:]).rstrip()
 
 
 class ThinkParser:

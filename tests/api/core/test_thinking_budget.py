@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.asking import ask, refused_field
 from tests.support.dialects import blocks_of, message, respond, said
+from tests.support.readings import reading
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]  # its parser runs only beside these
 
@@ -49,19 +50,13 @@ def test_the_closing_tag_counts_toward_max_tokens(echo):
 
 def test_each_dialect_has_it_and_it_is_no_preemption(echo):
     text, tools = "<think>" + "a" * 99, [{"name": "look", "input_schema": {"type": "object"}}]
-    before = preemptions(echo)
+    before = reading(echo, "vllm:num_preemptions_total")
     reply = message(echo, text, 20, tools=tools, thinking={"type": "enabled", "budget_tokens": 3})
     assert [block.get("thinking") or block["text"] for block in blocks_of(reply)] == ["aaa", "aa"]
     tools = [{"type": "function", "name": "look"}]
     response = respond(echo, input=text, tools=tools, thinking_token_budget=3, max_output_tokens=20)
     assert said(response) == [("reasoning", "aaa"), ("message", "aa")]
-    assert preemptions(echo) == before
-
-
-def preemptions(server):
-    lines = server.http.get("/metrics").text.splitlines()
-    [line] = [line for line in lines if line.startswith("vllm:num_preemptions_total")]
-    return line
+    assert reading(echo, "vllm:num_preemptions_total") == before
 
 
 def test_a_beam_search_cannot_have_one(echo):

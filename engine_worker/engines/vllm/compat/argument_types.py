@@ -2,7 +2,7 @@
 
 from typing import Any
 
-Schema = dict[str, Any]
+from engine_worker.processing.grammars.schemas import Schema
 
 
 def with_stated_types(parameters: Schema) -> Schema:

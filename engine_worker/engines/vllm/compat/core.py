@@ -22,6 +22,7 @@ from engine_worker.engines.vllm.compat.outputs import read_outputs
 from engine_worker.engines.vllm.compat.resume import Resumer
 from engine_worker.engines.vllm.compat.token_budget import BudgetedScheduler
 from engine_worker.engines.vllm.compat.v1_runner import patch_v1_runner, uses_v1_runner
+from engine_worker.processing.text.tokenizer import GrammarVocabulary
 from shared.priority import Priority
 from shared.settings import EngineSettings
 from shared.wire import Drafts
@@ -78,8 +79,14 @@ class VllmCore:
             {name: text for name, text in cache.metrics_info().items() if not name.startswith("_")},
         )
 
-    def follow_grammars(self, *settings: Any) -> None:
-        self._grammars.install(self._core.structured_output_manager, *settings)
+    def follow_grammars(
+        self,
+        vocabulary: GrammarVocabulary | None,
+        eos: frozenset[int],
+        reasoning_parser: str | None,
+    ) -> None:
+        manager = self._core.structured_output_manager
+        self._grammars.install(manager, vocabulary, eos, reasoning_parser)
 
     def add(self, staged: Staged, priority: Priority) -> None:
         request, _ = self._core.preprocess_add_request(staged.checked)  # it starts the compiler

@@ -13,6 +13,7 @@ from engine_worker import log
 from engine_worker.engines.vllm.compat import harmony, mistral
 from engine_worker.engines.vllm.compat.parsers import Parsers
 from engine_worker.processing.parsing.samples import CALLS, TEXT, THOUGHT, Answer, Samples
+from engine_worker.processing.parsing.think import prompt_tail
 from engine_worker.processing.thinking import ReasoningFormat, marker_ids
 from shared.sampling import Sampling
 from shared.settings import NO_PARSER, ParserSettings
@@ -33,7 +34,6 @@ _PARTNERS = {
     "deepseek_v32": "deepseek_v3",
 }
 _FROM_METADATA = "hf"  # it follows the `response_template` of the checkpoint's tokenizer
-_PROMPT_TAIL_TOKENS = 12
 
 Build = Callable[[str | None, str | None], Parsers]
 
@@ -103,22 +103,27 @@ def _tool_parser(samples: Samples, build: Build, reasoning: str | None) -> str |
 
 def _reasoning_parser(samples: Samples, build: Build, tools: str | None) -> str | None:
     requests = {thinks: samples.request(thinks) for thinks in (None, True, False)}
+    tails = {thinks: prompt_tail(r.prompt_ids, samples.tokenizer) for thinks, r in requests.items()}
     names = []
-    opens_block = any("think" in _tail(samples, request) for request in requests.values())
+    opens_block = any("think" in tail for tail in tails.values())
     if tools != _FROM_METADATA and (samples.after_thought or opens_block):
         partner = [_PARTNERS.get(tools, tools)] if tools else []
         names = [*partner, *_REASONING_PARSERS, *ReasoningParserManager.list_registered()]
-    found = _first(names, lambda name: _reads_reasoning(samples, build(tools, name), requests))
+    found = _first(
+        names, lambda name: _reads_reasoning(samples, build(tools, name), requests, tails)
+    )
     return found or _first([_FROM_METADATA], lambda name: bool(build(tools, name)))
 
 
 def _reads_reasoning(
-    samples: Samples, parsers: Parsers, requests: dict[bool | None, PreparedRequest]
+    samples: Samples,
+    parsers: Parsers,
+    requests: dict[bool | None, PreparedRequest],
+    tails: dict[bool | None, str],
 ) -> bool:
     """Many parsers take all of an unmarked answer for reasoning, which would leave no content."""
     if not (form := parsers.reasoning_format(requests[True])):
         return False
-    tails = {thinks: _tail(samples, request) for thinks, request in requests.items()}
     start, end = form.start, form.closings[0]
     is_known = any(tail.endswith((start, end)) for tail in tails.values())
     if not (is_known or samples.after_thought.lstrip().startswith(end)):
@@ -140,10 +145,6 @@ def _thought(samples: Samples, form: ReasoningFormat, is_open: bool) -> list[int
     tokenizer = samples.tokenizer
     opening = [] if is_open else marker_ids(form.start, tokenizer)
     return opening + tokenizer.encode(THOUGHT, False) + marker_ids(form.closings[0], tokenizer)
-
-
-def _tail(samples: Samples, request: PreparedRequest) -> str:
-    return samples.text(request.prompt_ids[-_PROMPT_TAIL_TOKENS:]).rstrip()
 
 
 def _read(samples: Samples, parsers: Parsers, request: PreparedRequest, ids: list[int]) -> Answer:

@@ -26,16 +26,15 @@ from engine_worker.engines.vllm.compat.grammars import structured_outputs
 from engine_worker.engines.vllm.compat.parser_cache import cache_special_token_patterns
 from engine_worker.processing.grammars.calls import content_or_calls, hermes_grammar
 from engine_worker.processing.grammars.compiler import nested
-from engine_worker.processing.parsing.answer import cannot_call, with_parsed_calls
+from engine_worker.processing.parsing.answer import TURNED_OFF, cannot_call, with_parsed_calls
 from engine_worker.processing.parsing.parser import Parsed, Parser
 from engine_worker.processing.parsing.reconcile import Reconciled
-from engine_worker.processing.parsing.think import ends_with_tag
+from engine_worker.processing.parsing.think import prompt_tail
 from engine_worker.processing.text.tokenizer import Tokenizer
 from engine_worker.processing.thinking import THINK_TAGS, ReasoningFormat
 from shared.errors import StartError, unsupported
 from shared.outputs import CallDelta
 from shared.sampling import NEUTRAL, Grammar
-from shared.settings import NO_PARSER
 from shared.wire import PreparedRequest
 
 REQUESTS_KEPT = 32
@@ -53,7 +52,7 @@ class Parsers:
         can_nest_grammars: bool,
     ) -> None:
         self.names = tool_parser, reasoning_parser
-        self.why_no_calls = f"the server was started with --tool-call-parser {NO_PARSER}"
+        self.why_no_calls = TURNED_OFF
         self._tokenizer = tokenizer
         self._hf_tokenizer = hf_tokenizer
         self._model_config = model_config
@@ -81,9 +80,8 @@ class Parsers:
         """After a prompt that is past the reasoning, some parsers still take the answer for it."""
         if not (prepared.parsing and self._parses_reasoning) or self._is_harmony:
             return self
-        is_closed = self._closing and ends_with_tag(
-            prepared.prompt_ids, self._tokenizer, self._closing
-        )
+        tail = prompt_tail(prepared.prompt_ids, self._tokenizer)
+        is_closed = self._closing and tail.endswith(self._closing)
         return self._without_reasoning if is_closed or prepared.parsing.is_past_reasoning else self
 
     @functools.cached_property
@@ -158,10 +156,8 @@ class Parsers:
 
     def _grammar_of_calls(self, prepared: PreparedRequest) -> Grammar | None:
         """In the model's own format: for a forced call, and beside a tool that has a grammar."""
-        tools = prepared.parsing.tools if prepared.parsing else None
+        tools = prepared.callable_tools
         if not (tools and self._parses_calls and (tools.is_forced or tools.input_patterns)):
-            return None
-        if tools.mode == "none":
             return None
         if self._is_harmony and self._can_nest_grammars and tools.is_forced:
             return harmony.forced_call(tools)
