@@ -77,7 +77,9 @@ def test_a_forced_call_follows_in_the_models_format_and_keeps_to_its_grammar(thi
     assert "<tool_call>" in written["prompt"]
 
 
-@pytest.mark.parametrize(("syntax", "grammar"), [("regex", "[0-9"), ("lark", 'start: "a" (')])
+@pytest.mark.parametrize(
+    ("syntax", "grammar"), [("regex", "[0-9"), ("regex", "(?=a)a"), ("lark", 'start: "a" (')]
+)
 def test_a_custom_tool_with_a_broken_grammar_is_refused(thinker, syntax, grammar):
     assert refusal(thinker, tools=[custom_tool(grammar, syntax)])["param"] == "tools"
 
