@@ -112,7 +112,7 @@ def scratch_database() -> contextlib.closing[sqlite3.Connection]:
     return contextlib.closing(database)
 
 
-def validate(path: Path, max_rows: int, visit: Callable[[Row], None]) -> list[Problem]:
+def validate(path: Path, max_rows: int, visit: Callable[[Place, Row], None]) -> list[Problem]:
     """Checks it all before any of it runs. `visit` sees each good row, and may raise to stop."""
     problems: list[Problem] = []
     count = 0
@@ -123,7 +123,7 @@ def validate(path: Path, max_rows: int, visit: Callable[[Row], None]) -> list[Pr
                 message = f"The file has more than {max_rows} rows, which is --max-batch-rows."
                 return [Problem("too_many_rows", message, line=line.place.line)]
             try:
-                visit(_once(seen, line, parse_row(line)))
+                visit(line.place, _once(seen, line, parse_row(line)))
             except BadRowError as error:
                 problems.append(error.problem)
                 # A file of another kind has the same fault on every line.

@@ -1,7 +1,7 @@
 """Knows which rows of a batch have a result, and holds results until they are stored.
 
-Rows are read in order and few are open at a time, so a batch's whole state is a place in its
-input and a short list. Neither a commit nor a restart costs more as the batch grows.
+Rows are read in a fixed order and few are open at a time, so a batch's whole state is a place in
+that order and a short list. Neither a commit nor a restart costs more as the batch grows.
 """
 
 from typing import Any, NamedTuple

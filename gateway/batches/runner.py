@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import functools
+import tempfile
 import threading
 import time
 from collections.abc import Awaitable, Callable
@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from gateway import log
 from gateway.batches.concurrency import ConcurrencyLimit
-from gateway.batches.input import Row, model_of, validate
+from gateway.batches.inspection import inspect
 from gateway.batches.owner import Owner
 from gateway.batches.progress import ProgressTracker, RowResult, request_id, result_line
-from gateway.batches.submitter import RowReader, RowSubmitter
-from gateway.storage.files import damaged, on_disk
+from gateway.batches.reader import RowReader
+from gateway.batches.submitter import RowSubmitter
+from gateway.storage.files import damaged, disk_faults, on_disk
 from gateway.storage.schema import Batch, Problem, Status
 from gateway.storage.store import Store
 from shared.errors import ErrorCode, Failure, RequestError, failure_of
@@ -126,31 +127,24 @@ class BatchRunner:
                 await self._generate(limits)
 
     async def _validate(self, owner: Owner) -> None:
-        models: set[str | None] = set()
-        is_abandoned = threading.Event()
-        defaults_for = functools.lru_cache(64)(owner.defaults_for)
-
-        def visit(row: Row) -> None:
-            if is_abandoned.is_set():
-                raise asyncio.CancelledError
-            if asked := model_of(row):
-                models.add(owner.model_for(asked))
-            else:
-                models.update(
-                    defaults_for(row.url or self._batch.endpoint, self._batch.default_model)
+        batch, is_abandoned = self._batch, threading.Event()
+        with disk_faults(), tempfile.TemporaryFile() as order:
+            try:
+                problems, models = await on_disk(
+                    inspect, batch, self._input, owner, self._max_rows, order, is_abandoned
                 )
-
-        try:
-            problems = await on_disk(validate, self._input, self._max_rows, visit)
-        finally:
-            is_abandoned.set()
-        status = Status.FAILED if problems else Status.IN_PROGRESS
-        await self._advance(status, problems=problems, models=sorted(filter(None, models)))
+            finally:
+                is_abandoned.set()
+            if problems:
+                await self._advance(Status.FAILED, problems=problems, models=models)
+                return
+            size = await self._retry(lambda: self._store.put_order(batch, order))
+        await self._advance(Status.IN_PROGRESS, models=models, order_bytes=size)
 
     async def _generate(self, limits: TenantBatchLimits) -> None:
         models, siblings = self._batch.models, limits.concurrencies
         concurrency = ConcurrencyLimit(limits.owner, models, self._tracker, siblings)
-        reader = RowReader(self._input, self._tracker)
+        reader = RowReader(self._batch, self._store.contents, self._tracker)
         self._submitter = submitter = RowSubmitter(self._batch, self._tracker, concurrency)
         async with asyncio.TaskGroup() as group:
             feeding = group.create_task(submitter.run(lambda: self._retry(reader.read)))
@@ -173,7 +167,7 @@ class BatchRunner:
 
     async def _fail_remaining_rows(self, cause: tuple[str, str]) -> list[Problem]:
         """It does not wait for room, as a batch's files cannot be deleted until it has ended."""
-        reader = RowReader(self._input, self._tracker)
+        reader = RowReader(self._batch, self._store.contents, self._tracker)
         try:
             await self._commit()
             while rows := await reader.read():

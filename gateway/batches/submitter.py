@@ -4,16 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable
 
 from gateway import log
 from gateway.batches.concurrency import ConcurrencyLimit
-from gateway.batches.input import BadRowError, Line, Row, parse_row, read_lines
 from gateway.batches.progress import ProgressTracker, RowResult, request_id, result_line
-from gateway.storage.files import damaged, on_disk
-from gateway.storage.schema import Batch, Place
+from gateway.batches.reader import OpenRow
+from gateway.storage.schema import Batch
 from shared.errors import ErrorCode, Failure, failure_of
 
 LOOK_AGAIN_SECONDS = 0.1
@@ -31,52 +28,6 @@ _TRANSIENT = {
     ErrorCode.WEIGHTS_STALE,
     ErrorCode.SHUTTING_DOWN,
 }
-ROWS_AT_A_TIME = 256
-BYTES_AT_A_TIME = 2**20
-
-
-class OpenRow(NamedTuple):
-    place: Place
-    end: Place
-    row: Row
-
-    @property
-    def size(self) -> int:
-        return self.end.offset - self.place.offset
-
-
-class RowReader:
-    """Gives the rows that have no result, a few at a time."""
-
-    def __init__(self, path: Path, tracker: ProgressTracker) -> None:
-        self._path = path
-        self._tracker = tracker
-        self._left_open = list(tracker.unanswered)
-
-    async def read(self) -> list[OpenRow]:
-        """Nothing at the end. A read that fails or is cancelled changes nothing."""
-        if self._left_open:
-            rows = await on_disk(self._some, map(self._line_at, self._left_open))
-            del self._left_open[: len(rows)]
-        elif rows := await on_disk(self._some, read_lines(self._path, self._tracker.unread)):
-            self._tracker.open([row.place for row in rows], rows[-1].end)
-        return rows
-
-    def _line_at(self, place: Place) -> Line:
-        if line := next(read_lines(self._path, place), None):
-            return line
-        raise damaged(self._path.name)
-
-    def _some(self, lines: Iterable[Line]) -> list[OpenRow]:
-        rows, size = [], 0
-        for line in lines:
-            try:
-                rows.append(OpenRow(line.place, line.end, parse_row(line)))
-            except BadRowError:  # it passed validation
-                raise damaged(self._path.name) from None
-            if (size := size + len(line.text)) >= BYTES_AT_A_TIME or len(rows) == ROWS_AT_A_TIME:
-                break
-        return rows
 
 
 class RowSubmitter:

@@ -7,6 +7,7 @@ from typing import Any
 
 import httpx
 
+from gateway.cli.loopback import is_on_this_machine
 from gateway.config.values import from_home, server_root
 from shared.errors import StartError
 
@@ -48,7 +49,7 @@ class AdminClient:
                 *(method, url + path),
                 headers=headers,
                 timeout=httpx.Timeout(None, connect=CONNECT_SECONDS),
-                trust_env=not self._is_default,  # no proxy must see the key on its way to loopback
+                trust_env=not is_on_this_machine(url),
                 **request,
             )
         except httpx.LocalProtocolError:  # its text would show the key

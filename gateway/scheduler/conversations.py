@@ -43,7 +43,7 @@ class Conversations:
 
     def end_turn(self, job: Job, memory: KvMemory, now: float) -> None:
         """For the last of a prompt's jobs to finish, once it has left that memory."""
-        if not memory.counts(job) or not job.prepared:
+        if not memory.counts(job) or not job.prepared or job.source.queue_context.is_batch_row:
             return
         usage, ids = job.tenant_usage, job.prepared.prompt_ids
         count = (len(ids) - REWRITTEN_TOKENS) // BLOCK_TOKENS

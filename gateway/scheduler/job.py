@@ -44,6 +44,7 @@ class JobState(StrEnum):
     FOLLOWING = auto()  # another job of its request has the same prompt prepared for both
     PREPARING = auto()  # a worker renders and tokenizes its prompt
     QUEUED = auto()
+    HELD = auto()  # a replica is computing its prefix for another row of a batch
     RUNNING = auto()  # a worker has been told to run it, and may still be preparing it
     QUARANTINED = auto()  # suspected of crashing workers, it waits to run apart from others
     PAUSED = auto()  # its key has used up its time in slow grammars

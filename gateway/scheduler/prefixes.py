@@ -3,6 +3,7 @@
 That guess goes by text, as a job is routed before a worker has made tokens of it.
 """
 
+import bisect
 from collections import OrderedDict
 from collections.abc import Iterator
 
@@ -60,6 +61,30 @@ class Prefixes:
             self._hashes.move_to_end(state)
         while len(self._hashes) > MAX_REMEMBERED:
             self._hashes.popitem(last=False)
+
+
+class RowBlocks:
+    """The blocks of the batch rows that a replica was sent last, as many as its cache holds."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # in tokens
+        self._first_jobs: OrderedDict[int, int] = OrderedDict()  # that brought each
+
+    def count(self, blocks: list[int]) -> int:
+        """How many it has. Those are the first ones, as a block outlasts those after it."""
+        return bisect.bisect(blocks, False, key=lambda block: block not in self._first_jobs)
+
+    def first_job(self, blocks: list[int]) -> int | None:
+        """The one that brought the last of those."""
+        count = self.count(blocks)
+        return self._first_jobs[blocks[count - 1]] if count else None
+
+    def add(self, blocks: list[int], job_id: int) -> None:
+        for block in reversed(blocks):
+            self._first_jobs.setdefault(block, job_id)
+            self._first_jobs.move_to_end(block)
+        while len(self._first_jobs) * BLOCK_TOKENS > self.capacity:
+            self._first_jobs.popitem(last=False)
 
 
 def _is_milestone(entry: PrefixHash) -> bool:

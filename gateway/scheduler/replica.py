@@ -6,7 +6,7 @@ from enum import StrEnum, auto
 
 from gateway.scheduler.job import Job
 from gateway.scheduler.kv_memory import KvMemory
-from gateway.scheduler.prefixes import Prefixes, PrefixHash
+from gateway.scheduler.prefixes import Prefixes, PrefixHash, RowBlocks
 from shared.priority import Priority
 from shared.wire import Abort, Command, Load
 
@@ -49,6 +49,7 @@ class Replica:
         self.missing_tensors: set[str] = set()
         self.load = Load(0, 0.0)
         self.prefixes = Prefixes()
+        self.row_blocks = RowBlocks(kv_tokens)
         self.memory = KvMemory(kv_tokens)
         self.prefills: dict[int, float] = {}  # by job, the tokens that it has yet to compute
         self.adapters = deque[str](maxlen=max_adapters)  # that it ran last, and so has in its slots
@@ -72,6 +73,9 @@ class Replica:
             self.state = ReplicaState.STALE
         else:
             self.state = ReplicaState.READY if self._is_responsive else ReplicaState.STALLED
+
+    def forget_prefixes(self) -> None:
+        self.prefixes, self.row_blocks = Prefixes(), RowBlocks(self.row_blocks.capacity)
 
     @property
     def takes_jobs(self) -> bool:

@@ -9,6 +9,7 @@ from gateway.scheduler.fair_queue import FairQueue
 from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.quarantine import Quarantine
 from gateway.scheduler.replica import Replica, best_match, idlest
+from gateway.scheduler.shared_prefixes import SharedPrefixes, may_share
 from gateway.scheduler.states import JobTable
 from shared.errors import ErrorCode, Failure
 from shared.priority import Priority
@@ -45,6 +46,7 @@ class Router:
         self.mode = DispatchMode.OPEN
         self.conversations = Conversations()
         self._jobs = jobs
+        self._shared = SharedPrefixes(jobs)
         self._replicas = replicas
         self._quarantine = quarantine
         self._fail = fail
@@ -62,6 +64,7 @@ class Router:
         quarantine, is_open = self._quarantine, self.mode is DispatchMode.OPEN
         if is_open and (quarantine.suspects or quarantine.replica):
             self._run_suspects()
+        self._shared.release()
         if usable := self._usable():
             for queue in () if self.mode is DispatchMode.HELD else self._jobs.queues:
                 if len(queue):
@@ -117,14 +120,28 @@ class Router:
         while (self.mode is DispatchMode.OPEN or queue.has_interrupted) and (job := queue.peek()):
             if not (with_slots := [r for r in usable if r.room(job.priority) > 0]):
                 return
-            able = with_slots if queue.has_interrupted else self._with_memory(with_slots, job)
-            if replica := self._with_room(able, job, job.priority):
-                self._send(queue.take_turn(), replica, job.priority)
+            if is_row := may_share(job) and not queue.has_interrupted:
+                replica = self._for_row(job, usable, with_slots)
+            else:
+                able = with_slots if queue.has_interrupted else self._with_memory(with_slots, job)
+                replica = self._with_room(able, job, job.priority)
+            if replica:
+                if not (is_row and self._shared.hold(job, replica)):
+                    self._send(queue.take_turn(), replica, job.priority)
             elif job.id in queue.deferred:
                 queue.skip_tenant()
             else:
                 self.conversations.release(job)
                 queue.set_deferred(job, True)
+
+    def _for_row(
+        self, job: Job, usable: list[Replica], with_slots: list[Replica]
+    ) -> Replica | None:
+        """A row goes to its prefix even if no slot is free there, as it would wait here too."""
+        homes = self._shared.homes(job, usable) if self._follows_prefixes else []
+        able = self._with_memory(homes or with_slots, job)
+        able = [replica for replica in able if self._shared.has_room_to_prefill(job, replica)]
+        return next(iter(able), None) if homes else self._with_room(able, job, job.priority)
 
     def _with_memory(self, replicas: list[Replica], job: Job) -> list[Replica]:
         able = [replica for replica in replicas if replica.memory.admits(job)]
@@ -159,7 +176,8 @@ class Router:
         """A prompt is prepared at once, however full the engine is. With room, it also starts."""
         usage, priority, replica = job.tenant_usage, job.priority, None
         queue = self._jobs.queues[usage.is_bulk]
-        if self.mode is DispatchMode.OPEN and not job.source.prepare_only and queue.is_next(usage):
+        may_start = not (job.source.prepare_only or may_share(job))  # a row goes by its tokens
+        if self.mode is DispatchMode.OPEN and may_start and queue.is_next(usage):
             if not usage.running and self._tenants() > 1:
                 priority = Priority.EXPRESS_BULK if usage.is_bulk else Priority.EXPRESS
             # If one lacks memory, the choice waits until the prompt's tokens are known.
@@ -192,3 +210,5 @@ class Router:
             replica.prefills[job.id] = part * job.expected_prompt_tokens
             replica.prefixes.remember(prefix_hashes, job.source.session)
         self._jobs.send(job, replica, priority, run)
+        if run and may_share(job):
+            self._shared.note_start(job, replica)

@@ -8,14 +8,15 @@ from gateway.scheduler.job import Job, JobState
 from gateway.scheduler.replica import Replica
 from shared.priority import Priority
 
-NEW, UNPREPARED, FOLLOWING, PREPARING, QUEUED, RUNNING, QUARANTINED, PAUSED, ENDED = JobState
+NEW, UNPREPARED, FOLLOWING, PREPARING, QUEUED, HELD, RUNNING, QUARANTINED, PAUSED, ENDED = JobState
 
 TRANSITIONS = {
     NEW: {UNPREPARED, FOLLOWING, QUEUED, QUARANTINED},
     UNPREPARED: {PREPARING, RUNNING, QUARANTINED, ENDED},
     FOLLOWING: {QUEUED, QUARANTINED, ENDED},
     PREPARING: {UNPREPARED, QUEUED, QUARANTINED, ENDED},
-    QUEUED: {QUEUED, RUNNING, QUARANTINED, ENDED},
+    QUEUED: {QUEUED, HELD, RUNNING, QUARANTINED, ENDED},
+    HELD: {QUEUED, QUARANTINED, ENDED},
     RUNNING: {UNPREPARED, PREPARING, QUEUED, QUARANTINED, PAUSED, ENDED},
     QUARANTINED: {UNPREPARED, PREPARING, QUEUED, RUNNING, QUARANTINED, ENDED},
     PAUSED: {QUEUED, QUARANTINED, ENDED},
@@ -30,7 +31,7 @@ class JobTable:
         self.live: dict[int, Job] = {}  # all that have not ended
         self.queues = self.interactive, self.bulk = FairQueue(), FairQueue()
         self.waiting = {
-            state: OrderedDict[int, Job]() for state in (UNPREPARED, QUARANTINED, PAUSED)
+            state: OrderedDict[int, Job]() for state in (UNPREPARED, HELD, QUARANTINED, PAUSED)
         }
         self._is_suspect = is_suspect
 

@@ -160,6 +160,7 @@ class QueueContext:
     created_at: int = 0  # as its answer gives it
     usage: RequestUsage | None = None
     session_hash: int | None = None  # of the id that its client gives its conversation
+    is_batch_row: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from gateway.scheduler.job import Job
-from gateway.scheduler.prefixes import Prefixes
 from gateway.scheduler.replica import Replica
 from gateway.scheduler.router import WEIGHTS_CHANGED, DispatchMode, Router
 from gateway.scheduler.states import JobTable
@@ -106,7 +105,7 @@ class WeightUpdates:
 
     def end(self, is_whole: bool) -> None:
         for replica in self._replicas.values() if self._has_changes else ():
-            replica.prefixes = Prefixes()
+            replica.forget_prefixes()
             if not is_whole:
                 replica.missing_tensors = set(self.changed)
         self._has_changes = self._is_abandoned = False

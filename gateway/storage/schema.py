@@ -74,7 +74,7 @@ class Written(Struct, frozen=True):
 class Progress(Struct, frozen=True):
     """Each row before `unread` has one line in a result file, unless it is `unanswered`."""
 
-    unread: Place = Place()
+    unread: Place = Place()  # in the batch's order file if it has one, and otherwise in its input
     unanswered: list[Place] = []
     output: Written = field(default_factory=Written)
     errors: Written = field(default_factory=Written)
@@ -104,6 +104,11 @@ class Batch(Struct, frozen=True, kw_only=True):
     ran_out_of_time: bool = False
     problems: list[Problem] = []
     progress: Progress = field(default_factory=Progress)
+    order_bytes: int = 0  # with none, its rows run in the order of the input
+
+    @property
+    def order_file_id(self) -> str:
+        return f"file-order-{self.id}"
 
     @property
     def has_ended(self) -> bool:
@@ -148,6 +153,8 @@ MIGRATIONS = [
     CREATE INDEX batches_by_owner ON batches (owner, id);
     CREATE INDEX batches_by_end ON batches (kept_until, input_file_id);
     """,
+    # No table changes, but a reader of format 1 would take `unread` for a place in the input.
+    "SELECT 'batches may have an order file'",
 ]
 
 

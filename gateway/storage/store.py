@@ -5,7 +5,7 @@ import functools
 import sqlite3
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, BinaryIO, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -32,6 +32,7 @@ T = TypeVar("T")
 # A server that starts holds the lock for a moment, to see whether there is work for it.
 LOCK_WAIT_SECONDS = 2
 DATABASE = "store.sqlite"
+COPY_BYTES = 2**20
 # These are for each key.
 MAX_FILES = 100_000
 MAX_BATCHES = 100_000
@@ -83,7 +84,9 @@ class Store:
             self._db = open_database(self.folder / DATABASE, MIGRATIONS, "stored batches")
             stack.callback(self._db.close)
             self.contents = FileStore(self.folder / "files", *self._limits)
-            self.contents.tidy(self._db.execute("SELECT id, owner, bytes FROM files").fetchall())
+            files = self._db.execute("SELECT id, owner, bytes FROM files").fetchall()
+            ordered = filter(lambda batch: batch.order_bytes, self._unfinished_batches())
+            self.contents.tidy(files + [(b.order_file_id, b.owner, b.order_bytes) for b in ordered])
             self._held = stack.pop_all()
 
     @_on_thread
@@ -152,8 +155,18 @@ class Store:
 
     @_on_thread
     def unfinished_batches(self) -> list[Batch]:
-        query = "SELECT record FROM batches WHERE kept_until IS NULL ORDER BY id"
-        return list(map(_batch, self._db.execute(query)))
+        return self._unfinished_batches()
+
+    @_on_thread
+    def put_order(self, batch: Batch, order: BinaryIO) -> int:
+        """Gives its size. It counts once the batch has that as its `order_bytes`."""
+        size = order.seek(0)
+        while piece := order.read(COPY_BYTES):
+            self.contents.write(batch.order_file_id, size, piece, owner=batch.owner)
+            size += len(piece)
+        if size:
+            self.contents.sync(batch.order_file_id, is_new=True)
+        return size
 
     @_on_thread
     def advance(self, owner: str | None, batch_id: str, status: Status, /, **changes: Any) -> Batch:
@@ -167,7 +180,10 @@ class Store:
                 self.contents.cut(written.file_id, written.bytes or None)
         with self._db:
             self._put_result_files(batch)
-            return self._put_batch(batch)
+            self._put_batch(batch)
+        if batch.has_ended:
+            self.contents.remove(batch.order_file_id)
+        return batch
 
     @_on_thread
     def add_results(self, owner: str, batch_id: str, commit: ResultCommit) -> Batch:
@@ -181,6 +197,10 @@ class Store:
         with self._db:
             self._put_result_files(batch)
             return self._put_batch(batch)
+
+    def _unfinished_batches(self) -> list[Batch]:
+        query = "SELECT record FROM batches WHERE kept_until IS NULL ORDER BY id"
+        return list(map(_batch, self._db.execute(query)))
 
     def _get_batch(self, owner: str | None, batch_id: str) -> Batch:
         return _batch(self._find("batch", "SELECT record FROM batches", owner, batch_id))

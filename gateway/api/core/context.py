@@ -151,6 +151,7 @@ class RequestContext:
             self.created_at,
             self.usage,
             hash(session) if session else None,
+            self.is_batch_row,
         )
 
     def cache_salt(self, asked: str | None) -> str | None:

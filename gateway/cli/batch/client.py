@@ -11,6 +11,7 @@ import httpx
 import msgspec
 
 from gateway import log
+from gateway.cli.loopback import is_on_this_machine
 from gateway.storage.schema import Problem
 from shared.errors import StartError
 
@@ -28,8 +29,13 @@ class Counts(msgspec.Struct):
     failed: int
 
 
-class _Usage(msgspec.Struct):
+class _InputDetails(msgspec.Struct):
+    cached_tokens: int
+
+
+class Usage(msgspec.Struct):
     input_tokens: int
+    input_tokens_details: _InputDetails
     output_tokens: int
 
 
@@ -44,7 +50,7 @@ class RemoteBatch(msgspec.Struct):
     output_file_id: str | None
     error_file_id: str | None
     request_counts: Counts
-    usage: _Usage
+    usage: Usage
     errors: _Problems | None
 
     @property
@@ -70,7 +76,7 @@ class _OutageError(StartError):
 
 
 class ApiClient:
-    def __init__(self, url: str, api_key: str | None, uses_proxies: bool) -> None:
+    def __init__(self, url: str, api_key: str | None) -> None:
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise StartError("an API key has only ASCII characters")
         try:
@@ -78,7 +84,7 @@ class ApiClient:
                 base_url=url,
                 headers={"authorization": f"Bearer {api_key}"} if api_key else {},
                 timeout=REPLY_SECONDS,
-                trust_env=uses_proxies,
+                trust_env=not is_on_this_machine(url),
             )
         except httpx.InvalidURL as error:
             raise StartError(f"--url is not valid: {error}") from None

@@ -8,17 +8,17 @@ import traceback
 from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import uvloop
 from tqdm import tqdm
 
-from gateway.api.core.route import ROUTES, InferenceRoute
-from gateway.batches.input import Row, model_of, validate
 from gateway.cli.batch.client import ApiClient, RemoteBatch
 from gateway.cli.batch.fetch import delete_files, fetch_results
-from gateway.cli.batch.merge import merge
-from gateway.cli.batch.options import Options, parse_options
-from gateway.cli.batch.progress import cannot_run, summary
+from gateway.cli.batch.options import Options, TableOptions, Target, parse_options
+from gateway.cli.batch.progress import summary
+from gateway.cli.batch.request_file import RequestFile
+from gateway.cli.batch.results import Tally
 from gateway.cli.batch.workspace import Workspace
 from gateway.cli.private import (
     INTERRUPTED,
@@ -29,13 +29,29 @@ from gateway.cli.private import (
     serve_during,
 )
 from gateway.config.load import load_config
-from gateway.config.schema import DEFAULT_MODEL, LogConfig, ServerConfig
+from gateway.config.schema import LogConfig, ServerConfig
 from gateway.telemetry.logs import flush_log, start_logging
 from shared.errors import StartError
 
 SOME_FAILED, NO_OUTPUT = 1, 2
 
 _Work = Callable[[ApiClient], Coroutine[None, None, RemoteBatch]]
+_ONLY_TABLES = {".csv", ".tsv", ".parquet", ".xlsx"}
+
+
+class Input(Protocol):
+    """A file of requests, or a table."""
+
+    endpoint: str
+    default_model: str
+    settings: bytes  # whatever shapes the requests, besides the file
+    replaces: str | None  # in a retry, the digest of the output that it may replace
+
+    def requests(self) -> Path | None:
+        """The file to upload, unless no row is left to run."""
+
+    def merge(self) -> Tally:
+        """Makes the workspace's `merged` from its `results`."""
 
 
 def run_batch(arguments: list[str]) -> int:
@@ -56,56 +72,69 @@ def run_batch(arguments: list[str]) -> int:
 
 
 def _run(options: Options) -> int:
-    if options.output.exists() and not options.output.is_file():
-        raise StartError(f"the output must be a plain file, and {options.output} is not")
-    first, workspace = _check_input(options.input), Workspace(options)
-    # Each row goes to its own route, so this matters only to rows that name none.
-    paths = [route.path for route in ROUTES if isinstance(route, InferenceRoute)]
-    endpoint = first.url if first.url in paths else "/v1/chat/completions"
-    work = partial(fetch_results, requests=options.input, endpoint=endpoint, workspace=workspace)
-    fetch: Callable[[], Coroutine[None, None, RemoteBatch]]
-    if options.url:
+    _require_plain_files(options)
+    workspace = Workspace(options)
+    work, target = _input_of(options, workspace)
+    if target.url:
         start_logging(LogConfig(), _above_the_bar)
-        connect = partial(ApiClient, options.url, options.api_key, uses_proxies=True)
-        target, fetch = options.url, lambda: interruptible(work(connect()))
+        name, config = target.url, None
     else:
-        config = _own_config(options, first)
+        flags = target.serve_flags + (["--model", target.model] if target.model else [])
+        config = private_config(load_config(flags, work.default_model))
         start_logging(config.log, _above_the_bar, config.logs_prompts)
-        target, fetch = _models_in(config), lambda: _on_own_server(config, work, workspace)
-    with workspace.held(target):
-        batch = uvloop.run(fetch())
+        name = _models_in(config)
+    connect, batch = partial(ApiClient, name, options.api_key), None
+    with workspace.held(name, work.settings, work.replaces):
+        requests = None if workspace.state.file_id else work.requests()
+        if requests or workspace.state.file_id:
+            fetch = partial(fetch_results, requests, work.endpoint, workspace)
+            if config and requests and requests.stat().st_size > config.batches.max_file_bytes:
+                raise StartError(f"{options.input} needs a larger --max-file-bytes")
+            batch = uvloop.run(
+                _on_own_server(config, fetch, workspace)
+                if config
+                else interruptible(fetch(connect()))
+            )
+        else:
+            workspace.results.write_bytes(b"")
         workspace.require_same_input()
-        failures = merge(options.input, workspace.results, workspace.merged)
-        workspace.publish()
-    if options.url:
+        tally = work.merge()
+        workspace.publish(has_failures=bool(tally.failures))
+    if target.url and batch:
         uvloop.run(delete_files(connect(), batch))
     flush_log()
-    print(summary(batch, failures, options.output))
-    return SOME_FAILED if failures else 0
+    print(summary(tally, batch, options.output))
+    return SOME_FAILED if tally.failures else 0
+
+
+def _require_plain_files(options: Options) -> None:
+    if options.output.exists() and not options.output.is_file():
+        raise StartError(f"the output must be a plain file, and {options.output} is not")
+    if not (path := options.input).is_file():
+        fault = "is not a plain file, as it must be to carry on" if path.exists() else "is missing"
+        raise StartError(f"the input {path} {fault}")
+
+
+def _input_of(options: Options, workspace: Workspace) -> tuple[Input, Target]:
+    """A retry of a table also takes the earlier run's target."""
+    is_table_retry = options.retry_failed and (
+        workspace.answers.exists() or options.input.suffix.lower() in _ONLY_TABLES
+    )
+    if is_table_retry or options.table != TableOptions():
+        # Imported here, as an install with only the front lacks its libraries.
+        from gateway.cli.batch.table_file import TableFile
+
+        table = TableFile(options, workspace)
+        return table, table.options.target
+    if options.target.url and options.target.model:
+        raise StartError(
+            "--model cannot go with --url for a file of requests: its rows name theirs"
+        )
+    return RequestFile(options, workspace), options.target
 
 
 def _above_the_bar(text: str) -> None:
     tqdm.write(text, sys.stderr)
-
-
-def _check_input(path: Path) -> Row:
-    """Before a model is loaded, or a gigabyte sent. The first row says what the file is for."""
-    if not path.is_file():
-        fault = "is not a plain file, as it must be to carry on" if path.exists() else "is missing"
-        raise StartError(f"the input {path} {fault}")
-    rows: list[Row] = []
-    if problems := validate(path, sys.maxsize, lambda row: None if rows else rows.append(row)):
-        raise cannot_run(path, problems)
-    return rows[0]
-
-
-def _own_config(options: Options, first: Row) -> ServerConfig:
-    named = model_of(first)
-    default_model = named if named and isinstance(named, str) else DEFAULT_MODEL
-    config = load_config(options.serve_flags, default_model)
-    if options.input.stat().st_size > config.batches.max_file_bytes:
-        raise StartError(f"{options.input} is larger than --max-file-bytes, which can be raised")
-    return private_config(config)
 
 
 def _models_in(config: ServerConfig) -> str:
@@ -115,7 +144,7 @@ def _models_in(config: ServerConfig) -> str:
 
 async def _on_own_server(config: ServerConfig, work: _Work, workspace: Workspace) -> RemoteBatch:
     server = PrivateServer(config, workspace.store)
-    client = ApiClient(server.url, config.keys[0].key, uses_proxies=False)
+    client = ApiClient(server.url, config.keys[0].key)
     try:
         return await serve_during(server, work(client))
     except ServerError:

@@ -11,13 +11,16 @@ from shared.errors import StartError
 
 
 async def fetch_results(
-    client: ApiClient, requests: Path, endpoint: str, workspace: Workspace
+    requests: Path | None, endpoint: str, workspace: Workspace, client: ApiClient
 ) -> RemoteBatch:
+    """There are no `requests` if an earlier run has uploaded them."""
     start_again = f"remove {workspace.folder} to start again"
     async with client.http:
-        if not (state := workspace.state).file_id:
+        state = workspace.state
+        if requests:
             state.file_id = await client.upload(requests)
             workspace.save()
+        assert state.file_id
         try:
             batch = await follow(
                 client, await _find_or_start(client, state.file_id, endpoint, workspace.is_new)
@@ -37,7 +40,7 @@ async def fetch_results(
         else:
             workspace.abandon()
             await client.delete(batch.input_file_id)
-        raise cannot_run(requests, problems)
+        raise cannot_run(workspace.input, problems)
 
 
 async def delete_files(client: ApiClient, batch: RemoteBatch) -> None:

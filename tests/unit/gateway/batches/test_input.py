@@ -22,7 +22,7 @@ def check(tmp_path):
         (path := tmp_path / "in.jsonl").write_bytes(content)
         found = []
         problems = validate(
-            path, 1000, lambda r: found.append((r.custom_id, json.loads(bytes(r.body))))
+            path, 1000, lambda _, r: found.append((r.custom_id, json.loads(bytes(r.body))))
         )
         assert problems or count_rows(path) == len(found)
         return problems or found

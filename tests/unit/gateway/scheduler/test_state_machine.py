@@ -89,9 +89,14 @@ class QueueMachine(RuleBasedStateMachine):
         is_bulk=st.booleans(),
         priority=st.integers(-1, 1),
         context=st.sampled_from([0, 0, 600, 700, 900]),  # each begins with the one before it
+        is_row=st.booleans(),
     )
-    def request(self, first, length, n, streamed, tenant, is_bulk, priority, context=0):
-        queue_context = QueueContext(self.tenants[tenant], is_bulk, priority)
+    def request(
+        self, first, length, n, streamed, tenant, is_bulk, priority, context=0, is_row=False
+    ):
+        queue_context = QueueContext(
+            self.tenants[tenant], is_bulk, priority, is_batch_row=is_bulk and is_row
+        )
         client = Client([first, *[7] * context, len(self.clients)], length)
         source = PromptSource(
             queue_context, TokenPrompt(client.prompt), Sampling(max_tokens=length)
@@ -290,6 +295,8 @@ class QueueMachine(RuleBasedStateMachine):
         self.now += LONGEST_HOLD_SECONDS
         self.dispatcher.tick(0)
         assert not any(vars(self.dispatcher._router.conversations).values())
+        shared = self.dispatcher._router._shared
+        assert (shared._held, shared._counts) == ({}, {})
         for replica in (worker.replica for worker in self.workers):
             assert not any([replica.memory._contexts, *replica.memory._blocks, replica.prefills])
 

@@ -1,0 +1,1 @@
+"""Reads and writes tables. Each format has a module, with `read` and `write`."""
