@@ -19,6 +19,8 @@ COMMANDS = {
     "ceiling": trials.add_ceiling,
     "mixed": trials.add_mixed,
     "batch-speed": trials.add_batch_speed,
+    "batch-order": trials.add_batch_order,
+    "batch-table": trials.add_batch_table,
     "batch-scale": trials.add_batch_scale,
     "key-scale": trials.add_key_scale,
     "fairness": trials.add_fairness,

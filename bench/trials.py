@@ -1,10 +1,12 @@
 """The commands that each put one of Headrace's own claims to the test."""
 
 import argparse
+import math
 
 from bench import values
 from bench.batch_scale import measure_batch_scale
-from bench.batch_speed import measure_batch_speed
+from bench.batch_speed import measure_batch_order, measure_batch_speed
+from bench.batch_table import measure_batch_table
 from bench.ceiling import CASES, measure_ceiling
 from bench.chaos import FAULTS, FORGETFUL, run_chaos
 from bench.compare.setup import SMALL_MODEL, add_setup_flags, chosen_setup
@@ -21,6 +23,8 @@ from bench.report.report import add_output_flags, publish
 from bench.routing import measure_routing
 from bench.servers import SIMULATED
 from bench.swaps import measure_churn, measure_paused_batch, measure_quick_start, measure_turns
+
+CPU_BLOCK_TOKENS = 128
 
 Parser = argparse.ArgumentParser
 Args = argparse.Namespace
@@ -68,6 +72,35 @@ def add_batch_speed(parser: Parser) -> None:
     _add_counts(parser, rows=2048, max_tokens=64, slots=256)
     add_setup_flags(parser, model=None)
     parser.set_defaults(run=run)
+
+
+def add_batch_order(parser: Parser) -> None:
+    """time shuffled questions about long documents against `vllm run-batch`"""
+
+    def run(args: Args) -> None:
+        # Every word is one token, and a template, a question and an answer fit in one more block.
+        blocks = math.ceil(args.words / CPU_BLOCK_TOKENS) + 1
+        flags = [
+            f"--block-size={CPU_BLOCK_TOKENS}",
+            f"--max-model-len={blocks * CPU_BLOCK_TOKENS}",
+            f"--num-gpu-blocks-override={blocks * args.cached_documents}",
+        ]
+        with chosen_setup(args, flags) as setup:
+            sizes = args.documents, args.questions, args.words, args.max_tokens
+            print(measure_batch_order(setup, *sizes, args.rounds))
+
+    _add_counts(parser, documents=100, questions=10, words=8000, max_tokens=16, cached_documents=10)
+    add_setup_flags(parser, model=None)
+    parser.set_defaults(run=run)
+
+
+def add_batch_table(parser: Parser) -> None:
+    """time `headrace batch` on very large tables, and watch its memory"""
+    sizes, kinds = [10**5, 10**6], ["csv", "jsonl", "parquet", "xlsx"]
+    add = parser.add_argument
+    add("--rows", type=values.count, nargs="+", default=sizes, help=f"default: {sizes}")
+    add("--format", choices=kinds, nargs="+", default=kinds[:1], help="default: csv")
+    parser.set_defaults(run=lambda args: print(measure_batch_table(args.format, args.rows)))
 
 
 def add_batch_scale(parser: Parser) -> None:

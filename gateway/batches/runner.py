@@ -101,7 +101,9 @@ class BatchRunner:
             await self._advance(Status.FAILED, problems=[_problem(failure)])
         batch, progress = self._batch, self._batch.progress
         counts = (progress.output.rows, progress.errors.rows)
-        log.info("%s is %s: %d rows completed, %d failed", batch.id, batch.status, *counts)
+        log.info(
+            "%s is %s: %d requests answered, %d refused or not run", batch.id, batch.status, *counts
+        )
 
     async def _work_until_stopped(self) -> bool:
         async with asyncio.TaskGroup() as group:

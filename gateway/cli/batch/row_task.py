@@ -33,12 +33,13 @@ class ChatTask:
         self._templates = {
             role: PromptTemplate(flag, text) for role, (flag, text) in texts.items() if text
         }
-        if not any(template.uses_columns for template in self._templates.values()):
+        self.wanted = frozenset(name for t in self._templates.values() for name in t.columns)
+        self._uses_whole_row = any(t.uses_whole_row for t in self._templates.values())
+        if not (self.wanted or self._uses_whole_row):
             raise StartError(
                 "--prompt uses no column, so every row would be asked the same. Write a "
                 "column's name in double braces, as in 'Classify: {{ text }}'."
             )
-        self.wanted = frozenset(name for t in self._templates.values() for name in t.columns)
         self._schema = None if options.schema is None else AnswerSchema(options.schema)
         self.columns = self._schema.columns if self._schema else [Column("output", "string")]
         self._body = body
@@ -48,13 +49,15 @@ class ChatTask:
                 "response_format": {"type": "json_schema", "json_schema": described}
             }
 
-    def body(self, row: dict[str, Any]) -> dict[str, Any]:
+    def body(self, row: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+        if not self._uses_whole_row:
+            _require_text(named)
         try:
-            texts = {role: template.render(row) for role, template in self._templates.items()}
+            texts = {
+                role: template.render(row, named) for role, template in self._templates.items()
+            }
         except Exception as error:
             raise RowError("template_error", f"The prompt cannot be made: {error}") from None
-        if not texts["user"].strip():
-            raise RowError("empty_input", "The prompt is empty.")
         messages = [{"role": role, "content": text} for role, text in texts.items()]
         return self._body | {"messages": messages}
 
@@ -80,13 +83,18 @@ class EmbeddingTask:
     def __init__(self, column: str, body: dict[str, Any]) -> None:
         self.wanted, self._column, self._body = frozenset([column]), column, body
 
-    def body(self, row: dict[str, Any]) -> dict[str, Any]:
-        if not (text := as_text(row[self._column])).strip():
-            raise RowError("empty_input", f"The cell of {self._column!r} is empty.")
-        return self._body | {"input": text}
+    def body(self, row: dict[str, Any], named: dict[str, Any]) -> dict[str, Any]:
+        _require_text(named)
+        return self._body | {"input": as_text(named[self._column])}
 
     def answer(self, body: Body) -> Answer:
         return Answer(msgspec.json.decode(body.data, type=list[_Embedding])[0].embedding)
 
     def cells(self, answer: Answer) -> Cells:
         return [answer.output]
+
+
+def _require_text(named: dict[str, Any]) -> None:
+    """A model would answer all the same, and its answer would look like any other."""
+    if not any(as_text(cell).strip() for cell in named.values()):
+        raise RowError("empty_input", f"The row has nothing in {' or '.join(map(repr, named))}.")

@@ -117,7 +117,10 @@ class TableFile:
             raise StartError(f"there are fewer rows than in {self.options.output}. {advice}")
 
     def _request(self, row: _Row) -> bytes:
-        body = self._task.body(dict(zip(self._table.columns, row.cells, strict=True)))
+        # An empty cell is the same in every format, whether its file has null or no text there.
+        table, cells = self._table, ["" if cell is None else cell for cell in row.cells]
+        named = {name: cells[place] for name, place in table.wanted.items()}
+        body = self._task.body(dict(zip(table.columns, cells, strict=True)), named)
         if len(line := to_json({"custom_id": row.custom_id, "body": body}) + b"\n") > MAX_ROW_BYTES:
             raise RowError("row_too_large", f"The request is over {MAX_ROW_BYTES} bytes long.")
         return line

@@ -27,21 +27,34 @@ class PromptTemplate:
         except TemplateSyntaxError as error:
             raise StartError(
                 f"{flag} is not a valid template, on its line {error.lineno}: {error.message}. A "
-                'column is {{ text }}, or {{ columns["Ticket text"] }} if its name has a space.'
+                'column is {{ ticket_text }}, or {{ columns["Price (€)"] }} if its name has signs.'
             ) from None
         names = meta.find_undeclared_variables(tree)
-        self.uses_columns = bool(names)
-        self.columns = (names - {ALL_COLUMNS}) | {
+        picked = [
             item.arg.value
             for item in tree.find_all(nodes.Getitem)
-            if isinstance(item.node, nodes.Name)
-            and item.node.name == ALL_COLUMNS
+            if _is_all_columns(item.node)
             and isinstance(item.arg, nodes.Const)
             and isinstance(item.arg.value, str)
-        }
+        ]
+        self.columns = (names - {ALL_COLUMNS}) | set(picked)
+        self.uses_whole_row = sum(map(_is_all_columns, tree.find_all(nodes.Name))) > len(picked)
 
-    def render(self, row: dict[str, Any]) -> str:
-        """It may raise anything, as the template is a program."""
-        # An empty cell is the same in every format, whether its file has null or no text there.
-        cells = {name: "" if cell is None else cell for name, cell in row.items()}
-        return self._template.render(cells | {ALL_COLUMNS: cells})
+    def render(self, row: dict[str, Any], named: dict[str, Any]) -> str:
+        """`named` has the cells of its `columns`. It may raise anything, as it is a program."""
+        return self._template.render(named | {ALL_COLUMNS: _Columns(row, named)})
+
+
+class _Columns(dict[str, Any]):
+    """A loop gives each column once, and a subscript also takes a loose name."""
+
+    def __init__(self, row: dict[str, Any], named: dict[str, Any]) -> None:
+        super().__init__(row)
+        self._named = named
+
+    def __missing__(self, name: str) -> Any:
+        return self._named[name]
+
+
+def _is_all_columns(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Name) and node.name == ALL_COLUMNS

@@ -11,7 +11,8 @@ from gateway.cli.batch.tables.table import (
     Source,
     Table,
     as_name,
-    require_columns,
+    find_columns,
+    loose,
     unique_names,
 )
 from shared.errors import StartError
@@ -27,7 +28,8 @@ class Header(NamedTuple):
 
     def fit(self, source: Source) -> tuple[int, int]:
         """The higher, the likelier that the file has been read in the right way."""
-        return len(source.wanted.intersection(self.names)), sum(map(bool, self.names))
+        names = set(map(loose, self.names))
+        return sum(loose(name) in names for name in source.wanted), sum(map(bool, self.names))
 
 
 def find_header(source: Source, grid: NumberedRows) -> Header:
@@ -45,7 +47,7 @@ def table_under(
 ) -> Table:
     """It reads all the rows, so that a fault in the last one is found before any is run."""
     names, width = header.names, len(header.names)
-    require_columns(source, names)
+    wanted = find_columns(source, names)
 
     def body() -> NumberedRows:
         for number, cells in grid():
@@ -63,11 +65,10 @@ def table_under(
             unused = {place for place in unused if not _is_filled([cells[place]])}
     kept = [place for place in range(width) if place not in unused]
     titles = [names[place] or f"column_{count}" for count, place in enumerate(kept, 1)]
-    # A wanted name must keep its column, even behind one that differs from it only in case.
-    others = iter(unique_names([t for t in titles if t not in source.wanted], source.wanted))
     return Table(
         source.path,
-        [title if title in source.wanted else next(others) for title in titles],
+        unique_names(titles),
+        {name: kept.index(place) for name, place in wanted.items()},
         lambda: ((number, [cells[place] for place in kept]) for number, cells in body()),
         unit,
         [f"The header is on {unit} {header.number}, and what is above it is left out."]

@@ -17,7 +17,7 @@ from gateway.cli.batch.tables.table import (
     Source,
     Table,
     as_text,
-    require_columns,
+    find_columns,
     to_json,
 )
 from shared.errors import StartError
@@ -58,8 +58,8 @@ def read(source: Source) -> Table:
         return enumerate(cells, 1)
 
     first = next(_batches(source.path), None)
-    require_columns(source, names := first.schema.names if first else [])
-    return Table(source.path, names, rows, "row")
+    names = first.schema.names if first else []
+    return Table(source.path, names, find_columns(source, names), rows, "row")
 
 
 def write(path: Path, suffix: str, table: Table, added: list[Column], rows: OutputRows) -> None:

@@ -11,12 +11,14 @@ from gateway.cli.batch.tables.table import (
     OutputRows,
     Source,
     Table,
-    require_columns,
+    find_columns,
     to_json,
 )
 from gateway.cli.batch.tables.text import read_text_lines
 from gateway.json_lines import escape_line_breaks
 from shared.errors import StartError
+
+_WANTED = "JSON Lines has one object on each line, and no array, comma or comment around them."
 
 
 def read(source: Source) -> Table:
@@ -25,10 +27,11 @@ def read(source: Source) -> Table:
         keys |= record
         if len(keys) > MAX_COLUMNS:
             break
-    require_columns(source, names := list(keys))
+    names = list(keys)
     return Table(
         source.path,
         names,
+        find_columns(source, names),
         lambda: ((number, list(map(record.get, names))) for number, record in _records(source)),
     )
 
@@ -54,7 +57,7 @@ def _records(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
             raise StartError(f"{where} has half of a character: a lone surrogate") from None
         except (ValueError, RecursionError) as error:
             cause = error.msg if isinstance(error, json.JSONDecodeError) else error
-            raise StartError(f"{where} is not one whole JSON object: {cause}") from None
+            raise StartError(f"{where} is not one whole JSON object ({cause}). {_WANTED}") from None
         if not isinstance(record, dict):
-            raise StartError(f"{where} is not a JSON object. JSON Lines has one on each line.")
+            raise StartError(f"{where} is not a JSON object. {_WANTED}")
         yield number, record

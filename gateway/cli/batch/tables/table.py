@@ -3,6 +3,7 @@
 import base64
 import difflib
 import math
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +44,7 @@ class Column(NamedTuple):
 class Table:
     path: Path
     columns: list[str]
+    wanted: dict[str, int]  # the place of each of those columns
     rows: Callable[[], NumberedRows]  # each call reads it again
     unit: str = "line"  # what its numbers count
     notes: list[str] = field(default_factory=list)  # on what was left out
@@ -78,16 +80,29 @@ def unique_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     return unique
 
 
-def require_columns(source: Source, names: Sequence[str]) -> None:
+def loose(name: str) -> str:
+    """So that `ticket_text` finds "Ticket text"."""
+    return re.sub(r"[\s_-]+", "_", as_name(name).casefold())
+
+
+def find_columns(source: Source, names: Sequence[str]) -> dict[str, int]:
+    """The place of each wanted column. Its exact name counts before a loose one."""
     if len(names) > MAX_COLUMNS:
         raise StartError(f"{source.path} has more than {MAX_COLUMNS:,} columns")
     if not any(names):
         raise StartError(f"{source.path} has no rows")
-    for name in sorted(source.wanted):
-        if names.count(name) > 1:
-            raise StartError(f"{source.path} has more than one column named {name!r}: rename one")
-        if name not in names:
-            raise StartError(f"{source.path} has no column {name!r}. {_choices(name, names)}")
+    found = {}
+    for wanted in sorted(source.wanted):
+        places = [place for place, name in enumerate(names) if name == wanted]
+        places = places or [
+            place for place, name in enumerate(names) if loose(name) == loose(wanted)
+        ]
+        if not places:
+            raise StartError(f"{source.path} has no column {wanted!r}. {_choices(wanted, names)}")
+        if places[1:]:
+            raise StartError(f"{source.path} has more than one column named {wanted!r}: rename one")
+        [found[wanted]] = places
+    return found
 
 
 def _choices(missing: str, names: Sequence[str]) -> str:
@@ -97,6 +112,4 @@ def _choices(missing: str, names: Sequence[str]) -> str:
     text += " and more." if len(named) > COLUMNS_SHOWN else "."
     for close in difflib.get_close_matches(missing.casefold(), by_case, 1, cutoff=0.5):
         text += f" Did you mean {by_case[close]!r}?"
-    if odd := next((name for name in names if name and not name.isidentifier()), None):
-        text += f" In a prompt, a name such as {odd[:100]!r} is {{{{ columns[{odd[:100]!r}] }}}}."
     return text

@@ -138,7 +138,7 @@ def _best_sheet(
     headers = {}
     for name in names:
         headers[name] = header = find_header(source, _grid(sheet := book.get_sheet_by_name(name)))
-        if header.names and source.wanted <= set(header.names):
+        if header.names and header.fit(source)[0] == len(source.wanted):
             return sheet, header
     name = max(names, key=lambda name: headers[name].fit(source))
     return book.get_sheet_by_name(name), headers[name]
