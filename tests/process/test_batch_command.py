@@ -1,72 +1,19 @@
 """`headrace batch`, with its own engine and with a server."""
 
-import json
-import os
 import re
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
-import psutil
 import pytest
 
 from bench.servers import SIMULATED
 from tests.support.asking import CHAT
-from tests.support.batches import Batches, assert_each_is_answered_once, jsonl, row
-from tests.support.server import ROOT, Server, is_gone, wait_for
+from tests.support.batch_command import OWN, QUICK, Command
+from tests.support.batches import Batches, jsonl, row
+from tests.support.server import Server, wait_for
 from tests.support.smollm import MODEL
 
-QUICK = ("--step-seconds", "0.001")
-OWN = ("--engine", SIMULATED, *QUICK)
 # Longer rows come first, so the results do not end in this order.
 ROWS = [row(number, 300 - number % 300) for number in range(1200)]
-
-
-class Command:
-    def __init__(self, folder):
-        self.folder, self.input, self.output = folder, folder / "in.jsonl", folder / "out.jsonl"
-
-    def start(self, *flags, files=("in.jsonl", "-o", "out.jsonl")):
-        return subprocess.Popen(
-            [Path(sys.executable).with_name("headrace"), "batch", *files, *flags],
-            cwd=self.folder,
-            env={**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-
-    def run(self, *flags, **options):
-        return self.finish(self.start(*flags, **options))
-
-    def finish(self, process):
-        self.said = process.communicate(timeout=300)[0]
-        assert "Traceback" not in self.said, self.said
-        return process.returncode
-
-    def interrupt(self, how, *flags):
-        """Once it has stored some results."""
-        process = self.start(*flags)
-        wait_for(lambda: len(list(self.folder.glob("*.headrace/batches/files/*"))) > 1)
-        size = self.stored_bytes()
-        wait_for(lambda: self.stored_bytes() > size)
-        workers = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(how)
-        status = self.finish(process)
-        wait_for(lambda: all(map(is_gone, workers)))
-        return status
-
-    def stored_bytes(self):
-        return sum(path.stat().st_size for path in self.folder.glob("*.headrace/batches/files/*"))
-
-    def results(self):
-        return [json.loads(line) for line in self.output.read_bytes().splitlines()]
-
-    def assert_whole(self, rows):
-        assert [r["custom_id"] for r in self.results()] == [r["custom_id"] for r in rows]
-        assert_each_is_answered_once(rows, self.results())
-        assert not list(self.folder.glob("*.headrace"))
 
 
 @pytest.fixture
@@ -98,7 +45,9 @@ def test_the_same_command_carries_on(command, how):
     assert not command.output.exists()
     assert command.run(*OWN, "--enable-log-requests") == 0
     assert 0 < command.said.count("INFO Request") < len(ROWS)
-    assert re.search(r"1200/1200 \[.*rows/s", command.said)
+    assert re.search(
+        r"1200/1200 \[00:00 left, [\d,]+ in \+ [\d,]+ out tokens/s, \d+% cached", command.said
+    )
     command.assert_whole(ROWS)
 
 
@@ -140,6 +89,28 @@ def test_with_a_server_it_outlasts_its_own_death_and_the_servers(command, tmp_pa
         command.assert_whole(ROWS)
         api = Batches(server.wait_until_listening(), "k")
         assert (len(api.sdk.batches.list().data), api.sdk.files.list().data) == (1, [])
+
+
+def test_a_retry_runs_only_the_failed_rows_and_keeps_the_other_lines(command):
+    command.input.write_bytes(jsonl(rows := [row("a"), row("b", prompt="x" * 99), row("c")]))
+    assert command.run(*OWN, "--max-model-len", "50") == 1
+    assert "cut off at the token limit: 2." in command.said
+    before = command.results()
+    command.input.write_bytes(jsonl(rows[1:]))
+    assert command.run(*OWN, "--retry-failed") == 2
+    assert ("not for rows of in.jsonl" in command.said, command.results()) == (True, before)
+    command.input.write_bytes(jsonl(rows))
+    for _ in range(2):  # the second has nothing to run
+        assert command.run(*OWN, "--retry-failed") == 0
+        assert command.results()[::2] == before[::2]
+        command.assert_whole(rows)
+
+
+def test_no_proxy_sees_what_is_for_a_server_on_this_machine(command, launch):
+    server = launch("sim", *QUICK, engine=SIMULATED).wait_until_ready()
+    command.input.write_bytes(jsonl(ROWS[:1]))
+    command.environment |= {"http_proxy": "http://127.0.0.1:1", "no_proxy": ""}
+    assert command.run("--url", server.url) == 0
 
 
 def test_other_output_is_replaced_only_when_asked(command):

@@ -85,7 +85,9 @@ def test_kills_at_seeded_moments(serve, tmp_path):
 
 @pytest.mark.parametrize("ending", ["completed", "cancelled"])
 def test_a_kill_at_each_step_of_each_change_to_the_store(ending, tmp_path):
-    rows = [row("good"), row("bad", stream=True), *[row("slow", 30_000)] * (ending == "cancelled")]
+    shared = "The first and the third row share this, so they have an order file. " * 5
+    rows = [row("good", prompt=shared), row("bad", stream=True), row("too", -1, prompt=shared)]
+    rows += [row("slow", 30_000)] * (ending == "cancelled")
 
     def drive(api):
         batch = carry_on(api, rows)
@@ -111,6 +113,35 @@ def test_a_kill_at_each_step_of_each_change_to_the_store(ending, tmp_path):
     assert len(moments) == moment - 1
     assert moments.count("after advance") >= 3
     assert {"in a write", "before add_file", "after _put_batch", "after add_results"} <= {*moments}
+
+
+def test_shuffled_questions_read_each_document_once_on_one_replica_and_through_kills(
+    serve, tmp_path
+):
+    chance = random.Random(0)
+    documents = ["".join(chance.choices("abcdefgh ", k=2000)) for _ in range(60)]
+    rows = [row(f"{d} {q}", prompt=f"{documents[d]} {q}?") for d in range(60) for q in range(10)]
+    chance.shuffle(rows)
+    flags = ("--replicas", "2", "--cache-tokens", "12000", "--prefill-tokens-per-second", "3e4")
+    with serve(*flags) as server:
+        api = Batches(server.wait_until_ready())
+        whole = api.run(rows)
+        computed = whole.usage.input_tokens - whole.usage.input_tokens_details.cached_tokens
+        assert computed < 1.2 * 60 * 2000
+        for file_id in (whole.input_file_id, whole.output_file_id):
+            api.sdk.files.delete(file_id)
+        batch = api.completed(api.start(rows), 1)
+        kill_all(server)
+    with serve(*flags) as server:
+        api = Batches(server.wait_until_ready())
+        seen = api.lines(api.completed(batch, 200).output_file_id)
+        assert len(seen) < len(rows)
+        kill_all(server)
+    with serve(*flags) as server:
+        api = Batches(server.wait_until_ready())
+        assert not check_the_end(api, api.end(batch), rows, seen, tmp_path / "batches/files")
+        cancelled = api.end(api.sdk.batches.cancel(api.completed(api.start(rows), 1).id))
+        assert check_the_end(api, cancelled, rows, [], tmp_path / "batches/files")
 
 
 def test_sigterm_fails_no_row_and_repeats_none_that_ended(serve):
@@ -198,5 +229,5 @@ def test_a_newer_format_is_refused_untouched(serve, tmp_path):
     stored += tmp_path.glob("batches/*-wal")
     before = [path.read_bytes() for path in stored]
     with serve() as server:
-        assert "format 99, and this Headrace reads up to 1" in server.fatal_error()
+        assert "format 99, and this Headrace reads up to 2" in server.fatal_error()
     assert [path.read_bytes() for path in stored] == before

@@ -44,7 +44,7 @@ def test_an_ended_batch_is_read_and_an_unfinished_one_carries_on(launch, tmp_pat
     store = shutil.copytree(ROOT / f"tests/stored/format-{number}", tmp_path / "batches")
     with contextlib.closing(sqlite3.connect(store / "store.sqlite")) as database:
         database.executescript((store / "store.sql").read_text())
-    stored = {file.name: file.read_bytes() for file in (store / "files").iterdir()}
+    stored = {file.name: file.read_bytes() for file in store.glob("files/file-1*")}
     flags = ["--state-dir", tmp_path, "--step-seconds", "0"]
     server = launch("demo", *flags, engine="bench.simulated:SimulatedEngine")
     batches = Batches(server.wait_until_ready())

@@ -38,6 +38,6 @@ def die_at(fatal, note):
         return call
 
     FileStore.write = write_or_die
-    for name in ("add_file", "add_batch", "advance", "add_results"):
+    for name in ("add_file", "add_batch", "put_order", "advance", "add_results"):
         setattr(Store, name, _on_thread(guarded(getattr(Store, name).__wrapped__)))
     Store._put_batch = guarded(Store._put_batch)  # it is inside each transaction

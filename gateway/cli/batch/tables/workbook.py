@@ -1,5 +1,6 @@
 """Spreadsheets. One sheet is read, whole, and the output is a new workbook of values."""
 
+import contextlib
 import datetime
 import math
 from decimal import Decimal
@@ -13,6 +14,7 @@ from python_calamine import (
     CalamineSheet,
     CalamineWorkbook,
     CellError,
+    MergedCellsNotSupported,
     SheetTypeEnum,
     SheetVisibleEnum,
 )
@@ -137,17 +139,34 @@ def _best_sheet(
     """The first that has the wanted columns, or else the nearest."""
     headers = {}
     for name in names:
-        headers[name] = header = find_header(source, _grid(sheet := book.get_sheet_by_name(name)))
+        headers[name] = header = find_header(source, _grid(sheet := _load(book, name)))
         if header.names and header.fit(source)[0] == len(source.wanted):
             return sheet, header
     name = max(names, key=lambda name: headers[name].fit(source))
-    return book.get_sheet_by_name(name), headers[name]
+    return _load(book, name), headers[name]
+
+
+def _load(book: CalamineWorkbook, name: str) -> CalamineSheet:
+    return book.get_sheet_by_name(name, load_merged_cells=True)
 
 
 def _grid(sheet: CalamineSheet) -> NumberedRows:
-    rows = sheet.iter_rows(preserve_errors=True, empty_as_none=True) if sheet.start else ()
-    for number, cells in enumerate(rows, 1):
-        yield number, list(map(_as_shown, cells))
+    """A cell that is merged down several rows belongs to each of them."""
+    if not sheet.start:
+        return
+    merges: dict[int, list[tuple[int, int]]] = {}  # by first row: the column, and the last row
+    with contextlib.suppress(MergedCellsNotSupported):
+        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
+            merges.setdefault(top, []).append((left - sheet.start[1], bottom))
+    filling: list[tuple[int, int, Any]] = []
+    for index, raw in enumerate(sheet.iter_rows(preserve_errors=True, empty_as_none=True)):
+        cells = list(map(_as_shown, raw))
+        for place, _, cell in (filling := [fill for fill in filling if fill[1] >= index]):
+            cells[place] = cell
+        for place, bottom in merges.get(index, ()):
+            if 0 <= place < len(cells):
+                filling.append((place, bottom, cells[place]))
+        yield index + 1, cells
 
 
 def _as_shown(cell: Any) -> Any:
