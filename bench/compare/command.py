@@ -68,5 +68,5 @@ def _compare(args: argparse.Namespace) -> int:
             for n in peers
         ]
         results = run_rounds(contenders, workloads, args.rounds, args.seed, args.together)
-    publish(compare_report(results, args.model or "one random layer"), args)
+    publish(compare_report(results, args.model or "one random layer", chosen.flags), args)
     return int(bool(results.void))

@@ -1,19 +1,20 @@
 """What `compare` shows. Each figure is the median of its rounds."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Callable
 from statistics import median
 
 from bench.compare.contenders import Measurement
 from bench.compare.rounds import Results
-from bench.report.plots import Bars, as_svg
+from bench.report.plots import Bars
 from bench.report.report import Report, Table, amount, duration
 from bench.usage import ProcessUsage
 
 _Rounds = list[Measurement]
 
 
-def compare_report(results: Results, model: str) -> Report:
+def compare_report(results: Results, model: str, flags: list[str]) -> Report:
     measured = {workload: own for workload, own in results.measured.items() if own}
     rates, costs, processes, warnings = [], [], [], dict[str, str | None]()
     for workload, by_server in measured.items():
@@ -24,12 +25,17 @@ def compare_report(results: Results, model: str) -> Report:
             costs.append(names | _cost(rounds))
             processes += [names | row for row in _processes(rounds)]
             warnings |= {f"{workload}, {server}": m.run.warning for m in rounds if m.run.warning}
+    workloads = {
+        f"Workload {name}": str(next(iter(own.values()))[0].run.workload)
+        for name, own in measured.items()
+    }
     return Report(
         f"Servers compared on {model}",
         [Table("Speed", rates, 2), Table("Cost", costs, 2), Table("Processes", processes, 3)],
         results,
         [*results.void, *(f"{where}: {warning}" for where, warning in warnings.items())],
-        lambda: [as_svg([_bars(*item) for item in measured.items()], 2)] if measured else [],
+        [_bars(*item) for item in measured.items()],
+        {"Model": model, "Flags": shlex.join(flags)} | workloads,
     )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench import values
 from bench.compare.one_layer import write_one_layer_model
+from bench.errors import BenchError
 from bench.servers import CPU_ENVIRONMENT, ROOT
 
 CPU_VLLM = ROOT / ".venv-vllm"
@@ -41,6 +42,11 @@ def chosen_setup(
     if args.venv:
         bin_dir = args.venv / "bin"
     elif engine == "vllm":
+        if not CPU_VLLM.exists():
+            raise BenchError(
+                "give --venv, with Headrace and vLLM in it. In a checkout with no GPU, "
+                "tests/vllm_cpu/install makes the default one"
+            )
         bin_dir, environment = CPU_VLLM / "bin", CPU_ENVIRONMENT
         flags = [*flags, "--enforce-eager"]
     with tempfile.TemporaryDirectory() as folder:

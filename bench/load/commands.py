@@ -55,7 +55,7 @@ def _load(args: argparse.Namespace) -> int:
     for workload in chosen_workloads(args, [DEFAULT_WORKLOAD]):
         _warm_up(args, workload)
         runs.append(_run(args, workload, args.seed))
-    publish(load_report(runs), args)
+    publish(load_report(args.url, runs), args)
     return int(any(run.has_errors for run in runs))
 
 
@@ -77,7 +77,7 @@ def _sweep(args: argparse.Namespace) -> int:
         return run
 
     trials = sweep(run_at, args.rate, args.percent / 100)
-    publish(sweep_report(trials, args.percent / 100), args)
+    publish(sweep_report(args.url, trials, args.percent / 100), args)
     return int(highest_rate(trials) is None)
 
 

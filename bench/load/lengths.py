@@ -27,6 +27,11 @@ class Lengths:
             return cls(first, deviation=second)
         return cls((first + second) / 2, reach=(second - first) / 2)
 
+    def __str__(self) -> str:
+        if self.reach:
+            return f"{self.middle - self.reach:,.0f} to {self.middle + self.reach:,.0f}"
+        return f"{self.middle:,.0f}" + f" ± {self.deviation:,.0f}" * bool(self.deviation)
+
     def draw(self, dice: random.Random) -> int:
         if not self.deviation:
             return dice.randint(round(self.middle - self.reach), round(self.middle + self.reach))

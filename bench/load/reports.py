@@ -1,10 +1,12 @@
 """What `load` and `sweep` show."""
 
+from urllib.parse import urlsplit
+
 import numpy as np
 
 from bench.load.summary import Group, LoadRun
 from bench.load.sweep import Trial, highest_rate
-from bench.report.plots import Lines, as_svg
+from bench.report.plots import Lines
 from bench.report.report import Report, Table, amount, duration
 
 MEASURES = {
@@ -17,7 +19,7 @@ _UNITS = {"token": "Tokens/s", "prompt_token": "Prompt tokens/s", "vector": "Vec
 _PERCENTILES = {"Median": 50, "p90": 90, "p95": 95, "p99": 99, "Longest": 100}
 
 
-def load_report(runs: list[LoadRun]) -> Report:
+def load_report(url: str, runs: list[LoadRun]) -> Report:
     groups = [group for run in runs for group in run.groups]
     throughput = [_throughput(group, bool(runs[0].goal)) for group in groups]
     latency = [
@@ -38,11 +40,12 @@ def load_report(runs: list[LoadRun]) -> Report:
         [Table("Throughput", throughput), Table("Latency", latency, 2), _errors(groups)],
         runs,
         notes,
-        lambda: [as_svg(_plots_of(group, runs[0].goal)) for group in groups if group.succeeded],
+        [plot for group in groups if group.succeeded for plot in _plots_of(group, runs[0].goal)],
+        _tested(url, runs[0], {run.workload.name: str(run.workload) for run in runs}),
     )
 
 
-def sweep_report(trials: list[Trial], share: float) -> Report:
+def sweep_report(url: str, trials: list[Trial], share: float) -> Report:
     trials = sorted(trials, key=lambda trial: trial.rate)
     goal, best = trials[0].run.goal, highest_rate(trials)
     rank = round(100 * share)
@@ -64,13 +67,27 @@ def sweep_report(trials: list[Trial], share: float) -> Report:
         bound = ", the highest that was tried" if trials[-1].passed else ""
         result = f"{share:.0%} of requests meet the goal at up to {amount(best)} a second{bound}."
     warnings = [f"At {amount(t.rate)}/s: {t.run.warning}" for t in trials if t.run.warning]
+    first = trials[0].run
+    workload = f"Each trial has its own rate. The slowest had {first.workload}"
     return Report(
         f"Sweep on {trials[0].run.model}",
         [Table("Trials", rows, 3), _errors([trial.run.main for trial in trials])],
         {"highest_rate": best, "share": share, "trials": trials},
         [result, *warnings],
-        lambda: [as_svg(_sweep_plots(trials, share))],
+        _sweep_plots(trials, share),
+        _tested(url, first, {first.workload.name: workload}, f"For {share:.0%} of requests: "),
     )
+
+
+def _tested(url: str, run: LoadRun, workloads: dict[str, str], share: str = "") -> dict[str, str]:
+    limits = [f"{MEASURES[name].lower()} within {duration(s)}" for name, s in run.goal.items()]
+    address = urlsplit(url)
+    return {
+        "Server": address._replace(netloc=address.netloc.rpartition("@")[2]).geturl(),
+        "Model": run.model,
+        **{f"Workload {name}": text for name, text in workloads.items()},
+        "Goal": share + ", and ".join(limits) if limits else "none was set",
+    }
 
 
 def _throughput(group: Group, has_goal: bool) -> dict[str, str]:
@@ -107,7 +124,9 @@ def _plots_of(group: Group, goal: dict[str, float]) -> list[Lines]:
         if spread := group.latency.get(measure):
             line = range(101), [1000 * seconds for seconds in spread.percentiles]
             limit = 1000 * goal[measure] if measure in goal else None
-            plots.append(Lines(f"{label}, ms", "percentile", {group.name: line}, limit))
+            plots.append(
+                Lines(f"{group.name}: {label.lower()}, ms", "percentile", {group.name: line}, limit)
+            )
     return plots
 
 

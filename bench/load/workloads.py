@@ -31,6 +31,28 @@ class Workload:
     extra_body: dict[str, Any] = field(default_factory=dict)
     chats_beside: float = 0  # a second; this workload is then sent as bulk work
 
+    def __str__(self) -> str:
+        count = "All the" if self.requests is None else f"{self.requests:,}"
+        kind = f"conversations of {self.turns} turns" if (self.turns or 1) > 1 else "requests"
+        pace = [f"{self.concurrency:,} at a time"] if self.concurrency else []
+        if self.rate:
+            pace = [f"{self.rate:g} a second with burstiness {self.burstiness:g}", *pace]
+        texts = f"Prompts have {self.prompt_words} words"
+        if self.prefix_words:
+            texts += f" after a {'shared ' * bool(self.prefixes)}prefix of {self.prefix_words:,}"
+        if self.route == "embedding":
+            texts += f", and a request embeds {self.inputs}"
+        else:
+            texts += f", and answers {'up to ' * (not self.ignore_eos)}{self.max_tokens} tokens"
+        parts = [
+            ", ".join([f"{count} {kind}", *["streamed"] * self.stream, *pace]),
+            f"They are replayed from {self.replay}" if self.replay else f"{texts} ({self.route})",
+            f"They also set {', '.join(self.extra_body)}" * bool(self.extra_body),
+            f"They are bulk work, beside {self.chats_beside:g} chats a second"
+            * bool(self.chats_beside),
+        ]
+        return ". ".join(filter(None, parts)) + "."
+
     @property
     def unit(self) -> Literal["token", "vector", "request"]:
         """What its speed is measured in."""

@@ -1,15 +1,16 @@
-"""Rows of small plots, as SVG."""
+"""Small plots, as SVG."""
 
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLOURS = ["#2563eb", "#d97706", "#059669", "#9333ea", "#dc2626", "#64748b"]
-_GREY = "#a8b1bf"
+_COLOURS = ["#3b82f6", "#d97706", "#059669", "#a855f7", "#ef4444", "#64748b"]
+_GREY = "#8b95a5"
+_INK = "#010203"  # stands for the colour of the page's text
 
 
 @dataclass(frozen=True)
@@ -44,27 +45,29 @@ class Bars:
             [abs(end - m) for end, m in zip(ends, medians, strict=True)] for ends in (lows, highs)
         ]
         colours = [_COLOURS[0], *[_GREY] * (len(medians) - 1)]
-        bars = axes.barh(list(self.bars), medians, xerr=reach, color=colours, height=0.6)
+        bars = axes.barh(
+            list(self.bars), medians, xerr=reach, color=colours, height=0.6, ecolor=_INK
+        )
         axes.bar_label(bars, [f"{median:,.0f}" for median in medians], padding=4)
         axes.margins(x=0.22)
         axes.invert_yaxis()
 
 
-def as_svg(plots: Sequence[Lines | Bars], columns: int = 3) -> str:
+def as_svg(plot: Lines | Bars) -> str:
+    """It is as wide as a phone, and its text and lines take the page's colour."""
     # Imported here, as it takes longer than many a run.
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    columns = min(columns, len(plots))
-    rows = -(-len(plots) // columns)
-    with rc_context({"text.parse_math": False, "font.size": 9, "svg.fonttype": "none"}):
-        figure = Figure((4.2 * columns, 2.5 * rows), layout="constrained")
-        for number, plot in enumerate(plots, 1):
-            axes = figure.add_subplot(rows, columns, number)
-            axes.set_title(plot.title, loc="left")
-            axes.set_xlabel(plot.x_label)
-            axes.spines[["top", "right"]].set_visible(False)
-            plot.draw(axes)
+    inked = ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color")
+    style: Any = {"text.parse_math": False, "font.size": 10, "svg.fonttype": "none"}
+    with rc_context(style | dict.fromkeys(inked, _INK)):
+        figure = Figure((3.4, 2.3), layout="constrained")
+        axes = figure.add_subplot()
+        axes.set_xlabel(plot.x_label)
+        axes.spines[["top", "right"]].set_visible(False)
+        plot.draw(axes)
         svg = io.StringIO()
-        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return "<svg" + svg.getvalue().partition("<svg")[2]
+        metadata = {"Date": None, "Creator": None}
+        figure.savefig(svg, format="svg", transparent=True, metadata=metadata)
+    return "<svg" + svg.getvalue().partition("<svg")[2].replace(_INK, "currentColor")

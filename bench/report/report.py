@@ -1,9 +1,10 @@
 """A benchmark's results, and the three forms that they are given in."""
 
 import argparse
+import importlib.util
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 import jinja2
 import msgspec
 from tabulate import tabulate
+
+from bench.report.plots import Bars, Lines, as_svg
 
 JSON_FORMAT = 1
 
@@ -38,11 +41,13 @@ class Report:
     tables: list[Table]
     results: Any  # all the figures, for JSON
     notes: list[str] = field(default_factory=list)
-    plots: Callable[[], list[str]] = list  # as SVG; they are drawn only if they are wanted
+    plots: Sequence[Lines | Bars] = ()
+    tested: dict[str, str] = field(default_factory=dict)  # what, how, and against which goal
 
     def __str__(self) -> str:
         tables = [f"{table.title}\n\n{table}" for table in self.tables if table.rows]
-        return "\n\n".join([*tables, *map(_printable, self.notes)])
+        tested = "\n".join(_printable(f"{name}: {text}") for name, text in self.tested.items())
+        return "\n\n".join(filter(None, [tested, *tables, *map(_printable, self.notes)]))
 
     def json(self) -> bytes:
         whole = {"format": JSON_FORMAT, "title": self.title, **_setting(), "results": self.results}
@@ -50,13 +55,13 @@ class Report:
 
     def html(self) -> str:
         pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
-        return pages.get_template("report.html").render(report=self, **_setting())
+        return pages.get_template("report.html").render(report=self, as_svg=as_svg, **_setting())
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--json", type=_writable, metavar="FILE", help="write every figure here")
-    add("--html", type=_writable, metavar="FILE", help="write a report with plots here")
+    add("--html", type=_page, metavar="FILE", help="write a report with plots here")
 
 
 def publish(report: Report, args: argparse.Namespace) -> None:
@@ -80,6 +85,15 @@ def _setting() -> dict[str, str]:
         "made": datetime.now(UTC).isoformat(timespec="seconds"),
         "machine": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
     }
+
+
+def _page(text: str) -> Path:
+    if not importlib.util.find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError(
+            "its plots need the `bench` extra: use `uv run --extra bench`, or "
+            "`pip install matplotlib`"
+        )
+    return _writable(text)
 
 
 def _writable(text: str) -> Path:

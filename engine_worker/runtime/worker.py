@@ -24,6 +24,7 @@ from engine_worker.runtime.loop import EngineLoop, stepper_of
 from engine_worker.runtime.progress import reporting_progress
 from engine_worker.runtime.sessions import Session, report_step
 from engine_worker.runtime.stalls import Activity
+from engine_worker.runtime.start_failures import explain
 from engine_worker.runtime.warm_up import warm_up
 from engine_worker.runtime.watchdog import Watchdog
 from engine_worker.stepping.core_process import CoreProcess
@@ -68,7 +69,8 @@ def run_worker(supervisor: BlockingFrames) -> int:
                 return 0
             engine, loop, adapters = _load(settings, begin, loop_commands)
     except Exception as error:
-        supervisor.send(StartFailed(_explain(error, settings.engine["model"])))
+        log.debug("The start failed", exc_info=error)
+        supervisor.send(StartFailed(explain(error, settings.engine["model"])))
         return 1
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -172,12 +174,3 @@ def _try_templates(engine: Engine, templates: list[str]) -> None:
             engine.tokenize(ChatPrompt(messages, template=template))
         except RequestError as error:
             raise StartError(f"the chat template {template[:40]!r}... fails: {error}") from error
-
-
-def _explain(error: Exception, model: str) -> str:
-    # Model libraries report a wrong name or setting with these types. Anything else is a
-    # fault, whose traceback the operator will want.
-    expected = isinstance(error, StartError | OSError | ValueError)
-    log.log(logging.DEBUG if expected else logging.ERROR, "The start failed", exc_info=error)
-    reason = " ".join(str(error).split()) or type(error).__name__
-    return reason if isinstance(error, StartError) else f"cannot load {model!r}: {reason}"

@@ -30,14 +30,18 @@ def adapter_folder(name: str, revision: str | None = None) -> Path:
 
 def require_folder_if_a_path(model: str) -> None:
     """Libraries would take it for a name on the hub, and complain of that."""
-    if model.startswith(("/", "./", "../")) and not Path(model).exists():
-        raise StartError(f"cannot load {model!r}: there is no such folder")
+    is_path = model.startswith(("/", ".")) or (model.count("/") > 1 and "://" not in model)
+    if is_path and not Path(model).exists():
+        raise StartError(f"cannot load {model!r}: there is no such folder. Check the path")
+    if model.startswith(("http://", "https://")):
+        name = "/".join(model.split("/")[3:5])
+        raise StartError(f"a model is a folder or a name on the hub, not a URL. Try {name!r}")
 
 
 def download_weights(model: str, flags: list[str]) -> None:
     """Ahead of the engine, and only files that either one is sure to want.
 
-    Raises `StartError` only if no engine could load the model.
+    It raises only if no engine could load the model.
     """
     from huggingface_hub import constants, list_repo_files, snapshot_download
 
@@ -51,14 +55,10 @@ def download_weights(model: str, flags: list[str]) -> None:
         return
     try:
         names = list_repo_files(model, revision=options.revision)
-    except Exception as error:  # the hub has many kinds
+    except Exception:  # the hub has many kinds
         if any(Path(constants.HF_HUB_CACHE, _cache_name(model)).glob("snapshots/*/*")):
             return
-        cause = str(error).strip().partition("\n")[0]
-        raise StartError(
-            f"{model!r} is no folder, and the hub did not give it. Check its spelling, your "
-            f"access to it, and the network ({cause})"
-        ) from error
+        raise
     # Mistral's repositories have the weights twice, and the engines choose differently.
     if not any(name.startswith("consolidated") for name in names):
         with contextlib.suppress(Exception):  # the engine tries again, and says what is wrong

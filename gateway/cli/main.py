@@ -19,6 +19,7 @@ _COMMANDS = {
     "keys": "add, list, change, rotate and revoke API keys",
     "usage": "report the tokens that each key has used",
     "batch": "run a file of requests",
+    "bench": "put load on a server, and report its speed",
     "doctor": "check a model's answers and their recovery on this machine",
     "worker": "run a model for a front on another machine",
     "link-keys": "make the keys for the link between a front and its workers",
@@ -38,6 +39,10 @@ def _run() -> int:
                 from gateway.cli.batch.command import run_batch
 
                 return run_batch(arguments)
+            case ["bench", *arguments]:
+                from bench.command import run_bench
+
+                return run_bench("headrace bench", arguments)
             case ["doctor", *arguments]:
                 from gateway.cli.doctor.command import run_doctor
 

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import json
+import re
 import signal
 import sys
 
 import uvloop
 
 from gateway import log
-from gateway.config.flags import with_dashes
+from gateway.config.flags import by_flag, with_dashes
 from gateway.config.listing import without_secrets
 from gateway.config.load import load_config
 from gateway.config.schema import DEFAULT_MODEL, ServerConfig
@@ -37,7 +38,18 @@ def run_serve(arguments: list[str]) -> str | None:
         log.info("Serving a small model. For another: headrace serve HUB_NAME_OR_FOLDER")
     network = config.network
     with contextlib.closing(Listener(network.host, network.port, network.uds)) as listener:
-        return uvloop.run(_supervise(config, listener, flags))
+        trouble = uvloop.run(_supervise(config, listener, flags))
+    return trouble and _with_source(trouble, config, flags)
+
+
+def _with_source(trouble: str, config: ServerConfig, flags: list[str]) -> str:
+    """An engine names a wrong flag, but does not know that it came from the file."""
+    passed = {name for model in config.models for name in by_flag(model.engine_flags)}
+    from_file = passed - by_flag(list(map(with_dashes, flags))).keys()
+    named = [name for name in re.findall(r"--([\w-]+)", trouble) if name in from_file]
+    if named and config.general.config:
+        return f"{trouble}{'' if trouble[-1] in '.?' else '.'} `{named[0]}` is set in {config.general.config}."
+    return trouble
 
 
 async def _supervise(config: ServerConfig, listener: Listener, flags: list[str]) -> str | None:

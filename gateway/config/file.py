@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from gateway.config.engine_flags import mistyped
 from gateway.config.flags import Layer
 from gateway.config.options import Option, options_of
 from gateway.config.profiles import Profile
@@ -74,6 +75,8 @@ def _layer(where: str, entries: dict[str, Any]) -> Layer:
             raise StartError(f"`{where}{name}` lists a flag, where it needs values")
         if name == "profiles":
             layer.values[name] = _convert(where + name, _tables(where + name, value), Profile)
+        elif not option and (meant := mistyped(name, [*options, *ALIASES, "keys", "models"])):
+            raise StartError(f"there is no setting `{where}{name}`. Did you mean `{meant}`?")
         elif given in (None, []):
             # An empty list replaces the default, or what the top of the file gives each model.
             if option and option.read and option.read.nargs == "*" and not value:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from gateway.config.engine_flags import mistyped, take_model
 from gateway.config.options import Option
 from gateway.config.vllm_flags import without_vllm_front_flags
 from shared.errors import StartError
@@ -54,10 +55,15 @@ def read_flags(parser: CommandParser, options: dict[str, Option], words: list[st
         except ValueError as error:
             parser.error(f"argument --{name}: {error}")
     # MODEL is not declared, or argparse would take the value of an engine's flag for it.
-    if layer.engine_flags and not layer.engine_flags[0].startswith("-"):
+    if named := take_model(layer.engine_flags):
         if model := layer.values.get("model"):
-            raise StartError(f"two models are named: {model!r} and {layer.engine_flags[0]!r}")
-        layer.values["model"] = layer.engine_flags.pop(0)
+            raise StartError(f"two models are named: {model!r} and {named!r}")
+        layer.values["model"] = named
+    known = [flag[2:] for option in options.values() for flag in option.flags]
+    for word in layer.engine_flags:
+        flag = word.partition("=")[0]
+        if flag.startswith("--") and (meant := mistyped(flag, known)):
+            raise StartError(f"there is no flag {flag}. Did you mean --{meant}?")
     return layer
 
 

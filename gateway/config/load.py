@@ -26,7 +26,7 @@ _SERVE_TEXTS = {
 
 A LIST is JSON or plain words. In a SIZE, 1k is 1,000 and 1K is 1,024.
 
-Other flags go to the engine, and come after MODEL. The vllm engine takes vLLM's engine flags.
+Other flags go to the engine. The vllm engine takes vLLM's engine flags.
 The portable engine also takes --device, --revision, --trust-remote-code, --max-logprobs,
 --max-num-batched-tokens, --kv-cache-memory-bytes, --enable-lora, --max-loras and --max-lora-rank.
 """,

@@ -10,11 +10,13 @@ from gateway import log
 from gateway.api.core.context import AppState
 from gateway.config.values import state_dir
 from gateway.http.listener import Listener
+from gateway.models.served_model import ServedModel
 from gateway.telemetry.logs import show
 from shared.capabilities import Capabilities
 from shared.sampling import NEUTRAL
 
 PROGRESS_SECONDS = 15
+POLL_SECONDS = 0.5
 
 
 async def announce(listener: Listener | None, app: AppState) -> None:
@@ -26,27 +28,48 @@ async def announce(listener: Listener | None, app: AppState) -> None:
         _warn_of_access(listener, app)
     else:
         log.info("Loading %s", models)
+    logged_at, example, is_ready = started, None, False
     while loading:
-        is_first = len(loading) == len(served_models)
         done, _ = await asyncio.wait(
-            loading, timeout=PROGRESS_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            loading, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED
         )
-        seconds = time.monotonic() - started
-        if not done:
+        now, is_first = time.monotonic(), example is None
+        for ready in [ready for ready in loading if ready in done]:
+            served, logged_at = loading.pop(ready), now
+            _log_loaded(served, ready.result(), now - started)
+            example = example or (served.name, ready.result())
+        if now - logged_at >= PROGRESS_SECONDS:
+            logged_at = now
             for served in loading.values():
                 if not (served.replicas.handles or served.replicas.failure):
-                    log.info("No worker has joined for %s (%.0f s)", served.name, seconds)
-            continue
-        served = loading.pop(ready := done.pop())
-        engine = ready.result()
-        _warn_of_dropped_defaults(engine, served.disabled_options)
-        log.info(
-            "Loaded %s%s on the %s engine: %d tokens of context, %d sequences at a time",
-            *(served.name, "" if served.replicas.has_been_on_standby else f" in {seconds:.0f} s"),
-            *(engine.engine, engine.max_model_len, engine.max_num_seqs),
+                    log.info("No worker has joined for %s (%.0f s)", served.name, now - started)
+        if example and listener and not is_ready:
+            is_ready = all(_state(served) != "loading" for served in served_models)
+            if is_ready or is_first:
+                _show_example(listener, *example, app, is_ready)
+
+
+def _log_loaded(served: ServedModel, engine: Capabilities, seconds: float) -> None:
+    _warn_of_dropped_defaults(engine, served.disabled_options)
+    log.info(
+        "Loaded %s%s on the %s engine: %d tokens of context, %d sequences at a time",
+        *(served.name, "" if served.replicas.has_been_on_standby else f" in {seconds:.0f} s"),
+        *(engine.engine, engine.max_model_len, engine.max_num_seqs),
+    )
+    if "completion" in engine.tasks and "chat" not in engine.tasks:
+        log.warning(
+            "%s has no chat template, so it completes texts but cannot chat. To chat, serve a "
+            "model that is tuned for it, often named Instruct, or pass --chat-template",
+            served.name,
         )
-        if is_first and listener:
-            _show_example(listener, served.name, engine, app)
+
+
+def _state(served: ServedModel) -> str:
+    if served.replicas.failure:
+        return f"failed, as {served.replicas.failure}"
+    if served.dispatcher.is_on_standby:
+        return "loads when it is asked for"
+    return "ready" if served.replicas.first_ready.done() else "loading"
 
 
 def _warn_of_access(listener: Listener, app: AppState) -> None:
@@ -66,12 +89,18 @@ def _warn_of_access(listener: Listener, app: AppState) -> None:
         log.info("Clients need no API key, as there is none in the config or in %s", folder)
 
 
-def _show_example(listener: Listener, name: str, engine: Capabilities, app: AppState) -> None:
+def _show_example(
+    listener: Listener, name: str, engine: Capabilities, app: AppState, is_ready: bool
+) -> None:
     config = app.config
     url = listener.url + config.network.root_path
     has_page = not (config.general.disable_page or listener.uds)
     page = f", with a page at {url}/" if has_page else ""
-    news = f"Headrace is ready at {url}/v1{page}"
+    states = {served.name: _state(served) for served in app.models}
+    is_whole = is_ready and not any(served.replicas.failure for served in app.models)
+    news = f"{'Headrace' if is_whole else name} is ready at {url}/v1{page}"
+    if len(states) > 1:
+        news += "".join(f"\n  {name}: {state}" for name, state in states.items())
     if config.log.is_json:
         log.info("%s", news)
         return

@@ -52,6 +52,13 @@ class ServedModel:
         return "images" in self.dispatcher.require_engine().options
 
     @property
+    def status(self) -> str:
+        """`ok`, the code that a request would now get, or its state if it loads on demand."""
+        if trouble := self.dispatcher.trouble:
+            return trouble.code
+        return self.replicas.state if self.dispatcher.is_on_standby else "ok"
+
+    @property
     def is_settled(self) -> bool:
         """Its tasks are known, or it has failed to load."""
         return bool(self.dispatcher.capabilities or self.replicas.failure)

@@ -99,6 +99,7 @@ class Dispatcher:
         """Opens a request of the context's tenant, which the caller must close."""
         self.require_room(queue_context, job_count, tokens)
         queue_context.tenant.open_request()
+        self.metrics.requests += 1
 
     def require_room(self, queue_context: QueueContext, job_count: int, tokens: int = 0) -> None:
         self.require_engine()

@@ -1,6 +1,7 @@
 """One worker, from the start of its process until the last of its children is gone."""
 
 import asyncio
+import signal
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -129,6 +130,9 @@ class Worker:
         finally:
             reading.cancel()
             self._frames.close()
+        if not self.is_loaded and ending.endswith(f"signal {signal.SIGKILL.value}"):
+            ending += " as it loaded, which is how the system ends one that runs out of memory"
+            ending += ". Stop other programs, or choose a smaller model"
         return self.start_failure or f"the worker process {process.pid} {ending}"
 
     async def _serve(self, process: ChildProcess) -> str:

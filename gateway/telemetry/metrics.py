@@ -46,7 +46,7 @@ class Metrics:
     def __init__(self) -> None:
         self.prompt_tokens = self.looked_up_tokens = self.cached_tokens = 0
         self.generated_tokens = [0, 0]
-        self.preemptions = self.resumes = 0
+        self.requests = self.preemptions = self.resumes = 0
         self.finishes = Counter(stop=0, length=0, abort=0, error=0)
         self.waits = Histogram(_FIRST_SECONDS), Histogram(_FIRST_SECONDS)
         self.first_token = Histogram(_FIRST_SECONDS)

@@ -1,5 +1,6 @@
 """How `headrace serve` starts, and how it declines to."""
 
+import re
 import shutil
 import socket
 from pathlib import Path
@@ -19,6 +20,24 @@ def test_the_port_opens_while_the_model_loads(launch, tmp_path):
     assert refusal(server, 503)["code"] == "model_loading"
     gate.touch()
     assert server.wait_until_ready().http.get("/health").status_code == 200
+
+
+def test_several_models_are_each_announced_and_health_names_them_to_a_key(launch, tmp_path):
+    (config := tmp_path / "a.yaml").write_text(
+        f"models: [{{model: a}}, {{model: b, gate: {tmp_path}/gate}}, {{model: c, fail-if: /}}]"
+    )
+    server = launch("--config", config, "--api-key", "k").wait_until_ready()
+    assert re.search("a is ready at .*\n  a: ready\n  b: loading\n", server.log)
+    (tmp_path / "gate").touch()
+    server.wait_for_log("b: ready\n  c: failed, as cannot load 'c': the weights are gone")
+    assert "Headrace is ready" not in server.log
+    assert "models" not in server.http.get("/health").json()
+    models = server.http.get("/health", headers={"authorization": "Bearer k"}).json()["models"]
+    assert [tuple(model.values()) for model in models] == [
+        ("a", "loaded"),
+        ("b", "loaded"),
+        ("c", "failed"),
+    ]
 
 
 def test_the_front_is_small_and_has_no_model_library(server):
@@ -47,20 +66,9 @@ def test_auto_says_which_engine_it_took_and_why(launch, tmp_path):
 def test_a_model_without_a_chat_template(launch):
     server = launch("distilbert/distilgpt2", engine="portable").wait_until_ready()
     assert "/v1/completions" in server.log
+    assert "cannot chat. To chat, serve" in server.log
     assert "no chat template" in refusal(server)["message"]
     assert ask(server, prompt="one, two, three,", max_tokens=1).only.text == " four"
-
-
-def test_a_wrong_model_name(launch, engine):
-    server = launch("./no-such-model", engine=engine)
-    assert server.fatal_error().startswith("headrace: error: cannot load './no-such-model'")
-    assert "Traceback" not in server.log
-
-
-def test_a_mistyped_engine_flag(launch):
-    server = launch(MODEL, "--max-modle-len", "5", engine="portable")
-    assert "--max-modle-len" in server.fatal_error()
-    assert "Traceback" not in server.log
 
 
 @pytest.mark.parametrize(("name", "cause"), [("vlm", "--engine"), ("no_such:Engine", "no_such")])

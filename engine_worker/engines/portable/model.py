@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine_worker.engines.portable.attention import IMPLEMENTATION, Chunk, KvCache
+from engine_worker.engines.portable.footprint import require_memory
 from engine_worker.engines.portable.options import dtype_of, source_of
 from engine_worker.weights.tensors import tensors_of
 from shared.capabilities import Tensors
@@ -22,6 +23,7 @@ _KNOWN_LAYERS = {"full_attention", "sliding_attention"}
 
 class PackedModel:
     def __init__(self, name: str, options: argparse.Namespace) -> None:
+        require_memory(name, options)
         self._network: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype_of(options), **source_of(options)
         )

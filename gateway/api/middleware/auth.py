@@ -42,12 +42,19 @@ class AuthMiddleware:
         if isinstance(key, Failure):
             return refusal(scope, key)(scope, receive, send)
         scope["key"], scope["is_admin"] = key, self._is_admin
+        if scope["route"].access is Access.PUBLIC:
+            scope["identify"] = self._holder
         if key.tenant.buckets():
             send = _with_rate_limits(send, key.tenant)
         return self._app(scope, receive, send)
 
     def _is_admin(self, scope: Scope) -> bool:
         return scope["key"].is_admin or self._objection_to_address(scope) is None
+
+    def _holder(self, scope: Scope) -> Key | None:
+        """For a public route that tells more to a client with a key."""
+        key = self._keyring.anonymous if self._keyring.is_open else self._identify(scope)
+        return key if isinstance(key, Key) else None
 
     def _authorize(self, scope: Scope) -> Key | Failure:
         access = scope["route"].access

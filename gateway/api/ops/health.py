@@ -1,5 +1,8 @@
 """GET /live, /health and /version."""
 
+from dataclasses import replace
+from typing import Any
+
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -28,11 +31,17 @@ async def health(context: RequestContext, request: Request) -> Response:
         raise RequestError(ErrorCode.MODEL_NOT_FOUND, "There is no such model.", "model")
     handles = [handle for served in served_models for handle in served.replicas.handles]
     replicas = [{"state": s.state, "restarts": s.status.restarts} for s in handles]
+    details: dict[str, Any] = {"replicas": replicas}
+    if len(served_models) > 1 and (key := request.scope["identify"](request.scope)):
+        details["models"] = [
+            {"name": served.name, "state": served.replicas.state}
+            for served in replace(context, key=key).visible_models
+        ]
     troubles = list(filter(None, [served.dispatcher.trouble for served in served_models]))
     if len(troubles) == len(served_models):
-        return error_response(troubles[0], error_body(troubles[0], replicas=replicas))
+        return error_response(troubles[0], error_body(troubles[0], **details))
     is_degraded = troubles or any(handle.state is ReplicaState.STALE for handle in handles)
-    return JSONResponse({"status": "degraded" if is_degraded else "ok", "replicas": replicas})
+    return JSONResponse({"status": "degraded" if is_degraded else "ok", **details})
 
 
 @route("GET", "/version", Access.PUBLIC)

@@ -12,13 +12,13 @@ from starlette.responses import Response
 from gateway.api.core.context import RequestContext
 from gateway.api.core.route import Access, route
 
-_SCRIPTS = ("main", "api", "chat", "answer", "markdown", "status", "usage", "chart", "dom")
-_OTHERS = ("style.css", "icon.svg", "vendor/markdown-it.js")
+_STATIC = files("gateway.api.ops") / "static"
+_OWN = sorted(
+    file.name for file in _STATIC.iterdir() if file.name.endswith((".js", ".css", ".svg"))
+)
 
 # From each path to its file in static/.
-_FILES = {"/": "index.html"} | {
-    f"/page/{name}": name for name in (*(f"{script}.js" for script in _SCRIPTS), *_OTHERS)
-}
+_FILES = {"/": "index.html"} | {f"/page/{name}": name for name in (*_OWN, "vendor/markdown-it.js")}
 
 _TYPES = {
     ".html": "text/html",
@@ -28,7 +28,8 @@ _TYPES = {
 }
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",  # for those that the user attaches
     *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors")),
     # With these, the browser refuses to make HTML of any string.
     "require-trusted-types-for 'script'",
@@ -52,7 +53,7 @@ async def page_file(name: str, context: RequestContext, request: Request) -> Res
 
 @functools.cache
 def _read(name: str) -> tuple[bytes, str]:
-    content = files("gateway.api.ops").joinpath("static", *name.split("/")).read_bytes()
+    content = _STATIC.joinpath(*name.split("/")).read_bytes()
     return content, f'"{hashlib.sha256(content).hexdigest()[:32]}"'
 
 

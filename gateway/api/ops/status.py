@@ -26,13 +26,16 @@ async def status(context: RequestContext, request: Request) -> Response:
     shows_pids = request.scope["is_admin"](request.scope)
     draining = len(context.app.supervisor.predecessors.draining)
     incoming = context.app.supervisor.incoming if shows_pids else {}
+    names: dict[ServedModel, list[str]] = {}
+    for name, served in context.models.items():
+        names.setdefault(served, []).append(name)
     keys: list[dict[str, Any]] = []
     async for tenants in in_slices(context.visible_tenants):
         keys += map(_key, tenants)
     return json_response(
         {
             **({"front": {"pid": os.getpid(), "draining": draining}} if shows_pids else {}),
-            "models": [_model(served, shows_pids) for served in context.visible_models],
+            "models": [_model(served, own, shows_pids) for served, own in names.items()],
             "incoming": [{"name": n, "progress": text} for n, text in incoming.items()],
             "keys": keys,
             "batches": [_batch(b) for b in batches if key.is_admin or b.owner == key.owner],
@@ -40,8 +43,8 @@ async def status(context: RequestContext, request: Request) -> Response:
     )
 
 
-def _model(served: ServedModel, shows_pids: bool) -> dict[str, Any]:
-    trouble, admission = served.dispatcher.trouble, served.dispatcher.admission
+def _model(served: ServedModel, names: list[str], shows_pids: bool) -> dict[str, Any]:
+    admission = served.dispatcher.admission
     classes = {
         name: {
             "waiting": waiting,
@@ -51,15 +54,17 @@ def _model(served: ServedModel, shows_pids: bool) -> dict[str, Any]:
         for name, depth, waiting in zip(CLASSES, admission.depths, admission.waiting(), strict=True)
     }
     replicas = [_replica(handle, shows_pids) for handle in served.replicas.handles]
-    state: str = trouble.code if trouble else "ok"
-    if served.dispatcher.is_on_standby and not trouble:
-        state = served.replicas.state
-    metrics = served.dispatcher.metrics
+    metrics, engine = served.dispatcher.metrics, served.dispatcher.capabilities
     return {
         "name": served.name,
-        "status": state,
+        "names": names,
+        "status": served.status,
+        "tasks": sorted(engine.tasks) if engine else None,
+        "takes_images": bool(engine and "images" in engine.options),
         "replicas": replicas,
         **classes,
+        "requests": metrics.requests,
+        "prefix_cache": {"queries": metrics.looked_up_tokens, "hits": metrics.cached_tokens},
         "prompt_tokens": metrics.prompt_tokens,
         "generated_tokens": sum(metrics.generated_tokens),
         "time_to_first_token": _totals(metrics.first_token),

@@ -1,11 +1,16 @@
 """What the engine makes of its flags, and of a vLLM that has changed."""
 
 import pytest
+from vllm.engine.arg_utils import EngineArgs
+from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.core.sched.scheduler import Scheduler
 
 from engine_worker.engines.vllm.compat.arguments import engine_args
 from engine_worker.engines.vllm.compat.token_budget import BudgetedScheduler
 from engine_worker.engines.vllm.compat.v1_runner import patch_v1_runner
+from gateway.config.engine_flags import is_switch, mistyped
+from gateway.config.options import options_of
+from gateway.config.schema import ModelConfig, ServerConfig
 from shared.errors import StartError
 from shared.settings import EngineSettings
 from tests.engines.dry_vllm.dry import Dry
@@ -27,6 +32,16 @@ def test_each_worker_has_its_own_seed(tmp_path):
 def test_a_mistyped_flag_is_named(tmp_path):
     with pytest.raises(StartError, match="--max-modle-len"):
         seed_of(tmp_path, 0, "--max-modle-len", "5")
+
+
+def test_the_front_takes_no_flag_of_vllm_for_a_slip_and_knows_which_take_a_value():
+    own = {
+        flag for option in options_of(ServerConfig, ModelConfig).values() for flag in option.flags
+    }
+    actions = EngineArgs.add_cli_args(FlexibleArgumentParser())._option_string_actions
+    flags = {flag: a for flag, a in actions.items() if flag[:2] == "--" and flag not in own}
+    assert [flag for flag in flags if mistyped(flag, own)] == []
+    assert [flag for flag, action in flags.items() if is_switch(flag) and action.nargs != 0] == []
 
 
 def test_a_patch_whose_target_is_gone_stops_the_start():

@@ -1,72 +1,81 @@
 // One answer. It is made in the background, so a dropped stream can be read on from its last event.
 
 import { Refusal, call, events } from "./api.js";
-import { sleep } from "./dom.js";
+import { randomId, sleep } from "./dom.js";
 
-const RECONNECT_MS = 120_000;
-const LONGEST_PAUSE_MS = 4000;
+const PAUSE_MS = 1000;
 const LAST_EVENTS = ["response.completed", "response.incomplete", "response.failed"];
+// These pass by themselves.
+const PASSING = ["model_loading", "queue_full", "shutting_down", "engine_stalled"];
+const GONE = "The server has been replaced, and no longer has this answer. Press Retry to ask again.";
 
 export class Answer {
   text = "";
   reasoning = "";
   isReconnecting = false;
+  refusal = null; // one that is being waited out
   sentAt = performance.now();
   firstAt = null;
   lastAt = null;
   #id = null;
   #lastEvent = -1;
   #stopping = new AbortController();
-  #isStopWanted = false;
 
-  // Gives the finished response, or null if it was stopped without the server's word.
+  get isAccepted() {
+    return this.#id !== null;
+  }
+
+  // Gives the finished response, or throws a refusal. After `stop`, its result means nothing.
   async run(request, onChange) {
     const { signal } = this.#stopping;
-    const body = { ...request, background: true, stream: true };
-    let reply = await call("v1/responses", { method: "POST", body, signal });
-    let pause = 250;
-    for (let heardAt = performance.now(); !signal.aborted; ) {
+    // With the key, a request whose reply was lost can be sent again, and still runs only once.
+    const headers = { "idempotency-key": randomId() };
+    const first = { method: "POST", body: { ...request, background: true, stream: true }, headers, signal };
+    while (!signal.aborted) {
       try {
         const rest = `v1/responses/${this.#id}?stream=true&starting_after=${this.#lastEvent}`;
-        reply ??= await call(rest, { signal });
-        this.isReconnecting = false;
+        const reply = await (this.#id ? call(rest, { signal }) : call("v1/responses", first));
+        [this.isReconnecting, this.refusal] = [false, null];
         for await (const event of events(reply)) {
-          [heardAt, pause] = [performance.now(), 250];
           if (LAST_EVENTS.includes(event.type)) return event.response;
+          if (event.error) throw new Refusal(event.error.message, event.error.code); // after a long load
           this.#note(event);
           onChange();
         }
+        this.isReconnecting = true;
       } catch (error) {
-        if (error instanceof Refusal) throw error;
+        this.isReconnecting = !(error instanceof Refusal);
+        this.refusal = this.isReconnecting ? null : error;
+        if (this.#id && error.code === "not_found") throw new Refusal(GONE);
+        if (this.refusal && !PASSING.includes(error.code)) throw error;
       }
-      if (signal.aborted) return null;
-      if (!this.#id || performance.now() - heardAt > RECONNECT_MS) throw new Error("no connection");
-      [reply, this.isReconnecting] = [null, true];
       onChange();
-      await sleep(pause);
-      pause = Math.min(2 * pause, LONGEST_PAUSE_MS);
+      await sleep(PAUSE_MS);
     }
     return null;
   }
 
-  // The stream then ends by itself, with the token counts. If the server cannot, closing it does.
+  // It waits for nothing. The server drops a request that loses its connection before it has an id.
   stop() {
-    this.#isStopWanted = true;
-    if (!this.#id) return;
-    call(`v1/responses/${this.#id}/cancel`, { method: "POST" }).catch(() => this.#stopping.abort());
+    this.#stopping.abort();
+    if (this.#id) this.#delete();
   }
 
-  // This also stops it, and works while the page is being closed.
-  discard() {
-    if (this.#id) call(`v1/responses/${this.#id}`, { method: "DELETE", keepalive: true }).catch(() => {});
+  // This also works while the page is being closed. A server that is away must not go on with it later.
+  async #delete() {
+    for (;;) {
+      try {
+        return await call(`v1/responses/${this.#id}`, { method: "DELETE", keepalive: true });
+      } catch (error) {
+        if (error instanceof Refusal) return null;
+        await sleep(5 * PAUSE_MS);
+      }
+    }
   }
 
   #note(event) {
     this.#lastEvent = event.sequence_number;
-    if (event.type === "response.created") {
-      this.#id = event.response.id;
-      if (this.#isStopWanted) this.stop();
-    }
+    if (event.type === "response.created") this.#id = event.response.id;
     if (event.type === "response.output_text.delta") this.text += event.delta;
     else if (event.type === "response.reasoning_text.delta") this.reasoning += event.delta;
     else return;

@@ -2,27 +2,33 @@
 
 import { byId } from "./dom.js";
 
-// The server said no, so asking again would not help.
-export class Refusal extends Error {}
+// The server said no. Any other error means that it could not be reached.
+export class Refusal extends Error {
+  constructor(message, code = null) {
+    super(message);
+    this.code = code;
+  }
+}
 
 // What a proxy says when it has lost the server.
-const GATEWAY_STATUSES = [502, 504];
+const GATEWAY_STATUSES = [502, 503, 504];
+const KEY_CODE = "invalid_api_key";
 
-export async function call(path, { body, ...options } = {}) {
+export async function call(path, { body, headers = {}, ...options } = {}) {
   const key = byId("key").value.trim();
-  if (/[^ -~]/.test(key)) throw new Refusal("The API key has a character that no key can have.");
-  const headers = key ? { authorization: `Bearer ${key}` } : {};
+  if (/[^ -~]/.test(key)) throw new Refusal("The API key has a character that no key can have.", KEY_CODE);
+  if (key) headers.authorization = `Bearer ${key}`;
   if (body) headers["content-type"] = "application/json";
   const reply = await fetch(path, { headers, body: JSON.stringify(body), ...options });
   if (reply.ok) return reply;
-  if (GATEWAY_STATUSES.includes(reply.status)) throw new Error(`HTTP ${reply.status}`);
-  if (reply.status === 401 && !key) throw new Refusal("This server needs an API key. Enter it above.");
+  if (reply.status === 401 && !key) throw new Refusal("This server needs an API key. Enter it above.", KEY_CODE);
   const { error } = await reply.json().catch(() => ({}));
-  throw new Refusal(error?.message ?? `The server answered with HTTP ${reply.status}.`);
+  if (!error?.code && GATEWAY_STATUSES.includes(reply.status)) throw new Error(`HTTP ${reply.status}`);
+  throw new Refusal(error?.message ?? `The server answered with HTTP ${reply.status}.`, error?.code);
 }
 
-export async function get(path) {
-  return (await call(path, { signal: AbortSignal.timeout(10_000) })).json();
+export async function get(path, ms = 10_000) {
+  return (await call(path, { signal: AbortSignal.timeout(ms) })).json();
 }
 
 // The payloads of a stream of server-sent events.
@@ -34,11 +40,4 @@ export async function* events(reply) {
     unread = lines.pop();
     for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
   }
-}
-
-export function showTrouble(error) {
-  const notice = byId("notice");
-  const text = !error ? "" : error instanceof Refusal ? error.message : "The server cannot be reached.";
-  if (notice.textContent !== text) notice.textContent = text; // or it would be read out again
-  notice.hidden = !error;
 }

@@ -32,7 +32,7 @@ export class Chart {
       return isJoined ? `L${x},${y}` : `M${x},${y}h0`;
     });
     this.#line.setAttribute("d", steps.join(""));
-    this.#latest.textContent = values.length ? this.#format(values.at(-1)) : "–";
+    this.#latest.textContent = value === null ? "–" : this.#format(value);
     this.#scale.textContent = `Last 2 minutes${values.length ? `, peak ${this.#format(peak)}` : ""}`;
   }
 }

@@ -1,11 +1,12 @@
 // Switches between the views, and keeps the key for as long as the tab is open.
 
-import { listModels } from "./chat.js";
+import "./status.js";
+import { startChat } from "./chat.js";
 import { byId } from "./dom.js";
-import { watchStatus } from "./status.js";
+import { pollNow, watchServer } from "./server.js";
+import { remembered } from "./storage.js";
+import { keepScroll } from "./turns.js";
 import { showUsage } from "./usage.js";
-
-const STORED_KEY = "headrace-key";
 
 function showView() {
   const view = ["#status", "#usage"].includes(location.hash) ? location.hash.slice(1) : "chat";
@@ -14,17 +15,18 @@ function showView() {
     link.ariaCurrent = isShown ? "page" : null;
     byId(`${link.hash.slice(1)}-view`).hidden = !isShown;
   }
+  keepScroll();
   showUsage();
 }
 
-const key = byId("key");
-key.value = sessionStorage.getItem(STORED_KEY) ?? "";
+const [key, storedKey] = [byId("key"), remembered("key", "sessionStorage")];
+key.value = storedKey.get() ?? "";
 key.addEventListener("change", () => {
-  sessionStorage.setItem(STORED_KEY, key.value);
-  listModels();
+  storedKey.set(key.value);
+  pollNow();
   showUsage();
 });
 addEventListener("hashchange", showView);
 showView();
-listModels();
-watchStatus();
+startChat();
+watchServer();

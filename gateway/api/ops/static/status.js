@@ -1,38 +1,43 @@
-// The status view. It asks once a second, and charts the change in the server's counters.
+// The status view. It charts the change in the server's counters from one poll to the next.
 
-import { get, showTrouble } from "./api.js";
+import { get } from "./api.js";
 import { Chart } from "./chart.js";
-import { byId, duration, element, number, sleep, table } from "./dom.js";
+import { byId, duration, element, number, setText, table } from "./dom.js";
+import { onPoll, server } from "./server.js";
 
-const POLL_MS = 1000;
 const ENDED_BATCHES_SHOWN = 10;
 const TONES = { ok: "good", ready: "good", completed: "good", failed: "bad", engine_lost: "bad" };
-const CALM = ["unloaded"];
+const CALM = ["unloaded", "unknown"];
 
-const throughput = new Chart("Tokens a second", number);
-const firstToken = new Chart("Time to first token", duration);
-const gaps = new Chart("Between tokens", duration);
-byId("charts").append(throughput.figure, firstToken.figure, gaps.figure);
+const milliseconds = (seconds) => duration(1000 * seconds);
+const totals = ({ seconds, count }) => [seconds, count];
+// Each shows the change in one count of a model over the change in another, or else in time.
+const charts = new Map([
+  [new Chart("Requests a second", number), (model) => [model.requests]],
+  [new Chart("Tokens a second", number), (model) => [model.generated_tokens]],
+  [
+    new Chart("Prompt tokens cached", (share) => `${Math.round(100 * share)}%`),
+    ({ prefix_cache: cache }) => [cache.hits, cache.queries],
+  ],
+  [new Chart("Time to first token", milliseconds), (model) => totals(model.time_to_first_token)],
+  [new Chart("Between tokens", milliseconds), (model) => totals(model.inter_token_latency)],
+]);
+byId("charts").append(...[...charts.keys()].map(({ figure }) => figure));
 
-let before = null;
+let before = new Map();
 let [runningBatches, endedBatches] = [[], []];
 
-export async function watchStatus() {
-  for (;; await sleep(POLL_MS)) {
-    if (document.hidden) continue;
-    try {
-      const { models, incoming, batches } = await get("status");
-      chart(models);
-      await noteBatches(batches);
-      redraw(byId("models"), [...models.map(modelCard), ...incoming.map(incomingCard)]);
-      redraw(byId("batches"), [batchCard([...runningBatches, ...endedBatches])]);
-      showTrouble(null);
-    } catch (error) {
-      before = null;
-      showTrouble(error);
-    }
-  }
-}
+onPoll(() => {
+  const { status, heardAt, error } = server;
+  const since = heardAt ? `These figures are from ${heardAt.toLocaleTimeString()}` : "There are no figures yet";
+  setText(byId("stale"), error ? `${since}, as the server does not give its status.` : "");
+  byId("stale").hidden = !error;
+  chart(error ? null : status.models);
+  if (!status) return;
+  noteBatches(status.batches);
+  redraw(byId("models"), [...status.models.map(modelCard), ...status.incoming.map(incomingCard)]);
+  redraw(byId("batches"), [batchCard([...runningBatches, ...endedBatches])]);
+});
 
 function redraw(parent, cards) {
   const fresh = element("div", { id: parent.id }, ...cards);
@@ -40,22 +45,14 @@ function redraw(parent, cards) {
 }
 
 function chart(models) {
-  const sum = (read) => models.reduce((total, model) => total + read(model), 0);
-  const totals = (name) => [sum((m) => m[name].seconds), sum((m) => m[name].count)];
-  const time = performance.now();
-  const now = {
-    tokens: [sum((model) => model.generated_tokens), time / 1000],
-    first: totals("time_to_first_token"),
-    gaps: totals("inter_token_latency"),
-  };
-  const rate = (name, scale) => {
-    if (!before) return null;
-    const [amount, per] = now[name].map((value, place) => value - before[name][place]);
-    return per > 0 && amount >= 0 ? (scale * amount) / per : null;
-  };
-  throughput.add(time, rate("tokens", 1));
-  firstToken.add(time, rate("first", 1000));
-  gaps.add(time, rate("gaps", 1000));
+  const [time, now] = [performance.now(), new Map()];
+  for (const [one, read] of charts) {
+    const sum = (place) => models.reduce((total, model) => total + read(model)[place], 0);
+    if (models?.length) now.set(one, [sum(0), read(models[0]).length > 1 ? sum(1) : time / 1000]);
+    const isKnown = now.has(one) && before.has(one);
+    const [amount, per] = isKnown ? now.get(one).map((value, place) => value - before.get(one)[place]) : [];
+    one.add(time, per > 0 && amount >= 0 ? amount / per : null);
+  }
   before = now;
 }
 
@@ -107,7 +104,8 @@ function batchCard(batches) {
   return element("section", { class: "card" }, element("h2", {}, "Batches"), content);
 }
 
-function badge(state) {
+function badge(known) {
+  const state = server.error ? "unknown" : known;
   const tone = CALM.includes(state) ? "" : (TONES[state] ?? "busy");
   return element("span", { class: `badge ${tone}` }, state.replaceAll("_", " "));
 }

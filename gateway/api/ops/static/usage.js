@@ -98,7 +98,7 @@ function tableCard(totals, group) {
   const heads = [group === "model" ? "Model" : "Key", "Requests", "Input", "Cached", "Output"];
   const rest = totals.length - rows.length;
   const more = rest ? [element("p", {}, `For the other ${number(rest)}, run headrace usage.`)] : [];
-  return element("section", { class: "card" }, table("usage", heads, rows), ...more);
+  return element("section", { class: "card", tabindex: 0 }, table("usage", heads, rows), ...more);
 }
 
 for (const id of ["period", "grouping"]) byId(id).addEventListener("change", showUsage);

@@ -46,7 +46,7 @@ def test_it_cannot_have_code_run(entry):
 
 
 def test_a_mistyped_setting_gets_a_suggestion():
-    with pytest.raises(StartError, match="did you mean --idle-timeout"):
+    with pytest.raises(StartError, match="Did you mean `idle-timeout`"):
         added("", idle_timout=5)
 
 

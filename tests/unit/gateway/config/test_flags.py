@@ -186,3 +186,35 @@ def test_a_flag_wins_over_a_template_in_the_file_that_cannot_be_read(tmp_path):
     assert model.chat.chat_template == "{{ 1 }}"
     with pytest.raises(StartError, match="cannot read the chat template"):
         load_config(["--config", str(file)])
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "flags"),
+    [
+        ("--trust-remote-code /models/x", "/models/x", "--trust-remote-code"),
+        ("--enforce-eager gpt2 --seed 1", "gpt2", "--enforce-eager --seed 1"),
+        ("-tp 2 org/x", "org/x", "-tp 2"),
+        ("--seed=1 gpt2", "gpt2", "--seed=1"),
+        ("--tokenizer org/x", DEFAULT_MODEL, "--tokenizer org/x"),
+        (
+            "--ignore-patterns a/* b/* --sizes 1 2",
+            DEFAULT_MODEL,
+            "--ignore-patterns a/* b/* --sizes 1 2",
+        ),
+    ],
+)
+def test_the_model_may_come_after_an_engines_flags(line, model, flags):
+    [served] = load_config(line.split()).models
+    assert (served.engine.model, served.engine_flags) == (model, flags.split())
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("prot", "port"), ("apikey", "api-key"), ("Host", "host"), ("replica", "replicas")],
+)
+def test_a_mistyped_setting_is_refused_at_once_with_its_file(tmp_path, typed, meant):
+    with pytest.raises(StartError, match=f"no flag --{typed}. Did you mean --{meant}"):
+        load_config([f"--{typed}", "2"])
+    (path := tmp_path / "a.yaml").write_text(f"{typed}: 2")
+    with pytest.raises(StartError, match=f"in {path}: .* Did you mean `{meant}`"):
+        load_config(["--config", str(path)])

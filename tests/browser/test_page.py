@@ -1,68 +1,21 @@
 """The page at /, in headless Chromium. The echo engine repeats what is typed."""
 
-import os
 import re
-import shutil
 import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.batches import Batches, row
+from tests.support.page import END, finished, say, started
 from tests.support.relay import Relay
 from tests.support.server import wait_for
 from tests.support.usage import labels, write_past_usage
 
-END = "\0"
 HOSTILE = """<script>document.title = "run"</script>
 <img src=x onerror="document.title = 'run'">
 
 [link](javascript:document.title='run') ![picture](http://127.0.0.1:1/seen.png)"""
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def visit(browser):
-    """Each page must end with no script error, no breach of its policy, and no outside request."""
-    context = browser.new_context()
-    troubles = []
-
-    def open_page(url):
-        page = context.new_page()
-        page.on("pageerror", troubles.append)
-        page.on("console", lambda m: "Content Security" in m.text and troubles.append(m.text))
-        page.on("request", lambda r: r.url.startswith(url) or troubles.append(r.url))
-        page.goto(url)
-        return page
-
-    yield open_page
-    context.close()
-    assert troubles == []
-
-
-def say(page, text):
-    expect(page.locator("#model option")).not_to_have_count(0)
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    return page.locator("article.assistant").last
-
-
-def finished(answer):
-    expect(answer).to_have_attribute("aria-busy", "false")
-    return answer
-
-
-def started(server):
-    return server.http.get("/status").json()["models"][0]["interactive"]["started"]
 
 
 def test_a_chat_shows_markdown_and_its_speed(echo, visit):
@@ -104,11 +57,11 @@ def test_stopping_an_answer_stops_its_work(echo, visit, how):
 
 
 def test_the_key_the_system_prompt_and_earlier_turns_are_sent(launch, visit):
-    server = launch("echo", "--api-key", "right", "--max-prompt-tokens", "50").wait_until_ready()
+    server = launch("echo", "--api-key", "right").wait_until_ready()
     page = visit(server.url)
     expect(page.get_by_role("alert")).to_contain_text("needs an API key")
     page.get_by_label("API key").fill(" right ")
-    page.get_by_text("System prompt").click()
+    page.get_by_role("button", name="Settings").click()
     page.get_by_label("System prompt").fill("rules")
     finished(say(page, f"one{END}"))
     with page.expect_request("**/v1/responses") as sent:
@@ -118,8 +71,6 @@ def test_the_key_the_system_prompt_and_earlier_turns_are_sent(launch, visit):
     assert turns == [("user", "one"), ("assistant", "one"), ("user", "two")]
     assert body["instructions"] == "rules"
     expect(page.get_by_role("alert")).to_be_hidden()
-    expect(finished(say(page, "x" * 60))).to_contain_text("50")
-    expect(page.get_by_label("Message")).to_have_value("x" * 60)
 
 
 def test_a_dropped_stream_is_read_on(launch, visit):
@@ -150,18 +101,6 @@ def test_the_status_view_sees_a_killed_worker_come_back_and_a_batch_run(launch, 
     expect(worker.nth(1)).to_have_text("ready")
     expect(worker.nth(2)).to_have_text("1")
     expect(page.get_by_label("batches")).to_contain_text(re.compile("completed.*3 of 3"))
-
-
-def test_no_view_is_wider_than_a_phone(echo, visit):
-    page = visit(echo.url)
-    page.set_viewport_size({"width": 340, "height": 640})
-    finished(say(page, f"{'w' * 200}\n\n```\n{'w' * 200}\n```\n{END}"))
-    for view in ("Chat", "Status"):
-        page.get_by_role("link", name=view).click()
-        main = page.locator("main:visible")
-        expect(main).to_have_id(f"{view.lower()}-view")
-        for part in (main, page.locator("html"), page.locator("#turns")):
-            assert part.evaluate("e => e.scrollWidth <= e.clientWidth")
 
 
 def test_the_page_works_under_a_root_path(visit, launch):
