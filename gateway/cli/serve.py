@@ -48,7 +48,8 @@ def _with_source(trouble: str, config: ServerConfig, flags: list[str]) -> str:
     from_file = passed - by_flag(list(map(with_dashes, flags))).keys()
     named = [name for name in re.findall(r"--([\w-]+)", trouble) if name in from_file]
     if named and config.general.config:
-        return f"{trouble}{'' if trouble[-1] in '.?' else '.'} `{named[0]}` is set in {config.general.config}."
+        trouble += "" if trouble.endswith((".", "?")) else "."
+        return f"{trouble} `{named[0]}` is set in {config.general.config}."
     return trouble
 
 

@@ -1,7 +1,6 @@
 """What the front can tell about the flags that it passes on, without the engine's own parser."""
 
 import re
-from collections.abc import Iterable
 
 # vLLM's flags that take no value, and whose names do not show that.
 _SWITCHES = re.compile(
@@ -25,14 +24,3 @@ def take_model(words: list[str]) -> str | None:
 
 def is_switch(flag: str) -> bool:
     return bool(_SWITCHES.fullmatch(flag))
-
-
-def mistyped(name: str, known: Iterable[str]) -> str | None:
-    """The known name that is one slip away. A looser match would catch an engine's flags."""
-    slips = _with_one_letter_less(name)
-    return next((other for other in known if slips & _with_one_letter_less(other)), None)
-
-
-def _with_one_letter_less(name: str) -> set[str]:
-    letters = name.lower().replace("-", "")
-    return {letters[:place] + letters[place + 1 :] for place in range(len(letters) + 1)}

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from gateway.config.engine_flags import mistyped
 from gateway.config.flags import Layer
 from gateway.config.options import Option, options_of
 from gateway.config.profiles import Profile
 from gateway.config.schema import ALIASES, KeyConfig, ModelConfig, ServerConfig
+from gateway.config.spelling import mistyped
 from gateway.config.syntax import load, parsed, setting_name
 from gateway.config.vllm_flags import without_vllm_front_flags
 from shared.errors import StartError

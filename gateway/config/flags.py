@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from gateway.config.engine_flags import mistyped, take_model
+from gateway.config.engine_flags import take_model
 from gateway.config.options import Option
+from gateway.config.spelling import mistyped
 from gateway.config.vllm_flags import without_vllm_front_flags
 from shared.errors import StartError
 

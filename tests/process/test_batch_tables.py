@@ -21,8 +21,6 @@ LABELS = ["billing", "bug"]
 SCHEMA = {
     "type": "object",
     "properties": {"label": {"enum": LABELS}, "urgent": {"type": "boolean"}},
-    "required": ["label", "urgent"],
-    "additionalProperties": False,
 }
 
 
@@ -104,6 +102,8 @@ def test_a_retry_runs_only_failed_rows_which_may_have_been_mended(command):
     save(command.input, [row[:2] for row in first[:3]])
     assert (command.run("--retry-failed"), "fewer rows" in command.said) == (2, True)
     save(command.input, [*(row[:2] for row in first[:3]), ["009", "mended"]])
+    assert command.run("--retry-failed", "--schema", json.dumps(SCHEMA)) == 2
+    assert ("does not fit the new options" in command.said, load(command.output)) == (True, first)
     save(command.output, edited := [*first, ["a day's work"]])
     assert (command.run("--retry-failed"), load(command.output)) == (2, edited)
 

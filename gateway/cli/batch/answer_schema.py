@@ -1,5 +1,7 @@
 """Checks an answer against its JSON schema, and spreads it over typed columns."""
 
+import copy
+from collections.abc import Container
 from typing import Any
 
 import jsonschema
@@ -9,11 +11,13 @@ from referencing.exceptions import Unresolvable
 
 from gateway.cli.batch.results import RowError
 from gateway.cli.batch.tables.table import Cells, Column
+from gateway.config.spelling import mistyped
 from shared.errors import StartError
 
 MAX_DEPTH = 16
 MAX_MESSAGE_CHARS = 300
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_COMMON_KEYWORDS = ("type", "enum", "items", "properties", "required", "minimum", "maximum")
 _CONSTRAINTS = {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 
 
@@ -21,7 +25,7 @@ class AnswerSchema:
     def __init__(self, given: dict[str, Any]) -> None:
         """It may be wrapped, as in a request's `response_format`."""
         schema = given.get("json_schema", given)
-        self.schema = schema = schema.get("schema", schema) if isinstance(schema, dict) else schema
+        schema = schema.get("schema", schema) if isinstance(schema, dict) else schema
         if not isinstance(schema, dict) or not _CONSTRAINTS & schema.keys():
             raise StartError(
                 "--schema must be a JSON Schema, such as "
@@ -33,7 +37,12 @@ class AnswerSchema:
         except jsonschema.SchemaError as error:
             raise StartError(f"--schema is not valid at {_described(error)}") from None
         self._validator = kind(schema, registry=Registry())  # with which it fetches nothing
-        properties = self._resolved(schema).get("properties")
+        self.schema = copy.deepcopy(schema)  # as it is sent
+        root = self._resolved(self.schema)
+        properties = root.get("properties")
+        _refuse_slips(root, kind.VALIDATORS)
+        if properties and not root.keys() & {"allOf", "anyOf", "oneOf", "patternProperties"}:
+            _ask_for_columns(root)
         self._is_spread = bool(properties)
         parts = properties or {"output": schema}
         self.columns = [Column(name, self._type_of(part)) for name, part in parts.items()]
@@ -89,6 +98,23 @@ class AnswerSchema:
             if item in _SCALARS.values():
                 types = (types - {"array"}) | {f"{item}[]"}
         return {"json" if kind in ("array", "object") else kind for kind in types}
+
+
+def _refuse_slips(root: dict[str, Any], keywords: Container[str]) -> None:
+    """A keyword that is mistyped is valid, and constrains nothing."""
+    for part in (root, *root.get("properties", {}).values()):
+        for name in part if isinstance(part, dict) else ():
+            if name not in keywords and (meant := mistyped(name, _COMMON_KEYWORDS)):
+                raise StartError(f"--schema has the keyword {name!r}. Did you mean {meant!r}?")
+
+
+def _ask_for_columns(root: dict[str, Any]) -> None:
+    """Left free, a model would write other keys, and the columns would stay empty."""
+    root.setdefault("type", "object")
+    root.setdefault("additionalProperties", False)
+    for name in root.setdefault("required", list(root["properties"])):
+        if name not in root["properties"]:
+            raise StartError(f"--schema requires {name!r}, which is none of its `properties`")
 
 
 def _typed(value: Any, kind: str) -> Any:

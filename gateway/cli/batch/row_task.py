@@ -38,7 +38,8 @@ class ChatTask:
         if not (self.wanted or self._uses_whole_row):
             raise StartError(
                 "--prompt uses no column, so every row would be asked the same. Write a "
-                "column's name in double braces, as in 'Classify: {{ text }}'."
+                "column's name in double braces, as in 'Classify: {{ text }}', "
+                "or give a file as @NAME."
             )
         self._schema = None if options.schema is None else AnswerSchema(options.schema)
         self.columns = self._schema.columns if self._schema else [Column("output", "string")]

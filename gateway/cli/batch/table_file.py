@@ -109,12 +109,17 @@ class TableFile:
             if (kept := next(kept_rows, None)) and kept.answer:
                 if kept.cells_hash != hash_cells(cells):
                     raise StartError(f"{table.unit} {number} of {table.path} has changed. {advice}")
-                with contextlib.suppress(RowError):  # the schema may be a new one
-                    self._cells(kept.answer)
-                    earlier = kept.answer
+                try:
+                    self._cells(earlier := kept.answer)
+                except RowError:
+                    raise StartError(
+                        f"the answer that {table.unit} {number} already has does not fit the new "
+                        "options. Keep the earlier --schema, or run every row into another -o."
+                    ) from None
             yield _Row(str(count), number, cells, earlier)
         if next(kept_rows, None):
-            raise StartError(f"there are fewer rows than in {self.options.output}. {advice}")
+            source = "--limit or the input" if self.options.table.limit else "the input"
+            raise StartError(f"{source} has fewer rows than {self.options.output}. {advice}")
 
     def _request(self, row: _Row) -> bytes:
         # An empty cell is the same in every format, whether its file has null or no text there.

@@ -8,9 +8,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from engine_worker.engines.vllm.compat.arguments import engine_args
 from engine_worker.engines.vllm.compat.token_budget import BudgetedScheduler
 from engine_worker.engines.vllm.compat.v1_runner import patch_v1_runner
-from gateway.config.engine_flags import is_switch, mistyped
+from gateway.config.engine_flags import is_switch
 from gateway.config.options import options_of
 from gateway.config.schema import ModelConfig, ServerConfig
+from gateway.config.spelling import mistyped
 from shared.errors import StartError
 from shared.settings import EngineSettings
 from tests.engines.dry_vllm.dry import Dry

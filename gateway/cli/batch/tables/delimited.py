@@ -3,6 +3,7 @@
 import codecs
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -70,9 +71,24 @@ def _dialects(source: Source) -> Iterator[tuple[_Dialect, Header]]:
         if header.fit(source) == best:
             rows = _grid(source, _Dialect(delimiter), strict=False)
             later = next((cells[1:] for number, cells in rows if number == header.number), [])
-            yield _Dialect(delimiter, bool(later) and all(c[:1] == " " for c in later)), header
-            if delimiter == "\t":  # spreadsheets quote a TSV file's cells, and databases do not
-                yield _Dialect(delimiter, has_quoting=False), header
+            quoted = _Dialect(delimiter, bool(later) and all(c[:1] == " " for c in later))
+            # Spreadsheets quote a TSV file's cells, and databases do not.
+            plain = _Dialect(delimiter, has_quoting=False)
+            if delimiter != "\t" or not _joins_whole_rows(source, header, quoted, plain):
+                yield quoted, header
+            if delimiter == "\t":
+                yield plain, header
+
+
+def _joins_whole_rows(source: Source, header: Header, quoted: _Dialect, plain: _Dialect) -> bool:
+    """Whether each line is a full row, and yet quotes would make one row of several."""
+
+    def widths(dialect: _Dialect) -> Counter[int]:
+        rows = _grid(source, dialect, strict=False)
+        return Counter(len(cells) for number, cells in rows if cells and number >= header.number)
+
+    lines = widths(plain)
+    return len(lines) == 1 and 1 not in lines and widths(quoted).total() < lines.total()
 
 
 def _grid(source: Source, dialect: _Dialect, strict: bool = True) -> NumberedRows:

@@ -1,6 +1,5 @@
 """Finds the table in a sheet or a CSV file, which may also have a title and empty rows."""
 
-import itertools
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,11 +32,25 @@ class Header(NamedTuple):
 
 
 def find_header(source: Source, grid: NumberedRows) -> Header:
-    """The first row with the most of the wanted columns, or else the first that is no title."""
-    filled = itertools.islice((row for row in grid if _is_filled(row[1])), ROWS_SEARCHED)
-    rows = [Header(n, list(map(as_name, cells)), above) for above, (n, cells) in enumerate(filled)]
-    fits = [row.fit(source) for row in rows]
-    usual = statistics.median([width for _, width in fits] or [0])
+    """The first row with the most of the wanted columns, or else the first that is no title.
+
+    A row that lies under one as wide as itself is data, even if a cell has a column's name.
+    """
+    rows: list[Header] = []
+    widths: list[int] = []
+    block: list[int] = []  # the widths since the last empty row
+    for number, cells in grid:
+        if not _is_filled(cells):
+            block = []
+            continue
+        row = Header(number, list(map(as_name, cells)), len(widths))
+        widths.append(width := row.fit(source)[1])
+        if max(block, default=0) < width or block == [1]:
+            rows.append(row)
+        block.append(width)
+        if len(widths) == ROWS_SEARCHED:
+            break
+    fits, usual = [row.fit(source) for row in rows], statistics.median(widths or [0])
     scores = [(matches, 2 * width > usual) for matches, width in fits]
     return rows[scores.index(max(scores))] if rows else Header(0, [], 0)
 

@@ -46,6 +46,7 @@ _COPIED = {
     frozenset([int, float]): pa.float64(),
     frozenset([datetime.date]): pa.date32(),
     frozenset([datetime.datetime]): pa.timestamp("us"),
+    frozenset([datetime.date, datetime.datetime]): pa.timestamp("us"),  # a sheet's midnights
 }
 
 pa.set_memory_pool(pa.system_memory_pool())  # its own keeps what it has freed
@@ -91,6 +92,8 @@ def _batches(path: Path) -> Iterator[Any]:
 
 
 def _values(array: Any) -> Cells:
+    if pa.types.is_float32(array.type):  # or 0.1 would become 0.10000000149011612
+        array = array.cast(pa.string()).cast(pa.float64())
     if pa.types.is_temporal(array.type) and getattr(array.type, "unit", None) == "ns":
         try:
             return list(array.to_pylist())
@@ -134,6 +137,8 @@ def _widened(types: set[type]) -> set[type]:
 def _array(kind: Any, cells: Sequence[Any]) -> Any:
     if kind == pa.string():
         cells = [None if cell is None else as_text(cell) for cell in cells]
+    elif pa.types.is_timestamp(kind):
+        cells = [cell and datetime.datetime.fromisoformat(cell.isoformat()) for cell in cells]
     return pa.array(cells, kind)
 
 

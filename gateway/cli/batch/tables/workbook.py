@@ -170,6 +170,6 @@ def _grid(sheet: CalamineSheet) -> NumberedRows:
 
 
 def _as_shown(cell: Any) -> Any:
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 10**EXACT_DIGITS:
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) <= 2**53:
         return int(cell)  # a workbook has only floats
     return cell.value if isinstance(cell, CellError) else cell

@@ -95,7 +95,22 @@ def test_a_schema_that_is_no_object_fills_one_column_and_none_is_fetched():
         AnswerSchema({"$ref": "http://127.0.0.1:1/a.json"}).cells("1")
 
 
-@pytest.mark.parametrize("schema", [{"label": "string"}, {"type": "text"}])
+def test_the_model_is_asked_for_each_property_and_no_others_unless_the_schema_says_otherwise():
+    loose = {"properties": {"a": {}, "b": {}}}
+    closed = {"type": "object", "required": ["a", "b"], "additionalProperties": False}
+    assert AnswerSchema(loose).schema == loose | closed
+    assert AnswerSchema(loose | {"required": []}).schema["required"] == []
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"label": "string"},
+        {"type": "text"},
+        {"properties": {"label": {"enums": ["a"]}}},
+        {"properties": {"label": {}}, "required": ["lable"]},
+    ],
+)
 def test_an_example_or_a_wrong_schema_is_refused(schema):
     with pytest.raises(StartError, match="--schema"):
         AnswerSchema(schema)

@@ -104,6 +104,7 @@ def test_another_encoding_is_asked_for_and_then_read(read, encoding):
 def test_one_column_may_hold_commas_and_a_databases_tsv_may_hold_quotes(read):
     assert cells_of(read("text\nlate, again\n")) == [["late, again"]]
     assert cells_of(read('id\ttext\n1\t"Hi" she said\n', "in.tsv")) == [["1", '"Hi" she said']]
+    assert cells_of(read('id\ttext\n1\t"a\n2\t5"\n', "in.tsv")) == [["1", '"a'], ["2", '5"']]
 
 
 def test_every_column_with_cells_is_kept_under_a_name_of_its_own(read):
@@ -122,6 +123,8 @@ def test_a_name_is_found_whatever_its_case_and_spaces_unless_one_is_exact(read):
     ("name", "content", "cause"),
     [
         ("in.csv", "Title\nid,txet\n1,a\n2,b\n", "columns are 'id', 'txet'. Did you mean 'txet'"),
+        ("in.csv", "id,channel\n1,email\n2,text\n3,phone\n", "columns are 'id', 'channel'"),
+        ("in.csv", "channel\nemail\ntext\n", "columns are 'channel'"),
         ("in.csv", "text,text\na,b\n", "more than one column named 'text'"),
         ("in.csv", "id,text\n1,a\n2,late, again\n", "line 3 .* has 3 cells, and its header has 2"),
         ("in.csv", 'id,text\n1,"a\n2,b\n', "line 2 .* must end with one"),
@@ -214,6 +217,14 @@ def test_parquet_keeps_its_types_and_gets_typed_columns(read, write, tmp_path):
     last = written.select(["n", "tags", "more"]).to_pylist()[-1]
     assert last == {"n": 799, "tags": ["x"], "more": '{"a":"b"}'}
     assert csv_rows(write(table, "out.csv"))[1] == ["a", "1970-01-01 00:00:00.000000001", "1.10"]
+
+
+def test_a_sheets_long_numbers_and_midnights_keep_their_types(read, write, book):
+    times = [datetime.datetime(2026, 3, 1), datetime.datetime(2026, 3, 1, 9)]
+    book(Data=[["text", "at"], [1234567890123456, times[0]], [5, times[1]]])
+    written = pq.read_table(write(read(None, "in.xlsx"), "out.parquet"))
+    assert written.schema.field("text").type == pa.int64()
+    assert written.to_pydict() == {"text": [1234567890123456, 5], "at": times}
 
 
 def test_records_become_parquet_with_no_value_changed(read, write):
