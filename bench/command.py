@@ -40,7 +40,7 @@ def run_bench(program: str, arguments: list[str]) -> int:
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, add_flags in COMMANDS.items():
         add_flags(commands.add_parser(name, help=add_flags.__doc__, description=add_flags.__doc__))
-    args = parser.parse_args(arguments)
+    args = parser.parse_args(arguments or ["--help"])
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(ending, signal.default_int_handler)  # so that its servers are stopped

@@ -1,5 +1,6 @@
 """Sends one request, and times its reply."""
 
+import re
 import time
 from array import array
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ import aiohttp
 import msgspec
 
 LONGEST_EVENT_BYTES = 64 * 2**20
+_MESSAGE = re.compile(r'"message": ?"((?:[^"\\]|\\.)+)')
 EXAMPLE_CHARS = 200
 NO_CONNECTION = "no connection"
 
@@ -68,8 +70,9 @@ async def exchange(session: aiohttp.ClientSession, url: str, body: bytes, record
     try:
         async with session.post(url, data=body, allow_redirects=False) as response:
             if response.status != 200:
-                said = await response.content.read(EXAMPLE_CHARS)
-                raise _BadReplyError(f"HTTP {response.status}", said.decode(errors="replace"))
+                said = (await response.content.read(EXAMPLE_CHARS)).decode(errors="replace")
+                message = _MESSAGE.search(said)  # the JSON may have been cut short
+                raise _BadReplyError(f"HTTP {response.status}", message[1] if message else said)
             is_stream = response.content_type == "text/event-stream"
             answer = await (_read_stream if is_stream else _read_whole)(response, record)
     except _BadReplyError as error:

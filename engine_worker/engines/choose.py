@@ -10,7 +10,7 @@ from engine_worker import log
 from engine_worker.engines.devices import has_nvidia_gpu
 from engine_worker.engines.protocol import Engine
 from engine_worker.stepping.core_process import CoreProcess
-from engine_worker.weights.download import require_folder_if_a_path
+from engine_worker.weights.download import require_folder_if_a_path, require_hub_if_needed
 from shared.control import BUILT_IN_ENGINES
 from shared.errors import StartError
 from shared.settings import EngineSettings
@@ -47,6 +47,7 @@ def load_engine(settings: EngineSettings, begin: Callable[[str], object] = str) 
     name = settings.engine
     if name in BUILT_IN_ENGINES:
         require_folder_if_a_path(settings.model)
+        require_hub_if_needed(settings.model, settings.flags)
     if name == "auto":
         obstacle = _obstacle_to_vllm()
         name = "portable" if obstacle else "vllm"

@@ -34,7 +34,7 @@ _ADVICE = {
     ),
     r"LocalEntryNotFoundError|OfflineModeIsEnabled|ConnectError|ConnectTimeout|couldn't connect": (
         "it is no folder here, it has not been downloaded, and the hub cannot be reached. Check "
-        "the network, HTTPS_PROXY and HF_HUB_OFFLINE, or give a folder that has the model"
+        "its spelling, the network, HTTPS_PROXY and HF_HUB_OFFLINE"
     ),
     r"contains custom code": (
         "it comes with code of its own. If you trust its authors, pass --trust-remote-code"
@@ -78,7 +78,7 @@ def explain(error: Exception, model: str) -> str:
     elif Path(model).is_file():
         advice = "it is a file. Give the folder that has the model's config.json"
     elif advice == _OTHER and Path(model).is_dir() and not any(Path(model).glob("*.json")):
-        advice = "that folder has no config.json. Give the folder that has it and the weights"
+        advice = "that folder has no config.json. Give the folder that has it ({reason})"
     reason = reason[:MAX_REASON_CHARS].rstrip(". ")
     return f"cannot load {model!r}: {advice.format(model=model, reason=reason)}"
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from shared.errors import StartError
 
 ADAPTER_FILES = ["adapter_*", "token*", "*tokens*.json", "vocab*", "merges.txt", "chat_template*"]
+HUB_SECONDS = 15
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -38,31 +39,56 @@ def require_folder_if_a_path(model: str) -> None:
         raise StartError(f"a model is a folder or a name on the hub, not a URL. Try {name!r}")
 
 
+def require_hub_if_needed(model: str, flags: list[str]) -> None:
+    """With no network, a library would retry for a minute, and fill the log as it did."""
+    from huggingface_hub import model_info
+
+    if _comes_from_hub(model, _download_options(flags)) and not _is_cached(model):
+        try:
+            model_info(model, timeout=HUB_SECONDS)
+        except Exception as error:  # the hub's HTTP library depends on its version
+            if type(error).__name__ in ("ConnectError", "ConnectTimeout"):
+                raise
+
+
 def download_weights(model: str, flags: list[str]) -> None:
     """Ahead of the engine, and only files that either one is sure to want.
 
     It raises only if no engine could load the model.
     """
-    from huggingface_hub import constants, list_repo_files, snapshot_download
+    from huggingface_hub import list_repo_files, snapshot_download
 
     require_folder_if_a_path(model)
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--revision", "--download-dir", "--load-format"):
-        parser.add_argument(flag, nargs="?")
-    options = parser.parse_known_args(flags)[0]
-    is_elsewhere = options.download_dir or options.load_format or os.getenv("VLLM_USE_MODELSCOPE")
-    if is_elsewhere or not _HUB_NAME.fullmatch(model):
+    if not _comes_from_hub(model, options := _download_options(flags)):
         return
     try:
         names = list_repo_files(model, revision=options.revision)
     except Exception:  # the hub has many kinds
-        if any(Path(constants.HF_HUB_CACHE, _cache_name(model)).glob("snapshots/*/*")):
+        if _is_cached(model):
             return
         raise
     # Mistral's repositories have the weights twice, and the engines choose differently.
     if not any(name.startswith("consolidated") for name in names):
         with contextlib.suppress(Exception):  # the engine tries again, and says what is wrong
             snapshot_download(model, revision=options.revision, allow_patterns="model*.safetensors")
+
+
+def _download_options(flags: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--revision", "--download-dir", "--load-format"):
+        parser.add_argument(flag, nargs="?")
+    return parser.parse_known_args(flags)[0]
+
+
+def _comes_from_hub(model: str, options: argparse.Namespace) -> bool:
+    is_elsewhere = options.download_dir or options.load_format or os.getenv("VLLM_USE_MODELSCOPE")
+    return not (is_elsewhere or Path(model).exists()) and bool(_HUB_NAME.fullmatch(model))
+
+
+def _is_cached(model: str) -> bool:
+    from huggingface_hub import constants
+
+    return any(Path(constants.HF_HUB_CACHE, _cache_name(model)).glob("snapshots/*/*"))
 
 
 def _cache_name(model: str) -> str:

@@ -22,6 +22,7 @@ File = Annotated[Path | None, Read(values.path, "FILE")]
 TlsFile = Annotated[Path | None, Read(values.tls_file, "FILE")]
 Folder = Annotated[Path | None, Read(values.path, "DIR")]
 Address = Annotated[str | None, Read(values.address, "ADDRESS")]
+EngineCount = Annotated[str | None, Read(values.engine_count, "VALUE")]
 EngineValue = Annotated[str | None, Read(str, "VALUE")]
 Limit = Annotated[int | None, Read(values.positive, "N")]
 Size = Annotated[int, Read(values.size, "SIZE")]
@@ -220,9 +221,9 @@ class EngineConfig(Section, frozen=True):
     """`vllm`, `portable` or `module:Class`. `auto` takes vLLM wherever vLLM can run."""
     dtype: EngineValue = None
     """The type of the weights: `auto`, `float32`, `bfloat16` or `float16`."""
-    max_model_len: EngineValue = None
+    max_model_len: EngineCount = None
     """The context length in tokens, in place of the model's own."""
-    max_num_seqs: EngineValue = None
+    max_num_seqs: EngineCount = None
     """How many sequences one replica runs at a time."""
     lora_modules: Annotated[list[tuple[str, str]], Read(values.adapter, "NAME=PATH", "*")] = []
     """LoRA adapters to serve beside the model."""

@@ -93,6 +93,16 @@ def size(text: str) -> int:
         raise ValueError(f"{text!r} is not a size, such as 65536, 64M or 1G") from None
 
 
+def engine_count(text: str) -> str:
+    """The engine reads it. This finds a mistake before the engine has taken its time to start."""
+    if text not in ("auto", "-1"):
+        try:
+            read_size(text)
+        except ValueError:
+            raise ValueError(f"{text!r} is not a number from 1 up, such as 4096 or 32K") from None
+    return text
+
+
 def path(text: str) -> Path | None:
     """Empty, as from a variable that is not set, it means none."""
     return from_home(text) if text else None

@@ -68,6 +68,39 @@ def test_a_past_message_is_edited_and_an_answer_is_tried_again(echo, visit):
     assert [turn["content"].rstrip(END) for turn in body["input"]] == ["one", "one", "other"]
 
 
+def test_an_edit_outlasts_a_refusal_and_a_reload_and_a_retry_asks_before_it_replaces(echo, visit):
+    page = visit(echo.url)
+    for word in ("one", "two"):
+        finished(say(page, word + END))
+    press(page.locator(".assistant").first, "Retry")  # with no listener, a dialog is dismissed
+    press(page, "Settings")
+    page.get_by_label("Temperature").fill("7")
+    press(page.locator(".user").first, "Edit")
+    page.keyboard.type(" more")
+    page.keyboard.press("Enter")
+    expect(page.locator("#problem")).to_contain_text("from 0 to 2")
+    for _ in range(2):
+        expect(page.get_by_label("Your earlier text")).to_have_value(f"one{END} more")
+        assert texts(page) == ["one", "two", "two"]
+        page.reload()
+
+
+def test_an_answer_goes_on_while_another_chat_is_open(echo, visit):
+    page = visit(echo.url)
+    answer = say(page, "endless")
+    expect(page.locator("#chat-list .title")).to_have_count(1)
+    say(page, "too soon")
+    expect(page.locator("#problem")).to_contain_text("still being written")
+    press(page, "New chat")
+    finished(say(page, "other" + END))
+    press(page.locator("#chat-list"), "endless")
+    expect(answer).to_have_attribute("aria-busy", "true")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_label("Delete endless").click()
+    wait_for(lambda: not started(echo))
+    expect(page.locator("#chat-list .title")).to_have_count(1)
+
+
 def test_chats_the_system_prompt_and_the_draft_outlast_a_reload_until_deleted(echo, visit):
     page = visit(echo.url)
     press(page, "Settings")

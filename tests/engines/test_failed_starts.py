@@ -55,7 +55,10 @@ def test_a_name_that_the_hub_lacks(launch, hub):
 
 
 def test_no_network(launch, engine):
-    assert "the hub cannot be reached" in last_words(launch("org/model", engine=engine))
+    hub = {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": "http://127.0.0.1:1"}
+    server = launch("org/model", engine=engine, env=hub)
+    assert "the hub cannot be reached" in last_words(server)
+    assert "Retrying" not in server.log
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,17 @@
 // The open chat: sending, stopping, editing and saving it.
 
 import { activity } from "./activity.js";
-import { Answer } from "./answer.js";
 import { countChats, drawChats, setListOpen } from "./chats.js";
-import { button, byId, duration, isEnter, number, randomId, setText } from "./dom.js";
+import { button, byId, isEnter, number, randomId, setText } from "./dom.js";
 import { readDraft, setDraft, startDraft } from "./draft.js";
+import { Exchange } from "./exchange.js";
 import { onPoll, server } from "./server.js";
 import { chosenModel, keepModel, requestSettings } from "./settings.js";
 import { MAX_CHATS, deleteChat, loadChat, onChangeElsewhere, remembered, saveChat } from "./storage.js";
 import { drawTurns, followEnd } from "./turns.js";
 
 const TITLE_CHARS = 80;
+const MAX_ANSWERS = 4; // a browser opens six connections to a server, and the status needs one
 const TOO_LONG = ["context_length_exceeded", "prompt_too_long", "request_too_large"];
 const [message, problem] = [byId("message"), byId("problem")];
 // A tab goes back to its own chat, and a new tab to the last that was open.
@@ -18,27 +19,35 @@ const openIds = [remembered("chat", "sessionStorage"), remembered("chat")];
 
 const newChat = () => ({ id: randomId(), turns: [], dropsOldTurns: false, isSaved: false });
 let chat = newChat();
-// The answer under way: its `answer`, its `turn`, and what `undo`es the question if nothing comes.
-let live = null;
+const exchanges = new Map(); // under way, by the id of their chat
+let hasChanges = false; // in an editor of the open chat
 let frame = 0;
 let problemCause = null;
 
+const live = () => exchanges.get(chat.id);
+const before = (turn) => chat.turns.slice(0, chat.turns.indexOf(turn));
+
 const actions = {
-  edit: (turn, text) => ask(before(turn), { ...turn, text }),
-  retry: (turn) => ask(before(turn).slice(0, -1), before(turn).at(-1)),
+  edit: (turn, text) => ask(before(turn), { ...turn, text, edited: undefined }),
+  retry: (turn) => {
+    const isMeant = turn === chat.turns.at(-1) || confirm("Replace this answer, and all that follows it?");
+    if (isMeant) ask(before(turn).slice(0, -1), before(turn).at(-1));
+  },
+  noteChange: () => (hasChanges = true),
   open: async (id) => (await open(id), setListOpen(false), message.focus()),
   remove: async (id) => {
+    exchanges.get(id)?.stop();
     if (id === chat.id) show(newChat());
     await deleteChat(id);
     drawChats(chat.id, actions);
     message.focus();
   },
 };
-const before = (turn) => chat.turns.slice(0, chat.turns.indexOf(turn));
 
 function send() {
   const draft = readDraft();
-  if (live || !(draft.text || draft.images.length)) return;
+  if (!(draft.text || draft.images.length)) return;
+  if (live()) return showProblem("An answer is still being written. Wait for it, or press Stop.");
   setDraft();
   ask(chat.turns, { role: "user", ...draft }, () => {
     const typed = readDraft();
@@ -46,68 +55,39 @@ function send() {
   });
 }
 
-// The turns that it replaces come back if there is no answer, so a refusal costs nothing.
 async function ask(earlier, question, restoreDraft = null) {
-  stop();
+  live()?.stop();
   showProblem("");
-  const [answer, former] = [new Answer(), chat.turns];
-  const turn = { role: "assistant", text: "", reasoning: "", facts: [] };
-  const undo = () => ((chat.turns = former), restoreDraft?.());
-  chat.turns = [...earlier, question, turn];
-  const own = (live = { answer, turn, undo });
+  const exchange = new Exchange(chat, [...earlier, question]);
+  const end = (response, error) => {
+    if (exchanges.get(exchange.chat.id) !== exchange) return; // it was stopped
+    exchanges.delete(exchange.chat.id);
+    const isKept = exchange.end(response, error);
+    if (isKept) save(exchange.chat);
+    else restoreDraft?.();
+    draw();
+    if (isKept || !error) return;
+    if (exchange.chat === chat) explain(error, earlier, () => (restoreDraft ? send() : ask(earlier, question)));
+    else showProblem(`A message in another chat got no answer. ${error.message}`);
+  };
+  exchanges.set(chat.id, Object.assign(exchange, { stop: () => end(null, null) }));
   draw();
   followEnd();
-  let [response, error] = [null, null];
   try {
-    const input = [...earlier, question].filter((one) => one.text || one.images?.length).map(asInput);
-    const request = { ...requestSettings(), input, truncation: chat.dropsOldTurns ? "auto" : "disabled" };
+    if (exchanges.size > MAX_ANSWERS) throw new Error(`${MAX_ANSWERS} other chats are being answered. Wait, or stop one.`);
+    const request = { ...requestSettings(), input: exchange.input, truncation: chat.dropsOldTurns ? "auto" : "disabled" };
     keepModel();
-    response = await answer.run(request, () => (frame ||= requestAnimationFrame(draw)));
-  } catch (refusal) {
-    error = refusal;
+    const response = await exchange.answer.run(request, () => (frame ||= requestAnimationFrame(draw)));
+    end(response, response?.error);
+  } catch (error) {
+    end(null, error);
   }
-  if (live !== own) return; // it was stopped
-  error ??= response.error;
-  turn.error = error?.message;
-  const isKept = finish(factsOf(answer, response), !error);
-  if (!isKept) explain(error, earlier, () => (restoreDraft ? send() : ask(earlier, question)));
-}
-
-function stop() {
-  if (live) finish([...factsOf(live.answer), "stopped"], false);
-}
-
-// Tells whether the answer is kept.
-function finish(facts, isWhole) {
-  const { answer, turn, undo } = live;
-  const isKept = isWhole || answer.firstAt !== null;
-  live = null;
-  answer.stop();
-  Object.assign(turn, { text: answer.text, reasoning: answer.reasoning, facts });
-  if (isKept) save(chat);
-  else undo();
-  draw();
-  return isKept;
-}
-
-function asInput({ role, text, images = [] }) {
-  if (!images.length) return { role, content: text };
-  const parts = images.map((url) => ({ type: "input_image", image_url: url }));
-  return { role, content: text ? [...parts, { type: "input_text", text }] : parts };
-}
-
-function factsOf({ sentAt, firstAt, lastAt }, response = null) {
-  const facts = firstAt ? [`${duration(firstAt - sentAt)} to first token`] : [];
-  const tokens = response?.usage?.output_tokens;
-  if (tokens > 1 && lastAt > firstAt) facts.push(`${number((1000 * (tokens - 1)) / (lastAt - firstAt))} tokens/s`);
-  if (tokens) facts.push(`${number(tokens)} ${tokens === 1 ? "token" : "tokens"}`);
-  if (response?.status === "incomplete") facts.push("cut off at the token limit");
-  return facts;
 }
 
 function explain(error, earlier, again) {
   if (!TOO_LONG.includes(error.code)) return showProblem(error.message);
-  const length = byId("length").value.trim() ? ", or lower the longest answer in Settings" : "";
+  const isForAnswer = error.message.includes(` ${byId("length").value.trim()} for the answer`);
+  const length = isForAnswer ? ", or lower the longest answer in Settings" : "";
   if (!earlier.length || chat.dropsOldTurns) {
     return showProblem(`This message is too long for the model. Shorten it${length}. ${error.message}`);
   }
@@ -120,8 +100,8 @@ function explain(error, earlier, again) {
   return showProblem(`The chat is too long for the model. ${advice} ${error.message} `, forget);
 }
 
-// A problem lasts until the user acts, or the model or the connection changes.
-const cause = () => JSON.stringify([byId("model").value, chosenModel()?.status, server.error?.code]);
+// A problem lasts until the user acts, an answer ends, or the model or the connection changes.
+const cause = () => JSON.stringify([byId("model").value, chosenModel()?.status, server.error?.code, exchanges.size]);
 
 function showProblem(text, ...buttons) {
   problem.replaceChildren(text, ...buttons);
@@ -132,19 +112,18 @@ function showProblem(text, ...buttons) {
 function draw() {
   cancelAnimationFrame(frame);
   frame = 0;
-  if (live) {
-    const { answer, turn } = live;
-    Object.assign(turn, { text: answer.text, reasoning: answer.reasoning, facts: factsOf(answer) });
-  }
+  live()?.refresh();
+  if (problemCause !== cause()) showProblem("");
   const focused = document.activeElement;
-  byId("send").hidden = Boolean(live);
-  byId("stop").hidden = !live;
-  setText(byId("activity"), activity(server, chosenModel(), live?.answer));
-  drawTurns(chat.turns, live?.turn, actions);
+  byId("send").hidden = Boolean(live());
+  byId("stop").hidden = !live();
+  setText(byId("activity"), activity(server, chosenModel(), live()?.answer));
+  drawTurns(chat.turns, live()?.turn, actions);
   if (focused.hidden || !focused.isConnected) message.focus();
 }
 
 async function save(own, turns = own.turns) {
+  if (!turns.length) return null;
   if (!own.isSaved && countChats() >= MAX_CHATS) {
     return showProblem(`This chat is not saved, as the page keeps ${number(MAX_CHATS)}. Delete some.`);
   }
@@ -158,16 +137,13 @@ async function save(own, turns = own.turns) {
   return drawChats(chat.id, actions);
 }
 
-// So that a tab which is closed, or crashes, keeps what had come.
-function saveUnfinished() {
-  if (!live?.answer.firstAt) return;
-  const { answer, turn } = live;
-  const unfinished = { ...turn, text: answer.text, facts: [...factsOf(answer), "stopped"] };
-  save(chat, [...before(turn), unfinished]);
+function saveChanges() {
+  if (hasChanges) save(chat, live()?.turnsSoFar);
+  hasChanges = false;
 }
 
 function show(other) {
-  stop();
+  saveChanges();
   chat = other;
   for (const id of openIds) id.set(chat.id);
   showProblem("");
@@ -177,18 +153,18 @@ function show(other) {
 }
 
 async function open(id) {
-  const found = id && (await loadChat(id).catch(() => null));
+  const found = exchanges.get(id)?.chat ?? (id && (await loadChat(id).catch(() => null)));
   show(found || newChat());
 }
 
 export function startChat() {
   startDraft(showProblem);
   open(openIds[0].get() ?? openIds[1].get());
-  onChangeElsewhere((id) => (id === chat.id && !live ? open(id) : drawChats(chat.id, actions)));
+  onChangeElsewhere((id) => (id === chat.id && !live() ? open(id) : drawChats(chat.id, actions)));
   onPoll(() => {
-    if (problemCause !== cause()) showProblem("");
     draw();
-    saveUnfinished();
+    saveChanges();
+    for (const { chat: own, answer, turnsSoFar } of exchanges.values()) if (answer.firstAt) save(own, turnsSoFar);
   });
   // Send and Stop take each other's place, so the second half of a double click means nothing.
   const onClick = (id, action) =>
@@ -197,13 +173,16 @@ export function startChat() {
       if (event.detail < 2) action();
     });
   onClick("send", send);
-  onClick("stop", stop);
+  onClick("stop", () => live()?.stop());
   onClick("new-chat", () => (show(newChat()), setListOpen(false), message.focus()));
   message.addEventListener("keydown", (event) => isEnter(event) && (event.preventDefault(), send()));
   for (const id of ["message", "settings", "model", "key"]) byId(id).addEventListener("input", () => showProblem(""));
   addEventListener("keydown", (event) => {
     const isForStop = event.key === "Escape" && !event.isComposing && !event.defaultPrevented;
-    if (isForStop && !byId("chat-view").hidden) stop();
+    if (isForStop && !byId("chat-view").hidden) live()?.stop();
   });
-  addEventListener("pagehide", stop);
+  addEventListener("pagehide", () => {
+    saveChanges();
+    for (const exchange of [...exchanges.values()]) exchange.stop();
+  });
 }

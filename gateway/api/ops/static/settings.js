@@ -5,10 +5,10 @@ import { onPoll, server } from "./server.js";
 import { remembered } from "./storage.js";
 
 const FIELDS = ["system", "temperature", "length", "thinking"];
+const TEMPERATURE = /^([01]([.,]\d*)?|[.,]\d+|2([.,]0*)?)$/;
+const LENGTH = /^[1-9]\d{0,8}$/;
 const [model, toggle] = [byId("model"), byId("show-settings")];
 const [storedFields, storedModel] = [remembered("settings"), remembered("model")];
-
-export class WrongSetting extends Error {}
 
 // A model that has not loaded yet may turn out to chat.
 const chatModels = () => (server.status?.models ?? []).filter(({ tasks }) => tasks?.includes("chat") ?? true);
@@ -21,8 +21,8 @@ export function requestSettings() {
   return {
     model: model.value || null,
     instructions: byId("system").value.trim() || null,
-    temperature: numberIn("temperature", /^(\d+[.,]?|\d*[.,]\d+)$/, "The temperature must be a number, such as 0.7."),
-    max_output_tokens: numberIn("length", /^[1-9]\d{0,8}$/, "The longest answer must be a whole number, such as 500."),
+    temperature: numberIn("temperature", TEMPERATURE, "The temperature must be from 0 to 2, such as 0.7."),
+    max_output_tokens: numberIn("length", LENGTH, "The longest answer must be a number from 1 up, such as 500."),
     ...(effort && { reasoning: { effort } }),
   };
 }
@@ -31,7 +31,7 @@ function numberIn(id, form, advice) {
   const text = byId(id).value.normalize("NFKC").trim();
   if (!text || form.test(text)) return text ? Number(text.replace(",", ".")) : null;
   setOpen(true);
-  throw new WrongSetting(advice);
+  throw new Error(advice);
 }
 
 function setOpen(isOpen) {

@@ -17,7 +17,7 @@ export function followEnd() {
   keepScroll();
 }
 
-// `actions` has `edit(turn, text)` and `retry(turn)`.
+// `actions` has `edit(turn, text)`, `retry(turn)` and `noteChange()`.
 export function drawTurns(turns, liveTurn, actions) {
   const viewOf = (turn) => views.get(turn) ?? new (turn.role === "user" ? QuestionView : AnswerView)(turn, actions);
   views = new Map(turns.map((turn) => [turn, viewOf(turn)]));
@@ -31,25 +31,30 @@ class QuestionView {
   constructor(turn, actions) {
     const images = turn.images.map((src, place) => element("img", { src, alt: `Image ${place + 1}` }));
     const text = element("div", { class: "bubble", dir: "auto" }, ...images, turn.text);
-    const edit = button("Edit", () => this.#edit(turn, actions, edit));
+    const edit = button("Edit", () => this.#edit(turn, actions, edit).focus());
     const footer = element("footer", {}, copyButton(() => turn.text, () => text), edit);
     this.article = element("article", { class: "user", "aria-label": "You" }, text, footer);
+    if (turn.edited !== undefined) this.#edit(turn, actions, edit);
   }
 
+  // The turn holds the edited text, which so outlasts a refusal, a reload and a visit to another chat.
   #edit(turn, actions, opener) {
     const before = [...this.article.children];
-    const field = element("textarea", { "aria-label": "Your earlier text" }, turn.text);
-    const close = () => (this.article.replaceChildren(...before), opener.focus());
+    const field = element("textarea", { "aria-label": "Your earlier text" });
+    field.value = turn.edited ?? turn.text;
+    const note = (text) => ((turn.edited = text), actions.noteChange());
+    const close = () => (note(undefined), this.article.replaceChildren(...before), opener.focus());
     const send = () => (field.value.trim() || turn.images.length) && actions.edit(turn, field.value.trim());
+    field.addEventListener("input", () => note(field.value));
     field.addEventListener("keydown", (event) => {
       if (event.key === "Escape") close();
       else if (isEnter(event)) send();
       else return;
       event.preventDefault();
     });
-    const note = element("span", {}, "This replaces all that follows it.");
-    this.article.replaceChildren(field, element("footer", {}, note, button("Cancel", close), button("Send again", send)));
-    field.focus();
+    const warning = element("span", {}, "This replaces all that follows it.");
+    this.article.replaceChildren(field, element("footer", {}, warning, button("Cancel", close), button("Send again", send)));
+    return field;
   }
 }
 

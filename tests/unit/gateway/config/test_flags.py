@@ -218,3 +218,8 @@ def test_a_mistyped_setting_is_refused_at_once_with_its_file(tmp_path, typed, me
     (path := tmp_path / "a.yaml").write_text(f"{typed}: 2")
     with pytest.raises(StartError, match=f"in {path}: .* Did you mean `{meant}`"):
         load_config(["--config", str(path)])
+
+
+def test_a_length_that_is_no_number_is_refused_before_an_engine_starts():
+    with pytest.raises(StartError, match=r"--max-model-len: 'lots' .* such as 4096"):
+        load_config(["--max-model-len", "lots"])
