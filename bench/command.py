@@ -28,6 +28,7 @@ COMMANDS = {
     "routing": trials.add_routing,
     "chaos": trials.add_chaos,
     "failover": trials.add_failover,
+    "weight-update": trials.add_weight_update,
     "turns": trials.add_turns,
     "churn": trials.add_churn,
     "quick-start": trials.add_quick_start,

@@ -23,6 +23,7 @@ from bench.report.report import add_output_flags, publish
 from bench.routing import measure_routing
 from bench.servers import SIMULATED
 from bench.swaps import measure_churn, measure_paused_batch, measure_quick_start, measure_turns
+from bench.weight_update import measure_weight_update
 
 CPU_BLOCK_TOKENS = 128
 
@@ -169,6 +170,18 @@ def add_failover(parser: Parser) -> None:
     parser.add_argument("--engine", default=SIMULATED, help="default: the simulated engine")
     _add_counts(parser, streams=4)
     add_setup_flags(parser, SMALL_MODEL, rounds=5)
+    parser.set_defaults(run=run)
+
+
+def add_weight_update(parser: Parser) -> None:
+    """time weight updates over gloo, and a worker's restart before and after one"""
+
+    def run(args: Args) -> None:
+        with chosen_setup(args, [], args.engine) as setup:
+            print(measure_weight_update(setup, args.rounds))
+
+    parser.add_argument("--engine", choices=["vllm", "portable"], default="vllm")
+    add_setup_flags(parser, SMALL_MODEL)
     parser.set_defaults(run=run)
 
 

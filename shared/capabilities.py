@@ -1,10 +1,14 @@
 """What an engine says about itself when it is ready."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from shared.errors import invalid
+from shared.weight_sync import TensorSpec
+
+FLOATS = ["float32", "bfloat16", "float16", "float64"]
 
 
 class Pooler(Struct, frozen=True):
@@ -17,9 +21,28 @@ class Pooler(Struct, frozen=True):
 
 
 class Tensors(Struct, frozen=True):
+    """Those that a trainer may send, by its checkpoint's names and by those of its class."""
+
     shapes: dict[str, list[int]]
-    tied: dict[str, str]  # from a second name of a tensor to its first
-    size: int  # the numbers in the whole model
+    parts: dict[
+        str, list[str]
+    ]  # the checkpoint's names for a tensor that is tied, renamed or fused
+    dtypes: dict[str, str]  # of those that are no plain floats, and so cannot be cast
+    required: list[str]  # for a whole model
+    takes_parts: bool  # the checkpoint can fill in what an update lacks
+
+    def fault_in(self, tensor: TensorSpec) -> tuple[str, str] | None:
+        """The field that is wrong, and why."""
+        if (shape := self.shapes.get(name := tensor.name)) is None:
+            return "name", f"The model has no tensor with the `name` {name[:200]!r}."
+        if tensor.shape != shape:
+            return "shape", f"The `shape` of {name} is {shape}, not {tensor.shape[:8]}."
+        if tensor.dtype not in (dtypes := [self.dtypes[name]] if name in self.dtypes else FLOATS):
+            return "dtype", f"The `dtype` of {name} must be {' or '.join(dtypes)}."
+        return None
+
+    def missing_from(self, names: Iterable[str]) -> set[str]:
+        return set(self.required).difference(*(self.parts.get(name, [name]) for name in names))
 
 
 class Trainable(Struct, frozen=True):
@@ -28,6 +51,11 @@ class Trainable(Struct, frozen=True):
     transport: Literal["nccl", "gloo"]
     devices: list[str]  # for each rank, its GPU's UUID or nothing
     tensors: Tensors
+    dtype: str
+    logprobs_mode: str
+    max_lora_rank: int = 0
+    quantization: str | None = None
+    needs_trial: bool = False  # whether a load is right depends on the kernels that are in use
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):

@@ -35,6 +35,7 @@ class WorkerSettings(Struct, frozen=True):
     stall_timeout: float
     folder: str = ""  # for its own files, which go when it does
     only_downloads: bool = False  # and then ends
+    weights_folder: str = ""  # for the copies of updates, which all workers of a machine share
 
     @property
     def heartbeat_seconds(self) -> float:

@@ -57,3 +57,5 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
     vector: bytes | None = None  # all that a pooling job gives: little-endian float32
     reasoning_tokens: int = 0  # with `reasoning`: how many tokens the answer had by its end
     slow_grammar_seconds: float = 0  # for which its grammar held up the step, beyond the usual
+    # From the front, for a trainer: versions of the weights, each with its number of these tokens.
+    versions: list[tuple[str, int]] | None = None

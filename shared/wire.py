@@ -140,6 +140,7 @@ class Commands(Struct, array_like=True, tag=True):
 class Hello(Struct, array_like=True, tag=True):
     session: int
     capabilities: Capabilities
+    weights: str = ""  # the id of the last update that it has loaded
 
 
 class TokenizerResult(Struct, array_like=True):

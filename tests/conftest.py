@@ -68,6 +68,14 @@ def agents():
 
 
 @pytest.fixture(scope="session")
+def trl():
+    """A Python that has current TRL."""
+    if not (ROOT / ".venv-trl/bin/trl").exists():
+        leave_out("TRL is missing: run tests/trainers/install")
+    return ROOT / ".venv-trl/bin/python"
+
+
+@pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The tiny model's `folder`, and the `model` as transformers runs it."""
     from tests.support.tiny_model import write_tiny_model

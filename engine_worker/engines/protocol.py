@@ -1,7 +1,7 @@
 """What the worker needs from an engine. It is provisional: a release may change it."""
 
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from msgspec import Struct
@@ -14,8 +14,10 @@ from shared.capabilities import Capabilities
 from shared.priority import Priority
 from shared.prompts import Prompt
 from shared.sampling import Sampling
-from shared.weight_sync import RankCommand
 from shared.wire import Drafts, PreparedRequest
+
+if TYPE_CHECKING:
+    from engine_worker.weights.checkpoint import Checkpoint
 
 
 class Scores(NamedTuple):
@@ -140,8 +142,10 @@ class AdaptableEngine(Engine, Protocol):
 class TrainableEngine(Engine, Protocol):
     """One that declares `trainable`. These run on the loop's thread."""
 
-    def run_on_ranks(self, command: RankCommand) -> list[str | None]:
-        """Have each rank's `WeightReceiver` handle it, and give what they say."""
+    checkpoint: "Checkpoint"
+
+    def load_weights(self, copy: Path | None) -> None:
+        """What `checkpoint.read` makes of it. No sequence runs meanwhile."""
 
     def reset_cache(self) -> bool:
         """Forget all that was computed with the weights. It must succeed when no sequence runs."""

@@ -20,6 +20,7 @@ from engine_worker.runtime.adapters import Adapters, OnLoop
 from engine_worker.runtime.loop import LoopCommand, stage
 from engine_worker.runtime.sessions import Session
 from engine_worker.runtime.stalls import LONGEST_GRACE_SECONDS, Activity
+from engine_worker.runtime.weights import Weights
 from shared.adapters import AdapterFiles
 from shared.channels import Receiver, Sender
 from shared.control import (
@@ -32,7 +33,7 @@ from shared.errors import ErrorCode, Failure, RequestError, failure_of
 from shared.frames import BlockingFrames
 from shared.outputs import Output
 from shared.prompts import Passages, Prompt, TextPrompt, TokenPrompt
-from shared.weight_sync import Sync, SyncCommand
+from shared.weight_sync import CopyCheckpoint, Sync, SyncCommand
 from shared.wire import (
     Abort,
     AdapterTried,
@@ -84,11 +85,15 @@ ToLoop = Callable[[ForLoop], None]
 
 
 def start_intake(
-    supervisor: BlockingFrames, engine: Engine, adapters: Adapters, to_loop: ToLoop
+    supervisor: BlockingFrames,
+    engine: Engine,
+    adapters: Adapters,
+    weights: Weights,
+    to_loop: ToLoop,
 ) -> list[Activity]:
-    intake = _Intake(engine, adapters, to_loop)
+    intake = _Intake(engine, adapters, weights, to_loop)
     activities = []
-    for work in (intake.take_commands, intake.load_adapters, *[intake.do_slow_work] * SLOW_THREADS):
+    for work in (intake.take_commands, intake.read_files, *[intake.do_slow_work] * SLOW_THREADS):
         activities.append(activity := Activity(lambda: LONGEST_GRACE_SECONDS))
         threading.Thread(target=_exit_on_error, args=[work, activity], daemon=True).start()
     threading.Thread(target=_pass_on, args=[supervisor], daemon=True).start()
@@ -104,12 +109,17 @@ def _pass_on(supervisor: BlockingFrames) -> None:
 
 
 class _Intake:
-    def __init__(self, engine: Engine, adapters: Adapters, to_loop: ToLoop) -> None:
+    def __init__(
+        self, engine: Engine, adapters: Adapters, weights: Weights, to_loop: ToLoop
+    ) -> None:
         self._engine = engine
         self._to_loop = to_loop
         self._slow_work: SimpleQueue[tuple[_Work, Session]] = SimpleQueue()
         self._adapters = adapters
-        self._adapter_work: SimpleQueue[tuple[_Work | TryAdapter, Session]] = SimpleQueue()
+        self._weights = weights
+        self._file_work: SimpleQueue[tuple[_Work | TryAdapter | CopyCheckpoint, Session]] = (
+            SimpleQueue()
+        )
         self._sessions: dict[int, Session] = {}
         # The command that each job is still wanted by. An abort can overtake slow work, and
         # the lock keeps that work from starting the job afterwards.
@@ -137,12 +147,14 @@ class _Intake:
             work, session = activity.wait_for(self._slow_work.get)
             self._do(iter([work]), session)
 
-    def load_adapters(self, activity: Activity) -> None:
+    def read_files(self, activity: Activity) -> None:
         """A download or a long step may keep it waiting, which is no stall."""
         while True:
-            work, session = activity.wait_for(self._adapter_work.get)
+            work, session = activity.wait_for(self._file_work.get)
             if isinstance(work, TryAdapter):
                 session.report(activity.wait_for(partial(self._try_adapter, work, session)))
+            elif isinstance(work, CopyCheckpoint):
+                session.report(activity.wait_for(partial(self._weights.handle, work, session.id)))
             elif failure := activity.wait_for(partial(self._fetch_adapter, work)):
                 self._refuse(work, session, failure)
             else:
@@ -188,16 +200,19 @@ class _Intake:
         """Pass on what is for the loop, or slow. True if the command is left to do."""
         if isinstance(command, Attach):
             logging.getLogger("headrace").setLevel(command.log_level)
-            session.report(Hello(session.id, self._engine.capabilities))
+            session.report(Hello(session.id, self._engine.capabilities, self._weights.loaded))
             return False
         if isinstance(command, Sync):
-            self._to_loop(SessionSync(session, command.command))
+            if isinstance(command.command, CopyCheckpoint):
+                self._file_work.put((command.command, session))
+            else:
+                self._to_loop(SessionSync(session, command.command))
             return False
         if isinstance(command, ForgetAdapter):
             self._adapters.forget(command.digest)
             return False
         if isinstance(command, TryAdapter):
-            self._adapter_work.put((command, session))
+            self._file_work.put((command, session))
             return False
         with self._lock:
             if isinstance(command, Abort):
@@ -207,7 +222,7 @@ class _Intake:
             if isinstance(command, Prepare | Run):
                 self._wanted[command.job] = command
         if (files := _adapter_files(command)) and not self._adapters.hold(files.digest):
-            self._adapter_work.put((command, session))
+            self._file_work.put((command, session))
             return False
         if is_slow(command):
             self._slow_work.put((command, session))

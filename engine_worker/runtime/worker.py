@@ -11,13 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import msgspec
 
 from engine_worker import log
 from engine_worker.engines.choose import import_ahead, load_engine
-from engine_worker.engines.protocol import Engine, TrainableEngine
+from engine_worker.engines.protocol import Engine
 from engine_worker.runtime.adapters import Adapters
 from engine_worker.runtime.intake import ForLoop, SessionChange, SessionSync, start_intake
 from engine_worker.runtime.loop import EngineLoop, stepper_of
@@ -27,6 +27,7 @@ from engine_worker.runtime.stalls import Activity
 from engine_worker.runtime.start_failures import explain
 from engine_worker.runtime.warm_up import warm_up
 from engine_worker.runtime.watchdog import Watchdog
+from engine_worker.runtime.weights import Weights
 from engine_worker.stepping.core_process import CoreProcess
 from engine_worker.stepping.heap import keep_freed_memory
 from engine_worker.weights.download import download_weights
@@ -36,7 +37,6 @@ from shared.frames import BlockingFrames
 from shared.logs import JsonFormatter, TextFormatter
 from shared.prompts import ChatPrompt, Message
 from shared.settings import GC_THRESHOLD, EngineSettings
-from shared.weight_sync import ResetCache, SyncCommand, Synced
 from shared.wire import PROTOCOL_VERSION
 
 # Grammar compilers recurse once for each link in a chain of references, and a stack overflow
@@ -118,7 +118,9 @@ def _serve(
     sessions: dict[int, Session] = {}  # by front
     activity = Activity(lambda: loop.stepper.grace_seconds)
     gc.freeze()  # or every full collection walks the model's libraries in mid-stream
-    intake = start_intake(supervisor, engine, adapters, partial(_give, loop, loop_commands))
+    weights = Weights(engine, Path(settings.weights_folder))
+    to_loop = partial(_give, loop, loop_commands)
+    intake = start_intake(supervisor, engine, adapters, weights, to_loop)
     core = loop.stepper if isinstance(loop.stepper, CoreProcess) else None
     Watchdog(settings, supervisor, [activity, *intake], core).start()
     supervisor.send(Loaded(engine.capabilities.revision, engine.capabilities.on_accelerator))
@@ -130,10 +132,9 @@ def _serve(
             else:
                 loop.drop_jobs_of(sessions.pop(command.session.front).front)
         elif isinstance(command, SessionSync):
-            # Waiting for a trainer is no stall. The front has a limit of its own for it.
-            trainable = cast(TrainableEngine, engine)
-            trouble = activity.wait_for(lambda: _sync(trainable, command.command))
-            command.session.report(Synced(command.session.id, trouble))
+            # A long load is no stall. The front has a limit of its own for it.
+            session, sync = command
+            session.report(activity.wait_for(lambda: weights.handle(sync, session.id)))
         elif callable(command):
             command()
         else:
@@ -158,12 +159,6 @@ def _serve(
         if not has_finished_a_job and any(output.finish for output in outputs):
             has_finished_a_job = True
             supervisor.send(FinishedAJob())
-
-
-def _sync(engine: TrainableEngine, command: SyncCommand) -> str | None:
-    if isinstance(command, ResetCache):
-        return None if engine.reset_cache() else "running requests hold part of the cache"
-    return next(filter(None, engine.run_on_ranks(command)), None)
 
 
 def _try_templates(engine: Engine, templates: list[str]) -> None:

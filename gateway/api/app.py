@@ -17,7 +17,7 @@ from gateway.api.dialects.openai import chat, completions, models  # noqa: F401
 from gateway.api.dialects.pooling import classify, embeddings, scores  # noqa: F401
 from gateway.api.dialects.responses import input_items, routes  # noqa: F401
 from gateway.api.dialects.responses.stored import conclude
-from gateway.api.dialects.rl import rollouts, weights  # noqa: F401
+from gateway.api.dialects.rl import control, named_params, rollouts, transfer  # noqa: F401
 from gateway.api.dialects.tokens import generate, tokenize  # noqa: F401
 from gateway.api.middleware.stack import wrap
 from gateway.api.ops import (  # noqa: F401

@@ -35,6 +35,7 @@ _SAFE_FLAGS = {
     *("cpu-offload-gb", "tensor-parallel-size", "pipeline-parallel-size", "enable-expert-parallel"),
     *("max-num-batched-tokens", "enable-prefix-caching", "enable-chunked-prefill", "enforce-eager"),
     *("enable-lora", "max-loras", "max-cpu-loras", "max-lora-rank", "lora-dtype", "max-logprobs"),
+    "logprobs-mode",
     *("revision", "tokenizer", "tokenizer-revision", "quantization", "runner", "convert", "seed"),
     *("generation-config", "override-generation-config", "limit-mm-per-prompt", "device"),
 }

@@ -28,7 +28,8 @@ A LIST is JSON or plain words. In a SIZE, 1k is 1,000 and 1K is 1,024.
 
 Other flags go to the engine. The vllm engine takes vLLM's engine flags.
 The portable engine also takes --device, --revision, --trust-remote-code, --max-logprobs,
---max-num-batched-tokens, --kv-cache-memory-bytes, --enable-lora, --max-loras and --max-lora-rank.
+--logprobs-mode, --max-num-batched-tokens, --kv-cache-memory-bytes, --enable-lora, --max-loras
+and --max-lora-rank.
 """,
 }
 _WORKER_TEXTS = {
@@ -159,8 +160,6 @@ def _check_workers(config: ServerConfig) -> None:
                 "machines: leave out --idle-timeout and --max-loaded-models"
             )
     for model in filter(config.has_remote_workers, config.models):
-        if model.rl.enable_rl:
-            raise StartError("--enable-rl needs all of its model's replicas on this machine")
         # With no engine here to refuse a mistyped one of these, the server would run unguarded.
         for flag in [word.partition("=")[0] for word in model.engine_flags if word[:1] == "-"]:
             if meant := difflib.get_close_matches(flag.lower(), _GUARDS, 1, cutoff=0.8):

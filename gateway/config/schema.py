@@ -317,7 +317,7 @@ class RlConfig(Section, frozen=True):
     """Reinforcement learning"""
 
     enable_rl: bool = False
-    """Serve TRL's routes for rollouts and weight updates."""
+    """Serve a trainer's routes for rollouts and weight updates."""
     weight_sync_timeout: Timeout = 120
     """How long a weight update waits for requests in progress, and for a silent trainer."""
 

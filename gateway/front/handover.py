@@ -7,7 +7,7 @@ import msgspec
 
 from gateway.api.core.context import AppState
 from gateway.batches.manager import HOLDS_BATCHES
-from gateway.models.weight_sync import TRAINED_JOBS, TrainingState
+from gateway.models.training.weight_sync import TRAINED_JOBS, TrainingState
 from gateway.requests.abortable import ABORT, trace_name
 from gateway.scheduler.tenant import ROW_COUNTERS, TENANT_COUNTERS, Tenant
 from gateway.supervisor.messages import FrontStatus, Predecessors
@@ -86,8 +86,8 @@ class Handover:
                 bucket.level = min(allowances.get(unit, bucket.per_minute), bucket.per_minute)
                 tenant.has_news |= unit in allowances
         for served in self._app.models:
-            if served.weight_sync and (training := state.training.get(served.config.engine.model)):
-                served.weight_sync.restore(training)
+            if sync := served.weight_sync:
+                sync.restore(state.training.get(served.config.engine.model) or TrainingState())
 
     def _in_use(self) -> list[Tenant]:
         return [key.tenant for key in self._app.keyring.keys if key.tenant.has_news]

@@ -179,7 +179,7 @@ class FrontServer:
         state = self.state
         for served in state.models:
             if served.weight_sync:
-                await served.weight_sync.until_between_updates()
+                await served.weight_sync.release()
         async with state.adapters.storing:
             self._supervisor.is_released, self._is_active = True, False
         self._connections.stop_accepting()

@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.config.schema import ModelConfig, ServerConfig
 from gateway.config.values import state_dir
-from gateway.models.weight_sync import WeightSync
+from gateway.models.training.weight_sync import WeightSync
 from gateway.quota import KeyCount
 from gateway.scheduler.dispatcher import Dispatcher
 from gateway.scheduler.residency import Demand
@@ -45,7 +45,9 @@ class ServedModel:
         self._asked_until = dict.fromkeys((Demand.BULK, Demand.INTERACTIVE), 0.0)
         self.weight_sync = None
         if timeout := self.settings.weight_sync_timeout:
-            self.weight_sync = WeightSync(self.replicas, self.dispatcher, supervisor, timeout)
+            self.weight_sync = WeightSync(
+                self.name, self.replicas, self.dispatcher, supervisor, timeout
+            )
 
     @property
     def takes_images(self) -> bool:

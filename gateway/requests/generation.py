@@ -145,6 +145,10 @@ class Generation:
         for job in self._jobs:
             job.streamed = not self.is_buffered
 
+    def tell_versions(self) -> None:
+        """Its reply says which weights made each token. Call it before entering."""
+        self._sources[0].progress.tells_versions = True
+
     def resume(self, progress: dict[int, ChoiceProgress]) -> None:
         """Take up a request that another front had accepted. Call it before entering.
 

@@ -22,7 +22,7 @@ from gateway.scheduler.weight_updates import WeightUpdates
 from gateway.telemetry.metrics import JobStats, Metrics
 from shared.capabilities import Capabilities
 from shared.errors import ErrorCode, Failure, RequestError
-from shared.outputs import Output
+from shared.outputs import Finish, Output
 from shared.priority import Priority
 from shared.wire import PreparedRequest, PrepareResult, PrepareResults, Step
 
@@ -34,6 +34,7 @@ _NONE_YET = Failure(ErrorCode.MODEL_LOADING, "No worker is ready yet.")
 _NONE_LEFT = Failure(ErrorCode.ENGINE_LOST, "No worker is ready.")
 _RESTARTING = Failure(ErrorCode.ENGINE_LOST, "The engine is restarting.")
 _STALLED = Failure(ErrorCode.ENGINE_STALLED, "The engine is making no progress.")
+_STALE = Failure(ErrorCode.WEIGHTS_STALE, "No replica has yet loaded the trainer's latest weights.")
 
 
 class Dispatcher:
@@ -74,7 +75,7 @@ class Dispatcher:
 
     def require_engine(self) -> Capabilities:
         """Passes while a worker restarts, as a request can wait for that."""
-        if failure := self._closing or self._outage or self.updates.obstacle:
+        if failure := self._closing or self._outage:
             raise RequestError.of(failure)
         assert self.capabilities
         return self.capabilities
@@ -88,11 +89,13 @@ class Dispatcher:
         """Why a new request would not be served now."""
         if self.is_on_standby:
             return self._closing
-        if failure := self._closing or self._outage or self.updates.obstacle:
+        if failure := self._closing or self._outage:
             return failure
         states = {replica.state for replica in self._replicas.values()}
         if ReplicaState.READY in states:
             return None
+        if ReplicaState.STALE in states:
+            return None if self.updates.holds_jobs else _STALE
         return _STALLED if ReplicaState.STALLED in states else self._no_worker
 
     def admit(self, queue_context: QueueContext, job_count: int, tokens: int = 0) -> None:
@@ -123,7 +126,7 @@ class Dispatcher:
 
     def enqueue(self, jobs: list[Job]) -> None:
         """Queue jobs that are prepared. They carry on an accepted request, so they need no room."""
-        if failure := self._outage or self.updates.obstacle:
+        if failure := self._outage:
             raise RequestError.of(failure)
         self._count_in(jobs)
         for job in jobs:
@@ -135,6 +138,11 @@ class Dispatcher:
         cancelled = [job for job in jobs if self._drop(job, "abort")]
         self._router.route()
         return cancelled
+
+    def cut_short(self, jobs: list[Job]) -> None:
+        """Their answers end where they are."""
+        for job in self.cancel(jobs):
+            job.record(Output(job.id, job.attempt, [], "", Finish("abort")))
 
     # For the replicas.
 
@@ -181,7 +189,15 @@ class Dispatcher:
         self._replicas[worker] = replica
         self.admission.slots = sum(replica.slots for replica in self._replicas.values())
         self._outage = None
-        self.updates.on_hello(replica)
+        self.updates.review(replica)
+        self._router.route()
+
+    def on_weights_loaded(self, replica: Replica, update: str) -> None:
+        replica.loaded_update = update
+        replica.forget_prefixes()
+        self.updates.review(replica)
+        if self._outage is _STALE:
+            self._outage = None
         self._router.route()
 
     def on_prepared(self, report: PrepareResults) -> None:
@@ -218,7 +234,6 @@ class Dispatcher:
         else:
             self.metrics.resumes += len(replica.running)
         self._jobs.wait_first([j for j in jobs if j.id in held and j.state is not JobState.ENDED])
-        self.updates.review()
         self._router.route()
         return changes
 
@@ -230,7 +245,8 @@ class Dispatcher:
 
     def tick(self, seconds: float) -> None:
         self._crashes.tick(seconds)
-        is_out = not (self._replicas or self.is_on_standby)
+        can_serve = any(not r.is_stale or self.updates.holds_jobs for r in self._replicas.values())
+        is_out = not (can_serve or self.is_on_standby)
         self._outage_seconds = self._outage_seconds + seconds if is_out else 0
         quarantine = self._quarantine
         self._suspects_seconds = self._suspects_seconds + seconds if quarantine.suspects else 0
@@ -238,7 +254,7 @@ class Dispatcher:
         quarantine.awaits_spare = self._expected_replicas > 1 and has_time
         if self._outage_seconds > self._resume_timeout and not self._outage:
             message = f"The engine stopped, and did not return within {self._resume_timeout:g} s."
-            self.end_all(Failure(ErrorCode.ENGINE_LOST, message))
+            self.end_all(_STALE if self._replicas else Failure(ErrorCode.ENGINE_LOST, message))
         self._prevent_starvation(seconds)
         self._grammar_time.tick(seconds)
         for job in self._jobs.waiting[JobState.PAUSED].values():
@@ -335,6 +351,8 @@ class Dispatcher:
 
     def _advance(self, replica: Replica, job: Job, output: Output, steps: int, now: float) -> None:
         tenant = job.tenant_usage.tenant
+        if job.source.progress.tells_versions:
+            output.versions = [(self.updates.label, len(output.token_ids))]
         job.record(output)
         job.tenant_usage.charge(len(output.token_ids))
         if replica.prefills:

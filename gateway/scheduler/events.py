@@ -1,5 +1,7 @@
 """The events that a request gets from its jobs. `index` is the job's place in the request."""
 
+import itertools
+
 from msgspec import Struct
 
 from shared.errors import Failure
@@ -46,12 +48,20 @@ def merge(outputs: list[Output]) -> Output:
         if output.logprobs or output.calls or output.reasoning or output.reasoning_tokens:
             is_plain = False
     merged.text, merged.prompt_logprobs = "".join(texts), first.prompt_logprobs
+    if first.versions:
+        merged.versions = join_versions([run for o in outputs for run in o.versions or ()])
     if not is_plain:
         merged.reasoning = "".join([output.reasoning for output in outputs])
         merged.reasoning_tokens = max([output.reasoning_tokens for output in outputs])
         merged.calls = [call for output in outputs for call in output.calls or ()] or None
         merged.logprobs = [place for output in outputs for place in output.logprobs or ()] or None
     return merged
+
+
+def join_versions(runs: list[tuple[str, int]]) -> list[tuple[str, int]]:
+    """One for each version."""
+    alike = itertools.groupby(runs, lambda run: run[0])
+    return [(version, sum(count for _, count in own)) for version, own in alike]
 
 
 def join_calls(deltas: list[CallDelta]) -> list[CallDelta]:

@@ -57,6 +57,7 @@ class RequestProgress:
 
     has_result: bool = False
     may_finish: bool = False  # before the update that is waiting
+    tells_versions: bool = False  # its reply says which weights made each token, so it may span two
 
 
 @dataclass(eq=False)

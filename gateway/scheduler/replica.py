@@ -27,7 +27,7 @@ class ReplicaState(StrEnum):
     LOADING = auto()
     READY = auto()
     STALLED = auto()  # its heartbeats are late, or report no progress
-    STALE = auto()  # it lacks tensors that a trainer has changed
+    STALE = auto()  # it has yet to load a trainer's latest weights
     RESTARTING = auto()  # its worker is gone, or only finishes its jobs; that worker never returns
     UNLOADING = auto()  # it finishes its interactive jobs, and hands back the others
     UNLOADED = auto()
@@ -44,9 +44,10 @@ class Replica:
         kv_tokens: int = 0,
     ) -> None:
         self.slots = slots
-        self.weights_epoch = weights_epoch
+        self.loaded_update = ""
+        self._first_epoch = weights_epoch
         self.state = ReplicaState.READY  # only `update` changes it
-        self.missing_tensors: set[str] = set()
+        self.is_stale = False
         self.load = Load(0, 0.0)
         self.prefixes = Prefixes()
         self.row_blocks = RowBlocks(kv_tokens)
@@ -64,18 +65,22 @@ class Replica:
         self._finishes_per_step = 0.0
 
     def update(self, *, is_responsive: bool | None = None, retire: bool = False) -> None:
-        """Call it also after a change to `missing_tensors`."""
+        """Call it also after a change to `is_stale`."""
         if is_responsive is not None:
             self._is_responsive = is_responsive
         if retire or self.state is ReplicaState.RESTARTING:
             self.state = ReplicaState.RESTARTING
-        elif self.missing_tensors:
+        elif self.is_stale:
             self.state = ReplicaState.STALE
         else:
             self.state = ReplicaState.READY if self._is_responsive else ReplicaState.STALLED
 
     def forget_prefixes(self) -> None:
         self.prefixes, self.row_blocks = Prefixes(), RowBlocks(self.row_blocks.capacity)
+
+    @property
+    def weights_epoch(self) -> str:
+        return self.loaded_update or self._first_epoch
 
     @property
     def takes_jobs(self) -> bool:
@@ -91,7 +96,7 @@ class Replica:
         return len(self.running) + sum(self.prefills.values()) // TOKENS_PER_JOB
 
     def has_weights(self, epoch: str | None) -> bool:
-        return epoch == self.weights_epoch and not self.missing_tensors
+        return epoch == self.weights_epoch and not self.is_stale
 
     @property
     def jobs(self) -> list[Job]:

@@ -26,7 +26,7 @@ class Entry(Struct, array_like=True):
     """What one read of a generation gave. A record's entries are numbered from 0."""
 
     outputs: list[tuple[int, Output]] = []  # each with its choice
-    epochs: dict[int, str] = {}  # the weights of each choice that is new here
+    epochs: dict[int, str] = {}  # the weights of each choice that is new here, or has new ones
     ended_at: int | None = None  # set in the last
     failure: Failure | None = None
 

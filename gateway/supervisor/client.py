@@ -13,6 +13,7 @@ from gateway.supervisor.messages import (
     Predecessors,
     Reload,
     Reloaded,
+    RestartReceiver,
     SetLoaded,
 )
 
@@ -32,7 +33,7 @@ class SupervisorClient:
         self._ids = itertools.count()
         self._reloads: dict[int, asyncio.Future[Reloaded]] = {}
 
-    async def ask(self, request: Reload | SetLoaded) -> Reloaded:
+    async def ask(self, request: Reload | RestartReceiver | SetLoaded) -> Reloaded:
         self._reloads[number := next(self._ids)] = outcome = asyncio.Future[Reloaded]()
         self.send(replace(request, id=number))
         return await asyncio.shield(outcome)

@@ -12,6 +12,7 @@ from gateway import log
 from gateway.supervisor.devices import Devices
 from gateway.supervisor.folders import PrivateFolder
 from gateway.supervisor.process import child_environment
+from gateway.supervisor.receiver import Receiver
 from gateway.supervisor.spares import ProcessKind, Spares, start_process
 from gateway.supervisor.worker import Worker
 from gateway.workers.status import WorkerSpec
@@ -36,6 +37,8 @@ class Machine:
         self.worker_ids = itertools.count()
         self.spares, self.has_spares = Spares(), has_spares
         self._folder = folder
+        self._weights = folder.path / "weights"
+        self.receiver = Receiver(self._weights, gathers_logs)
         self._on_change = on_change
         self._has_changed = False
         self._loading: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -50,7 +53,9 @@ class Machine:
         folder = str(self._folder.path / f"worker-{(number := next(self.worker_ids))}")
         level = logging.getLevelName(log.getEffectiveLevel())
         settings = WorkerSettings(
-            number, spec.protocol, spec.engine, level, spec.stall_timeout, folder, only_downloads
+            *(number, spec.protocol, spec.engine, level, spec.stall_timeout, folder),
+            only_downloads=only_downloads,
+            weights_folder=str(self._weights),
         )
         kind = self._kind(spec, devices)
         start = partial(start_process, is_spare=False) if only_downloads else self.spares.take
@@ -68,11 +73,14 @@ class Machine:
 
     async def close(self) -> None:
         self.has_spares = False
-        await self.spares.close()
+        await asyncio.gather(self.spares.close(), self.receiver.stop())
+
+    def environment(self, devices: Devices) -> dict[str, str]:
+        return child_environment(self.secret_variables) | devices.environment
 
     def _kind(self, spec: WorkerSpec, devices: Devices) -> ProcessKind:
-        environment = child_environment(self.secret_variables) | devices.environment
-        return ProcessKind(spec.engine["engine"], frozenset(environment.items()), self.gathers_logs)
+        environment = frozenset(self.environment(devices).items())
+        return ProcessKind(spec.engine["engine"], environment, self.gathers_logs)
 
     def note_change(self) -> None:
         if not self._has_changed:

@@ -79,6 +79,7 @@ class Reloaded(Struct, tag=True):
     id: int = 0
     changes: dict[str, Any] = {}
     trouble: str | None = None
+    address: str = ""
 
 
 class Notice(Struct, tag=True):
@@ -166,10 +167,25 @@ class SetLoaded(Struct, tag=True):
     id: int = 0
 
 
+class RestartReceiver(Struct, tag=True):
+    """On the devices of the model's first replica. `Reloaded` answers it, with the `address`."""
+
+    model: str
+    id: int = 0
+
+
 class EndPredecessors(Struct, tag=True):
     """The draining fronts' answers may wait no longer."""
 
 
 FromFront = (
-    Wanted | CannotStart | Uses | FrontStatus | Reload | SetLoaded | Notice | EndPredecessors
+    Wanted
+    | CannotStart
+    | Uses
+    | FrontStatus
+    | Reload
+    | SetLoaded
+    | RestartReceiver
+    | Notice
+    | EndPredecessors
 )

@@ -153,7 +153,7 @@ class ReplicaSupervisor:
             await old.retire(finish_jobs=old.has_other_weights_than_disk)
         new = await self._start(instead_of=old)
         if old:
-            await old.retire(finish_jobs=old.is_trained or old.weights_epoch != new.weights_epoch)
+            await old.retire(finish_jobs=old.weights_epoch != new.weights_epoch)
 
     async def _run(self) -> None:
         while True:

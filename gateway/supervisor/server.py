@@ -124,10 +124,21 @@ class Supervisor:
                 front.update_sessions()  # so that its answer agrees with /status
                 front.send(messages.Reloaded(request.id))
 
+        async def restart_receiver(request: messages.RestartReceiver) -> None:
+            machine, pool = self._fleet.machine, self._fleet.current[request.model]
+            try:
+                await machine.receiver.restart(machine.environment(pool.replicas[0].devices))
+            except OSError as error:
+                front.send(messages.Reloaded(request.id, trouble=str(error)))
+            else:
+                front.send(messages.Reloaded(request.id, address=str(machine.receiver.address)))
+
         if isinstance(message, messages.Reload):
             self._run_beside(answer(message))
         elif isinstance(message, messages.SetLoaded):
             self._run_beside(set_loaded(message))
+        elif isinstance(message, messages.RestartReceiver):
+            self._run_beside(restart_receiver(message))
         else:
             self._fleet.machine.note_change()
 

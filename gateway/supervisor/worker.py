@@ -65,12 +65,8 @@ class Worker:
         )
 
     @property
-    def is_trained(self) -> bool:
-        return any(use.is_trained for use in self.sessions.values())
-
-    @property
     def has_other_weights_than_disk(self) -> bool:
-        return self.is_trained or self._stamp != stamp_weights(self._settings.engine)
+        return self._stamp != stamp_weights(self._settings.engine)
 
     @property
     def leaves_room(self) -> bool:

@@ -24,9 +24,11 @@ class Attachment:
         self.capabilities: Capabilities | None = None  # once the front has accepted the worker
         self.replica: Replica | None = None  # while it serves
         self.refusal: str | None = None
+        self.first_weights = ""  # the update that it had when it said hello
         self._sender: Sender[Commands] = Sender(command_address(status.folder))
         self.outbox = Outbox(lambda commands: self._sender.send(Commands(status.session, commands)))
         self._synced: asyncio.Future[Synced] | None = None
+        self._syncing = asyncio.Lock()
         self._tries: dict[int, asyncio.Future[AdapterTried]] = {}
         self._try_ids = itertools.count()
         self._closed: asyncio.Future[None] = asyncio.Future()
@@ -43,7 +45,6 @@ class Attachment:
             is_accepted=self.capabilities is not None,
             refusal=self.refusal,
             is_drained=is_drained,
-            is_trained=replica is not None and replica.weights_epoch != self.status.weights_epoch,
         )
 
     @property
@@ -52,17 +53,18 @@ class Attachment:
         return trainable.devices if trainable else []
 
     async def sync(self, command: SyncCommand, seconds: float) -> Synced | None:
-        """None if it is gone. One that is stuck in a collective can only be replaced."""
-        if self._closed.done():
+        """None if it is gone. One that is stuck can only be replaced."""
+        async with self._syncing:
+            if self._closed.done():
+                return None
+            self._synced = answer = asyncio.Future[Synced]()
+            self.outbox.send(Sync(command))
+            ends: list[asyncio.Future[Any]] = [answer, self._closed]
+            await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                return answer.result()
+            await self.dismiss("it did not answer during a weight update")
             return None
-        self._synced = answer = asyncio.Future[Synced]()
-        self.outbox.send(Sync(command))
-        ends: list[asyncio.Future[Any]] = [answer, self._closed]
-        await asyncio.wait(ends, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        if answer.done():
-            return answer.result()
-        await self.dismiss("it did not answer during a weight update")
-        return None
 
     async def try_adapter(self, source: str) -> AdapterTried | None:
         """None if it is gone."""

@@ -133,6 +133,7 @@ class ReplicaSet:
                     log.warning("A worker was refused: %s", attachment.refusal)
                 else:
                     attachment.capabilities = report.capabilities
+                    attachment.first_weights = report.weights
                     self._follow_status(attachment)
 
     def _objection_to(self, attachment: Attachment, offered: Capabilities) -> str | None:
@@ -164,10 +165,12 @@ class ReplicaSet:
         if not is_new:
             return
         if attachment.is_remote:
-            if self._dispatcher.weights_epochs - {status.weights_epoch}:
+            others = self._dispatcher.weights_epochs - {status.weights_epoch}
+            if others and not self._dispatcher.updates.latest:
                 message = "No stream can move to or from a replica %s, whose weights differ"
                 log.warning(message, attachment.name)
             log.info("A replica %s is ready", attachment.name)
+        replica.loaded_update = attachment.first_weights
         self._dispatcher.on_hello(status.session, replica, engine)
         if not self.first_ready.done():
             self.first_ready.set_result(engine)

@@ -60,4 +60,3 @@ class SessionUse(Struct, frozen=True):
     is_accepted: bool = False
     refusal: str | None = None  # why the worker must be stopped
     is_drained: bool = False  # the worker is leaving, and this front has no job to finish on it
-    is_trained: bool = False  # a trainer has changed its weights

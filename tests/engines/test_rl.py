@@ -1,4 +1,4 @@
-"""Rollouts and weight updates, on two replicas of each engine."""
+"""TRL 0.21's routes for rollouts and weight updates, on two replicas of each engine."""
 
 import json
 import os
@@ -13,14 +13,12 @@ import torch
 from bench.servers import STAY_LOCAL
 from tests.support.asking import COMPLETIONS, ask_streamed, ask_whole
 from tests.support.reloading import kill_front, reload
+from tests.support.rollouts import NORM, PROMPTS, error_of, rl_flags, status, wait_until_up
 from tests.support.server import CPU_VLLM, ROOT, Server, wait_for
 from tests.support.smollm import END, KIWI, force
 from tests.support.trainer import Trainer, save_tiny_model, tiny_model
 
 TIMEOUT = 6
-# They share more than a block of the prefix cache, and need both replicas' slots.
-PROMPTS = ["The mill wheel turns. " * 30 + str(number) for number in range(8)]
-NORM = "model.norm.weight"
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +26,9 @@ def folder(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
-def flags(replicas, timeout):
-    sizes = ["--replicas", str(replicas), "--max-num-seqs", "4", "--dtype", "float32"]
-    return ["--enable-rl", "--weight-sync-timeout", str(timeout), *sizes]
-
-
 @pytest.fixture(scope="module")
 def pair(engine, folder):
-    with Server(folder, *flags(2, 120), engine=engine) as server:
+    with Server(folder, *rl_flags(2, 120), engine=engine) as server:
         wait_until_up(server.wait_until_ready())
         server.first_draws = rollout(server, ["a"], n=8, temperature=2, max_tokens=100)
         yield server
@@ -44,7 +37,7 @@ def pair(engine, folder):
 @pytest.fixture(scope="module")
 def impatient(folder):
     """Waiting for the trainer takes longer than a stall may, and must not count as one."""
-    with Server(folder, *flags(1, TIMEOUT), "--stall-timeout", "4", engine="portable") as server:
+    with Server(folder, *rl_flags(1, TIMEOUT), "--stall-timeout", "4", engine="portable") as server:
         yield server.wait_until_ready()
 
 
@@ -70,10 +63,6 @@ def greedy(tokenizer):
     return answers
 
 
-def wait_until_up(server):
-    wait_for(lambda: server.http.get("/health/").status_code == 200, 300)
-
-
 def roll(server, prompts=PROMPTS, **options):
     body = {"prompts": prompts, "temperature": 0, "max_tokens": 8, **options}
     return server.http.post("/generate/", json=body)
@@ -83,16 +72,13 @@ def rollout(server, prompts=PROMPTS, **options):
     return roll(server, prompts, **options).raise_for_status().json()["completion_ids"]
 
 
-def error_of(response):
-    return response.status_code, response.json()["error"]["code"]
-
-
-def status(server):
-    return server.http.get("/status").json()["models"][0]
-
-
 def chat(server):
     return server.http.post(COMPLETIONS, json={"prompt": "Hello", "max_tokens": 2})
+
+
+def completions(server):
+    answer = ask_whole(server, prompt=PROMPTS, max_tokens=8, return_token_ids=True)
+    return [choice.token_ids for choice in answer.choices]
 
 
 def test_fresh_replicas_do_not_repeat_each_others_draws(pair):
@@ -116,7 +102,7 @@ def test_trls_client_generates_and_sends_weights(cpu_vllm, pair, greedy):
 
 
 def test_both_replicas_answer_with_the_new_weights_and_no_old_cache(pair, trainer, greedy):
-    assert pair.http.get("/get_world_size/").json() == {"world_size": 2}
+    assert pair.http.get("/get_world_size/").json() == {"world_size": 1}
     assert pair.http.get("/health/").json() == {"status": "ok"}
     rollout(pair)
     trainer.send(tiny_model(2).named_parameters())  # the rollout ends this update
@@ -155,7 +141,8 @@ def test_after_a_close_a_rollout_ends_only_a_whole_update(pair, trainer, greedy)
     tensors = list(tiny_model(11).named_parameters())
     trainer.send(tensors[:8])
     trainer.call("close_communicator")
-    assert error_of(roll(pair)) == error_of(chat(pair)) == (503, "weights_stale")
+    assert error_of(roll(pair)) == (503, "weights_stale")
+    assert completions(pair) == greedy(tiny_model(0))
     trainer.join().send(tensors)
     trainer.call("close_communicator")
     assert rollout(pair) == greedy(tiny_model(11))
@@ -207,7 +194,7 @@ def test_a_wrong_call_is_refused_before_any_collective(pair, trainer, greedy):
         response = trainer.call("update_named_param", **right | {field: wrong})
         assert (response.status_code, response.json()["error"]["param"]) == (400, field)
     gpu = "5c3f1f6e-0b1a-4c7d-9e2f-0123456789ab"
-    for field, wrong in (("world_size", 2), ("host", "trainer"), ("client_device_uuid", gpu)):
+    for field, wrong in (("world_size", 3), ("host", "trainer"), ("client_device_uuid", gpu)):
         assert trainer.announce_join(**{field: wrong}).json()["error"]["param"] == field
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert trainer.announce_join(port=taken.getsockname()[1]).json()["error"]["param"] == "port"
@@ -236,25 +223,18 @@ def test_no_answer_mixes_two_versions(pair, trainer, greedy):
     assert [held.result().only.token_ids[:8]] == greedy(tiny_model(5), PROMPTS[:1])
 
 
-def test_a_restarted_worker_serves_nothing_until_it_has_the_weights(pair, trainer, greedy):
+def test_a_restarted_worker_gets_the_weights_back_and_the_next_update(pair, trainer, greedy):
     trainer.update(model := tiny_model(6))
     with ThreadPoolExecutor() as clients:
         long = clients.submit(rollout, pair, max_tokens=200, generation_kwargs={"ignore_eos": True})
         wait_for(lambda: all(replica["running"] for replica in status(pair)["replicas"]))
         pair.workers[0].kill()
     assert [ids[:8] for ids in long.result()] == greedy(model)
-    wait_for(lambda: ("stale", 1) in pair.replicas, 300)
-    assert pair.http.get("/health").json()["status"] == "degraded"
-    assert pair.http.get("/health/").status_code == 200  # or TRL would never come to sync it
-    assert error_of(roll(pair)) == (503, "weights_stale")
-    answer = ask_whole(pair, prompt=PROMPTS, max_tokens=8, return_token_ids=True)
-    assert [choice.token_ids for choice in answer.choices] == greedy(model)
-    assert error_of(trainer.announce(NORM, model.get_parameter(NORM))) == (409, "conflict")
-
-    trainer.join().send([(NORM, model.get_parameter(NORM))])
-    assert error_of(roll(pair)) == (503, "weights_stale")
-    trainer.update(model)
+    wait_for(lambda: ("ready", 1) in pair.replicas, 300)
+    assert pair.http.get("/health/").status_code == 200
     assert rollout(pair) == greedy(model)
+    trainer.update(tiny_model(7))  # in the same group
+    assert rollout(pair) == greedy(tiny_model(7))
     assert pair.http.get("/health").json()["status"] == "ok"
 
 
@@ -269,7 +249,7 @@ def test_a_trainer_that_never_comes_or_sends_leaves_the_old_weights_serving(impa
 
 
 def test_a_stream_that_outlasts_the_wait_ends_with_an_error(launch, folder, greedy):
-    server = launch(folder, *flags(1, 3), engine="portable").wait_until_ready()
+    server = launch(folder, *rl_flags(1, 3), engine="portable").wait_until_ready()
     trainer, model = Trainer(server).join(), tiny_model(7)
     ask = {"prompt": "a", "max_tokens": 8000, "n": 16, "ignore_eos": True}
     with server.stream(COMPLETIONS, ask) as events:
@@ -289,10 +269,11 @@ def test_half_an_update_is_never_served(impatient, greedy, moment):
     if moment == "in a broadcast":
         trainer.announce(*second)
     trainer.group = None
-    assert error_of(chat(impatient)) == (503, "weights_stale")
-    assert error_of(impatient.http.get("/health")) == (503, "weights_stale")
+    assert completions(impatient) == greedy(tiny_model(0))
+    if moment == "in a broadcast":
+        assert error_of(roll(impatient)) == (503, "weights_stale")
     successor = Trainer(impatient).join()
-    assert error_of(roll(impatient)) == (503, "weights_stale")
+    assert rollout(impatient) == greedy(tiny_model(0))
     successor.update(model)
     assert rollout(impatient) == greedy(model)
 
@@ -304,15 +285,16 @@ def test_the_next_front_knows_what_the_trainer_has_done(impatient, greedy):
     trainer.update(model := tiny_model(2))  # in the same group
     assert rollout(impatient) == greedy(model)
     wait_for(lambda: len(impatient.fronts) == 1)
-    trainer.send([next(tiny_model(3).named_parameters())])
-    wait_for(lambda: impatient.http.get("/health").is_error)  # the update is half done
+    first, *rest = (model := tiny_model(3)).named_parameters()
+    trainer.send([first])
     kill_front(impatient)
-    assert error_of(chat(impatient)) == (503, "weights_stale")
-    Trainer(impatient).join().update(model)
+    trainer.send(rest)
+    assert rollout(impatient) == greedy(model)
     kill_front(impatient)
     assert rollout(impatient) == greedy(model)
     impatient.worker.kill()
-    wait_for(lambda: impatient.replicas == [("stale", 1)], 300)
+    assert rollout(impatient) == greedy(model)
+    assert impatient.replicas == [("ready", 1)]
 
 
 def test_an_engine_that_cannot_be_trained_does_not_start(launch):

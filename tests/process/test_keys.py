@@ -51,7 +51,7 @@ def complete(server, name, headers=(), **options):
     return server.http.post(COMPLETIONS, json=SHORT | options, headers=bearer(name) | dict(headers))
 
 
-RL_ROUTES = [(r.method, r.path) for r in ROUTES if r.path != "/" and r.path.endswith("/")]
+RL_ROUTES = [(r.method, r.path) for r in ROUTES if "--enable-rl" in r.hint]
 
 
 def test_every_route_outside_the_public_list_refuses_a_missing_or_wrong_key(keyed):

@@ -1,15 +1,13 @@
 """A trainer's side of a weight update, over gloo."""
 
 import socket
-from datetime import timedelta
 
 import torch
-from torch.distributed import ProcessGroupGloo, TCPStore
+from torch.distributed import TCPStore
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
+from bench.trainer import TIMEOUT, gloo_group
 from tests.support.smollm import END, MODEL, VOCABULARY
-
-TIMEOUT = timedelta(seconds=60)
 
 
 def tiny_model(seed):
@@ -41,14 +39,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def gloo_group(store, rank, world_size):
-    options = ProcessGroupGloo._Options()
-    options._timeout = TIMEOUT
-    options._devices = [ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    return ProcessGroupGloo(store, rank, world_size, options)
-
-
 class Trainer:
+    """It calls the routes of TRL 0.21."""
+
     def __init__(self, server):
         self._http = server.http
         self._port = free_port()

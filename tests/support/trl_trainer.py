@@ -10,7 +10,8 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support.trainer import free_port, gloo_group, tiny_model
+from bench.trainer import gloo_group
+from tests.support.trainer import free_port, tiny_model
 
 # Beside transformers 5, TRL takes every package for installed.
 importlib.import_module("trl.import_utils")._vllm_ascend_available = False

@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftConfig, functional
 from peft.tuners.tuners_utils import BaseTunerLayer
 
 from engine_worker.weights.lora import read_tensors, require_fit
-from engine_worker.weights.tensors import tensors_of
+from engine_worker.weights.tensors import shapes_of
 
 # With these, peft changes the model for every other request too, imports a module that the
 # adapter names, or needs whole prompts.
@@ -26,7 +26,7 @@ class PeftAdapters:
         self._network: Any = network
         self._max_rank = max_rank
         self._base = dict(network.named_parameters(remove_duplicate=False))
-        self._shapes = tensors_of(network).shapes
+        self._shapes = shapes_of(network)
         # By key. peft wants no dot in a name, and finds a name by searching others for it.
         self._names: dict[str, str] = {}
         self._new_names = (f"adapter{number:09}" for number in itertools.count())

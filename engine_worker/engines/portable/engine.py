@@ -26,16 +26,16 @@ from engine_worker.processing.parsing.think import ThinkParser, opens_think_bloc
 from engine_worker.processing.prepare import Preparer
 from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
 from engine_worker.processing.thinking import THINK_TAGS, ReasoningFormat
-from engine_worker.weights.receiver import WeightReceiver
-from engine_worker.weights.transport import GlooTransport
+from engine_worker.weights.checkpoint import Checkpoint, Source
 from shared.capabilities import Capabilities, Trainable
 from shared.errors import StartError
 from shared.priority import Priority
 from shared.prompts import Prompt, ToolUse
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import NO_PARSER, EngineSettings
-from shared.weight_sync import RankCommand
 from shared.wire import PreparedRequest
+
+_ANY_RANK = 2**16
 
 
 class PortableEngine:
@@ -54,7 +54,7 @@ class PortableEngine:
         self._grammars = tokenizer.grammar_tokenizer and GrammarCompiler(
             tokenizer.grammar_tokenizer
         )
-        timeout = settings.weight_sync_timeout
+        self._logprobs_mode = options.logprobs_mode
         self.capabilities = Capabilities(
             engine="portable",
             model=settings.model,
@@ -73,11 +73,10 @@ class PortableEngine:
             eos_token_ids=eos_ids,
             sampling_defaults=sampling_defaults(model.generation_config),
             tokenizer_info=tokenizer.info(),
-            trainable=Trainable("gloo", [""], model.tensors) if timeout else None,
+            trainable=self._trainable(settings, options) if settings.weight_sync_timeout else None,
             max_loras=max_loras,
             prefix_cache_tokens=cache_tokens if options.enable_prefix_caching else 0,
         )
-        self._receiver = WeightReceiver(0, GlooTransport, model.load_tensor)
         renderer = ChatRenderer(hf_tokenizer, settings.prompts.content_format)
         self._preparer = Preparer(self.capabilities, tokenizer, settings.prompts, renderer.render)
         self._parses_calls = settings.parsers.tool_call_parser != NO_PARSER
@@ -123,7 +122,8 @@ class PortableEngine:
         eos_ids = self.capabilities.eos_token_ids
         bad_words = [ids for word in prepared.sampling.bad_words for ids in self._spellings(word)]
         return PortableSequence(
-            seq_id, prepared, delivered_ids, self._constraint(prepared), eos_ids, bad_words
+            *(seq_id, prepared, delivered_ids, self._constraint(prepared), eos_ids, bad_words),
+            logprobs_mode=self._logprobs_mode,
         )
 
     def add(self, staged: PortableSequence, priority: Priority) -> None:
@@ -158,12 +158,20 @@ class PortableEngine:
         assert self._model.adapters
         self._model.adapters.drop(key)
 
-    def run_on_ranks(self, command: RankCommand) -> list[str | None]:
-        return [self._receiver.handle(command)]
+    def load_weights(self, copy: Path | None) -> None:
+        self._model.load_weights(dict(self.checkpoint.read(copy)))
 
     def reset_cache(self) -> bool:
         self._scheduler.forget_prefixes()
         return True
+
+    def _trainable(self, settings: EngineSettings, options: Namespace) -> Trainable:
+        if getattr(self._model.config, "quantization_config", None):
+            raise StartError("on the portable engine, --enable-rl takes no quantized model")
+        self.checkpoint = Checkpoint(Source(settings.model, **source_of(options)))
+        rank = options.max_lora_rank or _ANY_RANK
+        tensors, dtype = self.checkpoint.tensors, self._model.dtype
+        return Trainable("gloo", [""], tensors, dtype, options.logprobs_mode, rank)
 
     def _starts_in_reasoning(self, prepared: PreparedRequest) -> bool:
         return self._parses_reasoning and opens_think_block(prepared.prompt_ids, self.tokenizer)

@@ -1,6 +1,7 @@
 """Loads a transformers model and runs it on packed chunks."""
 
 import argparse
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,8 +12,6 @@ from transformers import AutoModelForCausalLM
 from engine_worker.engines.portable.attention import IMPLEMENTATION, Chunk, KvCache
 from engine_worker.engines.portable.footprint import require_memory
 from engine_worker.engines.portable.options import dtype_of, source_of
-from engine_worker.weights.tensors import tensors_of
-from shared.capabilities import Tensors
 from shared.errors import StartError
 
 if TYPE_CHECKING:
@@ -30,6 +29,7 @@ class PackedModel:
         self.config = self._network.config.get_text_config()
         self.generation_config: dict[str, Any] = self._network.generation_config.to_diff_dict()
         self._network.to(options.device)
+        self._tensors = self._network.state_dict()  # peft changes their names
         self.adapters = _adapters_of(self._network, options) if options.enable_lora else None
         if not self._use_packed_attention():
             raise StartError(
@@ -41,12 +41,18 @@ class PackedModel:
         self.kv_bytes_per_token = probe.bytes_per_token
 
     @property
-    def tensors(self) -> Tensors:
-        return tensors_of(self._network)
+    def dtype(self) -> str:
+        return str(self._network.dtype)
 
     @torch.no_grad()
-    def load_tensor(self, name: str, tensor: torch.Tensor) -> None:
-        self._network.get_parameter(name).copy_(tensor)
+    def load_weights(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Only transformers knows how a checkpoint's tensors make those of its model."""
+        config = copy.deepcopy(self._network.config)
+        loaded = type(self._network).from_pretrained(
+            None, config=config, state_dict=tensors, dtype=self._network.dtype
+        )
+        for name, tensor in loaded.state_dict().items():
+            self._tensors[name].copy_(tensor)
 
     def forward(self, chunks: list[Chunk]) -> Sequence[torch.Tensor]:
         """For each chunk, its rows of logits, in float32 on the CPU. Each adapter takes a pass."""

@@ -30,6 +30,8 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
         "--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True
     )
     parser.add_argument("--max-logprobs", type=positive, default=20)
+    modes = ["raw_logprobs", "processed_logprobs"]
+    parser.add_argument("--logprobs-mode", choices=modes, default=modes[0])
     parser.add_argument("--revision")
     parser.add_argument("--trust-remote-code", action=argparse.BooleanOptionalAction, default=False)
     parser.add_argument("--enable-lora", action=argparse.BooleanOptionalAction, default=False)
@@ -37,8 +39,6 @@ def parse_options(settings: EngineSettings) -> argparse.Namespace:
     parser.add_argument("--max-lora-rank", type=positive)
     options = parse_flags("portable", parser, settings.flags)
     options.enable_lora |= bool(settings.adapters)
-    if options.enable_lora and settings.weight_sync_timeout:
-        raise StartError("--enable-rl cannot be used with adapters")
     if options.device == "auto":
         options.device = best_device()
     return options

@@ -10,15 +10,23 @@ from shared.sampling import Sampling
 GREEDY_BELOW = 1e-5
 
 
-def sample(logits: Tensor, sampling: Sampling, token_ids: list[int], prompt_length: int) -> int:
-    """Keeps no state, so a token depends neither on the batch nor on where a job was resumed."""
+def process(logits: Tensor, sampling: Sampling, token_ids: list[int], prompt_length: int) -> Tensor:
+    """The logits that a token is drawn from."""
     logits = _adjust(logits.clone(), sampling, token_ids, prompt_length)
     if sampling.temperature < GREEDY_BELOW:
-        return int(logits.argmax())
-    weights = _truncate((logits / sampling.temperature).softmax(0), sampling)
-    position = len(token_ids) - prompt_length
+        return logits
+    logits /= sampling.temperature
+    if sampling.min_p or sampling.top_k > 0 or sampling.top_p < 1:
+        logits[_truncate(logits.softmax(0), sampling) == 0] = -torch.inf
+    return logits
+
+
+def sample(processed: Tensor, sampling: Sampling, position: int) -> int:
+    """Keeps no state, so a token depends neither on the batch nor on where a job was resumed."""
+    if sampling.temperature < GREEDY_BELOW:
+        return int(processed.argmax())
     source = random if sampling.seed is None else random.Random(f"{sampling.seed} {position}")
-    cumulative = weights.cumsum(0, dtype=torch.float64)
+    cumulative = processed.softmax(0).cumsum(0, dtype=torch.float64)
     # The point lies in (0, total], so it cannot fall on a token without weight.
     return int(torch.searchsorted(cumulative, (1 - source.random()) * cumulative[-1]))
 

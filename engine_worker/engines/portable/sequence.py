@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine_worker.engines.portable.attention import Chunk, KvCache
 from engine_worker.engines.portable.constraint import Constraint
-from engine_worker.engines.portable.sampler import sample
+from engine_worker.engines.portable.sampler import process, sample
 from engine_worker.engines.protocol import Sampled, Scores
 from shared.priority import Priority
 from shared.wire import PreparedRequest
@@ -20,6 +20,7 @@ class PortableSequence:
         constraint: Constraint | None,
         eos_token_ids: frozenset[int],
         bad_words: list[list[int]],
+        logprobs_mode: str,
     ) -> None:
         self.seq_id = seq_id
         self.priority = Priority.INTERACTIVE
@@ -34,6 +35,7 @@ class PortableSequence:
         self._stop_ids = [*eos_token_ids, *sampling.stop_token_ids]
         self._constraint = constraint
         self._bad_words = bad_words
+        self._scores_processed = logprobs_mode == "processed_logprobs"
         scores_prompt = sampling.prompt_logprobs is not None and not delivered_ids
         self._prompt_scores: list[Scores] | None = [] if scores_prompt else None
         if constraint:
@@ -77,7 +79,9 @@ class PortableSequence:
         allowed = self._allowed(logits)
         if not allowed.max().isfinite():
             return Sampled(self.seq_id, [], ended="its options leave no token to choose")
-        token = sample(allowed, self._sampling, self.token_ids, self._prompt_length)
+        processed = process(allowed, self._sampling, self.token_ids, self._prompt_length)
+        token = sample(processed, self._sampling, len(self.token_ids) - self._prompt_length)
+        logits = processed if self._scores_processed else logits
         self.token_ids.append(token)
         sampled = Sampled(self.seq_id, [token], prompt_scores=self._prompt_scores)
         sampled.cached_tokens = self.cached_tokens

@@ -31,14 +31,14 @@ from engine_worker.processing.prepare import Preparer, field_of
 from engine_worker.processing.text.fast_tokenizer import wrap_tokenizer
 from engine_worker.processing.thinking import ReasoningFormat
 from engine_worker.stepping.core_process import CoreProcess
+from engine_worker.weights.checkpoint import Checkpoint, Source
 from engine_worker.weights.lora import read_tensors, require_fit
-from engine_worker.weights.tensors import built_shapes, tensors_of_saved
+from engine_worker.weights.tensors import build_empty, shapes_of
 from shared.capabilities import Capabilities, Trainable
-from shared.errors import RequestError, StartError, invalid
+from shared.errors import RequestError, invalid
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings
-from shared.weight_sync import RankCommand
 from shared.wire import Media, PreparedRequest
 
 _REFUSALS = VLLMClientError, ValueError, TemplateError, MediaError
@@ -106,7 +106,7 @@ class VllmEngine:
             sampling_defaults=model.get_diff_sampling_param(),
             tokenizer_info=self.tokenizer.info(),
             pooler=pooler,
-            trainable=_trainable(config, core_process)
+            trainable=self._trainable(config)
             if settings.weight_sync_timeout and not pooler
             else None,
             is_speculative=bool(config.speculative_config),
@@ -184,14 +184,39 @@ class VllmEngine:
     def _shapes(self) -> dict[str, list[int]]:
         model = self._inputs.config.model_config
         with contextlib.suppress(Exception):  # transformers does not know every model of vLLM's
-            return built_shapes(model.hf_config)
+            return shapes_of(build_empty(model.hf_config))
         return {}
 
-    def run_on_ranks(self, command: RankCommand) -> list[str | None]:
-        return list(self.core_process.call("call_ranks", "sync_weights", command))
+    def load_weights(self, copy: Path | None) -> None:
+        self.core_process.call("load_weights", self._source, copy)
 
     def reset_cache(self) -> bool:
         return bool(self.core_process.call("reset_cache"))
+
+    def _trainable(self, config: Any) -> Trainable:
+        model = config.model_config
+        described = getattr(model.hf_config, "quantization_config", None) or {}
+        if model.quantization and described.get("format") != "int-quantized":
+            raise StartError(
+                "the only quantized models that --enable-rl takes are compressed-tensors' "
+                "int-quantized, as no other kind is known to be right after an update"
+            )
+        if model.quantization and _is_on_cpu(config) and not model.enforce_eager:
+            raise StartError("for a quantized model on a CPU, --enable-rl needs --enforce-eager")
+        is_recurrent = model.is_hybrid or model.is_attention_free
+        repacks = model.quantization or model.is_moe or model.is_deepseek_mla or is_recurrent
+        self._source = Source(model.model, model.revision, model.trust_remote_code)
+        self.checkpoint = Checkpoint(self._source)
+        return Trainable(
+            "gloo" if _is_on_cpu(config) else "nccl",
+            self.core_process.call("gpu_uuids"),
+            self.checkpoint.tensors,
+            str(model.dtype),
+            model.logprobs_mode,
+            getattr(config.lora_config, "max_lora_rank", 0),
+            model.quantization,
+            needs_trial=bool(repacks),
+        )
 
     def _check(self, prepared: PreparedRequest, in_prompt: list[int], answered: list[int]) -> Any:
         """Runs all of vLLM's own checks, and changes nothing in the engine."""
@@ -229,21 +254,6 @@ class VllmEngine:
     def _media(self, prompt: Prompt) -> Media | None:
         images, audio = getattr(prompt, "images", []), getattr(prompt, "audio", None)
         return Media(images, self._preparer.tokenize(prompt), audio) if images or audio else None
-
-
-def _trainable(config: Any, core: CoreProcess) -> Trainable:
-    model = config.model_config
-    # vLLM repacks these after loading, or derives more from them, so a new tensor would not count.
-    is_recurrent = model.is_hybrid or model.is_attention_free
-    if model.quantization or model.is_moe or model.is_deepseek_mla or is_recurrent:
-        raise StartError(
-            "on vLLM, --enable-rl takes no model that is quantized, or has experts, latent "
-            "attention or recurrent layers"
-        )
-    core.call("call_ranks", "check_weights")
-    tensors = tensors_of_saved(model.model, model.revision, model.trust_remote_code)
-    gpus = core.call("call_ranks", "gpu_uuid")
-    return Trainable("gloo" if _is_on_cpu(config) else "nccl", gpus, tensors)
 
 
 def _is_on_cpu(config: Any) -> bool:

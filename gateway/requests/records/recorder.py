@@ -43,19 +43,20 @@ class Recorder:
         self._conclude = conclude
         self._generation: Generation | None = None
         self._count_end: Callable[[Failure | None], None] | None = None
-        self._begun: set[int] = set()  # choices
+        self._epochs: dict[int, str] = {}  # by choice, as they are recorded
         self._size, self._room = 0, ROOM_STEP_BYTES
 
     def progress(self) -> dict[int, ChoiceProgress]:
         choices: dict[int, ChoiceProgress] = {}
         for entry in map(decode_entry, self.entries):
-            choices |= {index: ChoiceProgress(epoch) for index, epoch in entry.epochs.items()}
+            for index, epoch in entry.epochs.items():
+                choices.setdefault(index, ChoiceProgress(epoch)).weights_epoch = epoch
             for index, output in entry.outputs:
                 if not choices[index].token_ids:
                     choices[index].cached_tokens = output.cached_tokens
                 choices[index].token_ids += output.token_ids
                 choices[index].has_ended |= output.finish is not None
-        self._begun = set(choices)
+        self._epochs = {index: choice.weights_epoch for index, choice in choices.items()}
         return choices
 
     def cancel(self, failure: Failure = CANCELLED) -> None:
@@ -96,9 +97,10 @@ class Recorder:
                 if generation.done:
                     entry.ended_at = int(time.time())
                     return entry
-                if new := {delta.index for delta in deltas} - self._begun:
-                    self._begun |= new
-                    entry.epochs = {index: generation.weights_epoch_of(index) for index in new}
+                for delta in deltas:
+                    epoch = generation.weights_epoch_of(delta.index)
+                    if epoch != self._epochs.get(delta.index):
+                        entry.epochs[delta.index] = self._epochs[delta.index] = epoch
                 await self._append(_encode(entry))
                 generation.count_sent(deltas)
         except Exception as error:

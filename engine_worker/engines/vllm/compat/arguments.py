@@ -42,8 +42,8 @@ def engine_args(settings: EngineSettings) -> Any:
     if activation and isinstance(args.hf_overrides, dict):  # vLLM looks only in config.json
         args.hf_overrides.setdefault("sentence_transformers", {"activation_fn": activation})
     if settings.weight_sync_timeout:
-        if args.worker_extension_cls or args.enable_lora:
-            raise StartError("--enable-rl cannot be used with adapters or --worker-extension-cls")
+        if args.worker_extension_cls:
+            raise StartError("--enable-rl cannot be used with --worker-extension-cls")
         args.worker_extension_cls = f"{__package__}.training.WorkerExtension"
     args.disable_log_stats = True  # only `LLMEngine.step()` would read them
     return args

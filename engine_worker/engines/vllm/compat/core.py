@@ -6,6 +6,7 @@ make Headrace slower than `vllm serve`. So requests go straight to the core unde
 
 import os
 import time
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from vllm.utils.system_utils import set_process_title
@@ -132,9 +133,13 @@ class VllmCore:
     def drop_adapter(self, adapter: Any) -> None:
         self._llm.remove_lora(adapter.lora_int_id)
 
-    def call_ranks(self, method: str, *arguments: Any) -> list[Any]:
-        """A method of `training.WorkerExtension`."""
-        return list(self._llm.collective_rpc(method, args=arguments))
+    def gpu_uuids(self) -> list[str]:
+        """This and the next call `training.WorkerExtension`."""
+        return list(self._llm.collective_rpc("gpu_uuid"))
+
+    def load_weights(self, source: Any, copy: Path | None) -> None:
+        self.reset_cache()  # no step may still be under way
+        self._llm.collective_rpc("load_copy", args=(source, copy))
 
     def reset_cache(self) -> bool:
         if not self._scheduler.has_unfinished_requests():

@@ -1,21 +1,23 @@
 """What vLLM mixes into each of its workers under --enable-rl, before it loads the model."""
 
-from functools import cached_property, partial
+import functools
+from pathlib import Path
 from typing import Any
 
 import torch
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 
-from engine_worker.engines.vllm.compat.checks import refuse
-from engine_worker.engines.vllm.compat.nccl import NcclTransport
-from engine_worker.weights.receiver import WeightReceiver
-from engine_worker.weights.transport import GlooTransport
-from shared.weight_sync import RankCommand
+from engine_worker.weights.checkpoint import Checkpoint, Source
 
 if current_platform.is_cpu():
-    # Or each weight would be packed for a kernel and thrown away, with nothing left to update.
+    # Or each weight would be packed into a kernel, of which a compiled model keeps the first.
     LinearBase._cpu_skip_gemm_dispatch = True
+
+_checkpoint = functools.cache(Checkpoint)
 
 
 class WorkerExtension:
@@ -25,28 +27,15 @@ class WorkerExtension:
         properties = torch.get_device_module(self.device).get_device_properties(self.device)
         return str(getattr(properties, "uuid", ""))
 
-    def check_weights(self: Any) -> None:
-        """A weight that was packed and thrown away would take its updates in silence."""
-        layers = [layer for layer in self.get_model().modules() if isinstance(layer, LinearBase)]
-        if not all(layer.weight.numel() for layer in layers):
-            refuse("`LinearBase._cpu_skip_gemm_dispatch`")
-        if current_platform.is_cpu() and not all(hasattr(layer, "cpu_linear") for layer in layers):
-            refuse("`LinearBase.cpu_linear`")
-
-    def sync_weights(self, command: RankCommand) -> str | None:
-        return self._receiver.handle(command)
-
-    @cached_property
-    def _receiver(self: Any) -> WeightReceiver:
-        model = self.get_model()
-
-        @torch.no_grad()
-        def load(name: str, tensor: torch.Tensor) -> None:
-            model.load_weights([(name, tensor)])
-
-        if not current_platform.is_cpu():
-            return WeightReceiver(self.rank, partial(NcclTransport, self.device), load)
-        for layer in model.modules():
-            if hasattr(layer, "cpu_linear"):  # the head is packed all the same, but kept
+    @torch.no_grad()
+    def load_copy(self: Any, source: Source, copy: Path | None) -> None:
+        """vLLM's own reload repacks each layer as at the start, and keeps its place in memory."""
+        on_cpu = list(self.get_model().modules()) if current_platform.is_cpu() else []
+        for method in (getattr(layer, "quant_method", None) for layer in on_cpu):
+            if isinstance(method, UnquantizedFusedMoEMethod):
+                method.moe_kernel = None  # experts are packed only along with a new one
+        with set_current_vllm_config(self.vllm_config):
+            self.reload_weights(weights_iterator=_checkpoint(source).read(copy))
+        for layer in on_cpu:
+            if isinstance(layer, ParallelLMHead):  # vLLM 0.32 does not pack a tied one again
                 layer.cpu_linear = torch.nn.functional.linear
-        return WeightReceiver(self.rank, GlooTransport, load)

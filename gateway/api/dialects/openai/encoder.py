@@ -12,7 +12,7 @@ from gateway.api.core.reply import StreamEncoder
 from gateway.api.dialects.openai.request import GenerationRequest, StreamOptions
 from gateway.config.schema import RequestConfig
 from gateway.requests.generation import Generation, TokenUsage
-from gateway.scheduler.events import Delta
+from gateway.scheduler.events import Delta, join_versions
 from shared.errors import Failure
 from shared.outputs import Finish, Output
 
@@ -55,6 +55,7 @@ class ChoiceEncoder(StreamEncoder):
         self._text_frames: dict[int, tuple[bytes, bytes]] = {}
         self._cached_tokens = 0
         self._reasoning_tokens: dict[int, int] = {}
+        self._versions: dict[int, list[tuple[str, int]]] = {}
 
     @abstractmethod
     def content(self, index: int, output: Output, is_first: bool) -> Json:
@@ -130,6 +131,8 @@ class ChoiceEncoder(StreamEncoder):
             self._cached_tokens += output.cached_tokens
         if output.reasoning_tokens:
             self._reasoning_tokens[index] = output.reasoning_tokens
+        if output.versions:
+            self._versions[index] = join_versions(self._versions.get(index, []) + output.versions)
         content = self.content(index, output, sent is None)
         has_news = (
             output.text or output.finish or output.logprobs or output.calls or output.reasoning
@@ -139,6 +142,8 @@ class ChoiceEncoder(StreamEncoder):
         choice = {"index": index, "logprobs": None, "finish_reason": None, **content}
         if finish := output.finish:
             choice.update(finish_reason=self.finish_reason(finish), stop_reason=finish.stop_reason)
+            if runs := self._versions.get(index):
+                choice["weight_versions"] = [{"version": v, "tokens": n} for v, n in runs if n]
         if self._body.return_token_ids:
             choice["token_ids"] = output.token_ids
         return choice
@@ -157,7 +162,7 @@ class ChoiceEncoder(StreamEncoder):
 
 def _is_only_text(output: Output) -> bool:
     has_more = output.finish or output.logprobs or output.calls or output.reasoning
-    return not (has_more or output.reasoning_tokens) and output.text != ""
+    return not (has_more or output.reasoning_tokens or output.versions) and output.text != ""
 
 
 def _counts(prompt: int, completion: int) -> Json:

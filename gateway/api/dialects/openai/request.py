@@ -68,6 +68,8 @@ def generation_for(
         return BestOf(request, body.n, width)
     generation = Generation(request, body.n)
     generation.tokens_per_read = body.stream_interval
+    if served.weight_sync:
+        generation.tell_versions()
     return generation
 
 

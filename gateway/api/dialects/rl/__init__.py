@@ -1,1 +1,1 @@
-"""The routes of TRL 0.21's `vllm-serve`, which --enable-rl adds."""
+"""The routes for trainers, which --enable-rl adds: vLLM's own, and those of TRL 0.21's server."""

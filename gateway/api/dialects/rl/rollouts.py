@@ -16,11 +16,11 @@ from gateway.api.core.reply import Reply
 from gateway.api.core.route import Access
 from gateway.api.core.sampling import SamplingRequest
 from gateway.api.core.structured import MAX_SOURCE_CHARS
-from gateway.api.dialects.rl.weights import rl_route, sync_of, trained_model
+from gateway.api.dialects.rl.common import rl_route, sync_of, trained_model
 from gateway.requests.generation import Generation, TokenUsage
 from gateway.scheduler.events import Delta
 from shared.capabilities import Capabilities
-from shared.errors import RequestError, invalid, unsupported
+from shared.errors import invalid, unsupported
 from shared.prompts import Prompt, TextPrompt
 from shared.sampling import OPTIONS, Grammar
 
@@ -51,10 +51,9 @@ async def generate(context: RequestContext, request: Request) -> Reply:
         options.setdefault("grammar", Grammar("regex", regex, "guided_decoding_regex"))
 
     dispatcher = served.dispatcher
-    await sync_of(context).end_update()
-    # Other replicas could answer, but the trainer must hear of it: its group is gone too.
-    if staleness := dispatcher.updates.staleness:
-        raise RequestError.of(staleness)
+    state = await (sync := sync_of(context)).outcome()
+    # A trainer that crashes closes its group too, so after that only a whole model is an update.
+    await sync.finish(may_be_part=not state.group.absence)
     prompts = _prompts(rollout, body.n, dispatcher.require_engine())
     builder = GenerationBuilder(
         context, served, served.name, context.request_id, body, prompts, body.n

@@ -3,11 +3,16 @@ from collections import Counter
 import pytest
 import torch
 
-from engine_worker.engines.portable.sampler import sample
+from engine_worker.engines.portable.sampler import process, sample
 from shared.sampling import Sampling
 
 DRAWS = 3000
 LOGITS = torch.tensor([0.5, 0.25, 0.15, 0.1]).log()
+
+
+def draw(sampling, token_ids, prompt_length):
+    processed = process(LOGITS, sampling, token_ids, prompt_length)
+    return sample(processed, sampling, len(token_ids) - prompt_length)
 
 
 @pytest.mark.parametrize(
@@ -23,9 +28,7 @@ LOGITS = torch.tensor([0.5, 0.25, 0.15, 0.1]).log()
     ],
 )
 def test_the_distribution(options, weights):
-    counts = Counter(
-        sample(LOGITS, Sampling(seed=seed, **options), [1], 1) for seed in range(DRAWS)
-    )
+    counts = Counter(draw(Sampling(seed=seed, **options), [1], 1) for seed in range(DRAWS))
     for token, weight in enumerate(weights):
         expected = pytest.approx(weight / sum(weights), abs=0.03 if weight else 0)
         assert counts[token] / DRAWS == expected
@@ -41,6 +44,4 @@ def test_the_distribution(options, weights):
     ],
 )
 def test_what_each_penalty_counts(options, prompt, answer, expected):
-    assert (
-        sample(LOGITS, Sampling(temperature=0, **options), prompt + answer, len(prompt)) == expected
-    )
+    assert draw(Sampling(temperature=0, **options), prompt + answer, len(prompt)) == expected

@@ -109,7 +109,6 @@ def test_the_state_folder_is_per_user(monkeypatch):
         ("--otlp-traces-endpoint grpc://localhost:4317", "not gRPC"),
         ("--accept-workers 0.0.0.0:8001", "link-keys"),
         ("--accept-workers http://a:8001 --link-key k", "tcp://HOST:PORT"),
-        ("--accept-workers :8001 --link-key k --enable-rl", "this machine"),
         ("--accept-workers a..b:8001 --link-key k", "tcp://HOST:PORT"),
         ("--accept-workers :8001 --link-key k --replicas 0 --api-kye x", "mean --api-key"),
         ("--ray-address auto --ssl-certfil=x", "mean --ssl-certfile"),

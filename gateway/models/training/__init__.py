@@ -1,0 +1,1 @@
+"""What a front does for a trainer."""
