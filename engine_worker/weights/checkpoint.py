@@ -4,6 +4,7 @@ An engine loads every update as a whole model, under the checkpoint's names. Tha
 loader is made for: it may fuse, split or repack tensors, and so cannot replace only one.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file
 
@@ -44,7 +46,7 @@ class Checkpoint:
         self._shapes = {name: spec.shape for name, spec in saved.items()}
         self._tied: dict[str, str] = {}  # from a second name of a tensor to its first
         is_known = hasattr(transformers, (config.architectures or [""])[0])
-        self._network = build_empty(config) if is_known else None
+        self._network: Any = build_empty(config) if is_known else None
         dtypes = {name: spec.dtype for name, spec in saved.items() if spec.dtype not in FLOATS}
         if self._network is None or getattr(config, "quantization_config", None):
             self.tensors = Tensors(self._shapes, {}, dtypes, list(saved), takes_parts=True)
@@ -107,8 +109,18 @@ class Checkpoint:
             return {name: tensor}
         if (bare := name.removeprefix(f"{self._network.base_model_prefix}.")) in self._index:
             return {bare: tensor}
-        converted: dict[str, torch.Tensor] = revert_weight_conversion(self._network, {name: tensor})
+        for conversions in self._conversions:
+            self._network._weight_conversions = conversions
+            converted: dict[str, torch.Tensor]
+            converted = revert_weight_conversion(self._network, {name: tensor})
+            if converted.keys() <= self._index.keys():
+                break
         return converted
+
+    @functools.cached_property
+    def _conversions(self) -> list[Any]:
+        """Some checkpoints have a prefix that the class has since lost. The default is without."""
+        return [get_model_conversion_mapping(self._network, add_legacy=False), None]
 
     def _are_tied(self, first: list[str], second: list[str]) -> bool:
         """Both engines untie two tensors that a checkpoint has different values for."""

@@ -20,6 +20,8 @@ from shared.settings import EngineSettings, ParserSettings, PromptPolicy
 
 # Longer than a batch waits before it tries a row again.
 ASKING_SECONDS = 1
+# In one request. A trainer asks for all of a step's rollouts at once.
+MAX_SEQUENCES, MAX_ROLLOUTS = 1024, 32_768
 
 
 class ServedModel:
@@ -43,6 +45,7 @@ class ServedModel:
         self.settings_hash = _hash(self.settings)
         self.early_requests = 0  # that wait to learn what it can do
         self._asked_until = dict.fromkeys((Demand.BULK, Demand.INTERACTIVE), 0.0)
+        self.max_sequences = MAX_ROLLOUTS if config.rl.enable_rl else MAX_SEQUENCES
         self.weight_sync = None
         if timeout := self.settings.weight_sync_timeout:
             self.weight_sync = WeightSync(

@@ -20,6 +20,7 @@ from shared.wire import PreparedRequest
 
 # Each takes about 100 bytes in the front, and as many again in the reply.
 MAX_LOGPROBS_PER_REQUEST = 4_000_000
+MAX_LOGPROBS_OF_ROLLOUTS = 20_000_000
 
 _CANCELLATIONS = frozenset({ErrorCode.CLIENT_LEFT, REVOKED.code})
 
@@ -94,6 +95,7 @@ class Generation:
     tokens_per_read = 1  # but for the first read, and for one that ends a choice
     ended_at: int | None = None  # if its answer is read from a record
     counts_at_exit = True  # if not, whoever stores its answer counts its usage
+    _logprob_limit = MAX_LOGPROBS_PER_REQUEST
     _ended_before: Set[int] = frozenset()
     _prepare_only = _has_been_read = _is_resumed = _is_accepted = False
 
@@ -145,9 +147,10 @@ class Generation:
         for job in self._jobs:
             job.streamed = not self.is_buffered
 
-    def tell_versions(self) -> None:
+    def serve_trainer(self) -> None:
         """Its reply says which weights made each token. Call it before entering."""
         self._sources[0].progress.tells_versions = True
+        self._logprob_limit = MAX_LOGPROBS_OF_ROLLOUTS
 
     def resume(self, progress: dict[int, ChoiceProgress]) -> None:
         """Take up a request that another front had accepted. Call it before entering.
@@ -214,12 +217,12 @@ class Generation:
         """Return once every prompt is prepared. After this, no error is the client's fault."""
         while self._unaccepted > 0:
             await self._take_events()
-        if (count := self._most_logprobs()) > MAX_LOGPROBS_PER_REQUEST:
+        if (count := self._most_logprobs()) > self._logprob_limit:
             name, budget = self._name_of("logprobs"), self._name_of("max_tokens")
             raise invalid(
                 name,
                 f"The request could yield {count} `{name}`, and the limit is "
-                f"{MAX_LOGPROBS_PER_REQUEST}. Ask for fewer, or set a lower `{budget}`.",
+                f"{self._logprob_limit}. Ask for fewer, or set a lower `{budget}`.",
             )
         self._is_accepted = True
 

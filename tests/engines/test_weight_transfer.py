@@ -29,6 +29,7 @@ from tests.support.rollouts import (
     status,
 )
 from tests.support.server import Server, wait_for
+from tests.support.smollm import END
 from tests.support.trainer import save_tiny_model, tiny_model
 
 LONG = 1000
@@ -95,6 +96,11 @@ def test_logprobs_are_those_that_a_token_was_drawn_with(trained, trainer):
         assert float(likeliest.exp().sum()) == pytest.approx(1, abs=1e-4)
 
 
+def test_one_request_may_hold_a_large_step(trained):
+    end = {"ignore_eos": False, "logit_bias": {END: 100}}
+    assert len(complete(trained, [[5]] * 9, n=128, max_tokens=4000, **end)) == 1152
+
+
 def test_an_update_may_come_in_pieces_or_repeat_the_last_list(trained, trainer):
     trainer.call("start_weight_update")
     trainer.send(tensors(1), is_listed=False).raise_for_status()
@@ -119,6 +125,7 @@ def test_a_wrong_tensor_does_not_hang_the_trainer_and_nothing_is_applied(trained
     assert error_of(trainer.call("finish_weight_update")) == (409, "conflict")
     assert (serves(trained, tiny_model(0)), version(trained)) == (True, "old")
     trainer.update(tensors(1))
+    assert error_of(trainer.call("finish_weight_update")) == (409, "conflict")
     assert "was not called" in trainer.send(tensors(2)).text
     assert serves(trained, tiny_model(1))
 

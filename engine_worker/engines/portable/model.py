@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils import logging
 
 from engine_worker.engines.portable.attention import IMPLEMENTATION, Chunk, KvCache
 from engine_worker.engines.portable.footprint import require_memory
@@ -47,6 +48,7 @@ class PackedModel:
     @torch.no_grad()
     def load_weights(self, tensors: dict[str, torch.Tensor]) -> None:
         """Only transformers knows how a checkpoint's tensors make those of its model."""
+        logging.disable_progress_bar()  # or the log would get one for each update
         config = copy.deepcopy(self._network.config)
         loaded = type(self._network).from_pretrained(
             None, config=config, state_dict=tensors, dtype=self._network.dtype

@@ -35,7 +35,7 @@ from engine_worker.weights.checkpoint import Checkpoint, Source
 from engine_worker.weights.lora import read_tensors, require_fit
 from engine_worker.weights.tensors import build_empty, shapes_of
 from shared.capabilities import Capabilities, Trainable
-from shared.errors import RequestError, invalid
+from shared.errors import RequestError, StartError, invalid
 from shared.prompts import Prompt, TextPrompt, TokenPrompt
 from shared.sampling import OPTIONS, Sampling
 from shared.settings import EngineSettings

@@ -4,11 +4,11 @@ import asyncio
 import json
 import statistics
 
-from gateway.api.dialects.openai.request import MAX_SEQUENCES
 from gateway.cli.doctor.client import CheckAnswer, DoctorClient, RefusedError, until
 from gateway.cli.doctor.pooling import check_pooling, check_pooling_resume
 from gateway.cli.doctor.report import CheckError, DoctorReport, NotApplicableError
 from gateway.cli.doctor.resume import check_resume
+from gateway.models.served_model import MAX_SEQUENCES
 
 # Rounding to 16 bits moves a logprob by hundredths. A wrong kernel or cache moves it by units.
 MAX_MEAN_LOGPROB_ERROR = 0.3

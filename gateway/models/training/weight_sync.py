@@ -144,7 +144,8 @@ class WeightSync:
 
     async def load_checkpoint(self, source: str, label: str | None) -> None:
         async with self._turn():
-            self._end()
+            if self._state.phase is not Phase.NONE:
+                self._break_off("a checkpoint came before its end")
             await self._wait_until(lambda: self._loader.workers or self._replicas.failure)
             await self._switch_to(await self._loader.copy_checkpoint(source, self._label(label)))
 

@@ -20,8 +20,8 @@ from tests.support.gloo_for_nccl import GlooCommunicator, gloo_for_nccl
 from tests.support.trainer import free_port
 
 HOST = "127.0.0.1"
-# Of odd sizes, and one is larger than a buffer.
-TENSORS = {"a": torch.rand(3, 5).bfloat16(), "b": torch.rand(300), "c": torch.rand(7, 2)}
+# Of sizes that need padding, and one is larger than a buffer.
+TENSORS = {"a": torch.rand(3, 6).bfloat16(), "b": torch.rand(300), "c": torch.rand(7, 2)}
 SPECS = [TensorSpec(n, str(t.dtype)[6:], list(t.shape)) for n, t in TENSORS.items()]
 
 

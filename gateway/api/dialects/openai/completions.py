@@ -13,7 +13,6 @@ from gateway.api.core.route import JSON_OR_EVENTS, Access, inference_route
 from gateway.api.core.sampling import DEFAULT_MAX_TOKENS, CountOrAll, Prompts, listed_prompts
 from gateway.api.dialects.openai.encoder import ChoiceEncoder, Json
 from gateway.api.dialects.openai.request import (
-    MAX_SEQUENCES,
     GenerationRequest,
     generation_for,
     sampling_options,
@@ -36,7 +35,7 @@ async def create_completion(context: RequestContext, fields: dict[str, Any]) -> 
     check_raw_fields(fields, served.disabled_options)
     body = convert(fields, CompletionRequest)
     request_id = f"cmpl-{body.request_id or context.request_id}"
-    prompts = listed_prompts("prompt", body.prompt, body.add_special_tokens, MAX_SEQUENCES)
+    prompts = listed_prompts("prompt", body.prompt, body.add_special_tokens, served.max_sequences)
     options = _options(body, served.dispatcher.require_engine())
     builder = GenerationBuilder(context, served, model, request_id, body, prompts)
     generation = generation_for(builder, body, options)

@@ -14,8 +14,6 @@ from shared.capabilities import Capabilities
 from shared.errors import invalid, unsupported
 from shared.sampling import NEUTRAL
 
-MAX_SEQUENCES = 1024
-
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
@@ -45,11 +43,9 @@ def generation_for(
     width = builder.jobs_per_prompt = body.best_of or body.n
     if width < body.n:
         raise invalid("best_of", "`best_of` is less than `n`.")
-    if len(prompts) * width > MAX_SEQUENCES:
+    if len(prompts) * width > (most := served.max_sequences):
         field = "best_of" if body.best_of else "n"
-        raise invalid(
-            field, f"`{field}` times the number of prompts may be at most {MAX_SEQUENCES}."
-        )
+        raise invalid(field, f"`{field}` times the number of prompts may be at most {most}.")
     if body.logprob_token_ids:
         if "logprobs" not in options or body.use_beam_search:
             message = "`logprob_token_ids` needs `logprobs`, and cannot go with `use_beam_search`."
@@ -69,7 +65,7 @@ def generation_for(
     generation = Generation(request, body.n)
     generation.tokens_per_read = body.stream_interval
     if served.weight_sync:
-        generation.tell_versions()
+        generation.serve_trainer()
     return generation
 
 

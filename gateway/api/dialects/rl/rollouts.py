@@ -24,8 +24,6 @@ from shared.errors import invalid, unsupported
 from shared.prompts import Prompt, TextPrompt
 from shared.sampling import OPTIONS, Grammar
 
-MAX_SEQUENCES = 32_768  # the queue's own limit holds too
-
 
 class Rollout(Struct):
     """Every other field is a sampling option."""
@@ -44,8 +42,8 @@ async def generate(context: RequestContext, request: Request) -> Reply:
     fields |= {name: v for name, v in rollout.generation_kwargs.items() if v is not None}
     refuse_disabled(fields, served.disabled_options)
     body = convert_exactly(fields, SamplingRequest)
-    if len(rollout.prompts) * body.n > MAX_SEQUENCES:
-        raise invalid("n", f"`n` times the number of `prompts` may be at most {MAX_SEQUENCES}.")
+    if len(rollout.prompts) * body.n > (most := served.max_sequences):
+        raise invalid("n", f"`n` times the number of `prompts` may be at most {most}.")
     options = body.offline_options()
     if regex := rollout.guided_decoding_regex:
         options.setdefault("grammar", Grammar("regex", regex, "guided_decoding_regex"))

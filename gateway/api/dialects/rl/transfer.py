@@ -139,7 +139,9 @@ async def update_weights(context: RequestContext, request: Request) -> JSONRespo
 async def finish_update(context: RequestContext, request: Request) -> JSONResponse:
     """Have every replica load the update."""
     body, sync = convert_exactly(await read_object(request), Finish), sync_of(context)
-    require_unbroken(await sync.outcome(), _START)
+    require_unbroken(state := await sync.outcome(), _START)
+    if state.phase is not Phase.DRAFTED:
+        raise RequestError(ErrorCode.CONFLICT, "No tensor has come since the last update.")
     log_admin_action(request, "end weight update")
     await sync.finish(body.weight_version)
     return _version(context, "Weight update finished")
