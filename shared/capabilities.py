@@ -36,7 +36,7 @@ class Tensors(Struct, frozen=True):
         if (shape := self.shapes.get(name := tensor.name)) is None:
             return "name", f"The model has no tensor with the `name` {name[:200]!r}."
         if tensor.shape != shape:
-            return "shape", f"The `shape` of {name} is {shape}, not {tensor.shape[:8]}."
+            return "shape", f"The `shape` of {name} is {tensor.shape[:8]}, and the model's {shape}."
         if tensor.dtype not in (dtypes := [self.dtypes[name]] if name in self.dtypes else FLOATS):
             return "dtype", f"The `dtype` of {name} must be {' or '.join(dtypes)}."
         return None

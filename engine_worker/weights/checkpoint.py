@@ -17,7 +17,13 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils.hub import cached_file
 
-from engine_worker.weights.copies import Index, checkpoint_files, index_of, read_index
+from engine_worker.weights.copies import (
+    Index,
+    checkpoint_files,
+    index_of,
+    read_index,
+    require_numbers,
+)
 from engine_worker.weights.tensors import build_empty
 from shared.capabilities import FLOATS, Tensors
 from shared.weight_sync import TensorSpec
@@ -57,9 +63,11 @@ class Checkpoint:
         """That it is a whole model of the same kind. Raises `ValueError`."""
         for spec in _specs(update):
             if fault := self.tensors.fault_in(spec):
-                raise ValueError(f"it is of another model. {fault[1].replace('`', '')}")
+                raise ValueError(f"it does not fit. {fault[1].replace('`', '')}")
         if missing := self.tensors.missing_from(update):
             raise ValueError(f"it lacks {len(missing)} tensors, such as {min(missing)}")
+        for name, tensor in _tensors(update):
+            require_numbers(name, tensor)
         if self._network is not None and (folder / "config.json").exists():
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             for name in _SETTINGS:

@@ -16,6 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 _INDEX, _DIGEST, _DRAFT = "index.json", "digest", "draft"
+_WHOLE, _SHARDS = "model.safetensors", "model.safetensors.index.json"
 
 Index = dict[str, Path]  # each tensor's file
 
@@ -27,6 +28,7 @@ class Draft:
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         """With a file for each, a later copy can share those that it does not replace."""
+        require_numbers(name, tensor)
         file = self.folder / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.safetensors"
         save_file({name: tensor.cpu()}, file)
         self.index.pop(name, None)
@@ -78,6 +80,12 @@ class Copies:
             return (self.path(copy) / _DIGEST).read_text()
 
 
+def require_numbers(name: str, tensor: torch.Tensor) -> None:
+    """One NaN would fail every answer, on every replica and after every restart."""
+    if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.isnan().any():
+        raise ValueError(f"{name} has NaN values")
+
+
 def read_index(copy: Path) -> Index:
     names = msgspec.json.decode((copy / _INDEX).read_bytes())
     return {name: copy / file for name, file in names.items()}
@@ -85,9 +93,9 @@ def read_index(copy: Path) -> Index:
 
 def checkpoint_files(folder: Path) -> list[Path]:
     """As `save_pretrained` writes them. A folder may also hold shards of an earlier save."""
-    if (whole := folder / "model.safetensors").exists():
+    if (whole := folder / _WHOLE).exists():
         return [whole]
-    if (index := folder / "model.safetensors.index.json").exists():
+    if (index := folder / _SHARDS).exists():
         shards = msgspec.json.decode(index.read_bytes())["weight_map"].values()
         return sorted({folder / Path(shard).name for shard in shards})
     return sorted(folder.glob("*.safetensors"))
@@ -108,14 +116,7 @@ def _copy_files(source: Path, draft: Draft) -> str:
     def stamps() -> list[tuple[int, int, int]]:
         return [(s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)]
 
-    if not source.is_dir():
-        raise ValueError(f"there is no folder {source}")
-    if (source / "adapter_config.json").exists() and not (source / "config.json").exists():
-        raise ValueError(f"{source} holds an adapter, which /v1/load_lora_adapter takes")
-    if not (files := checkpoint_files(source)):
-        raise ValueError(f"{source} has no safetensors files")
-    if absent := [file for file in files if not file.is_file()]:
-        raise ValueError(f"there is no file {absent[0]}")
+    files = _files_to_copy(source)
     before, digest = stamps(), hashlib.sha256()
     copies = [shutil.copyfile(file, draft.folder / file.name) for file in files]
     if stamps() != before:
@@ -125,3 +126,19 @@ def _copy_files(source: Path, draft: Draft) -> str:
         with copy.open("rb") as opened:
             digest.update(hashlib.file_digest(opened, "sha256").digest())
     return digest.hexdigest()[:32]
+
+
+def _files_to_copy(source: Path) -> list[Path]:
+    if source.is_file():
+        raise ValueError(f"{source} is a file: give the folder that has it")
+    if not source.is_dir():
+        raise ValueError(f"there is no folder {source}")
+    if (source / "adapter_config.json").exists():
+        raise ValueError(f"{source} holds an adapter: merge it, or use /v1/load_lora_adapter")
+    if (source / _WHOLE).exists() and (source / _SHARDS).exists():
+        raise ValueError(f"{source} has both {_WHOLE} and shards: delete the older")
+    if not (files := checkpoint_files(source)):
+        raise ValueError(f"{source} has no safetensors files, as save_pretrained writes them")
+    if absent := [file for file in files if not file.is_file()]:
+        raise ValueError(f"there is no file {absent[0]}")
+    return files

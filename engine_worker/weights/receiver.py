@@ -68,7 +68,7 @@ class WeightReceiver:
                 if not (errors or command.is_refused):
                     assert self._draft
                     self._draft.add(name, tensor)
-            except (OSError, SafetensorError) as error:
+            except (OSError, SafetensorError, ValueError) as error:
                 errors.append(error)
 
         try:
@@ -78,6 +78,8 @@ class WeightReceiver:
             raise
         if errors:
             self._copies.keep_only(command.latest)
+            if isinstance(errors[0], ValueError):
+                raise errors[0]
             raise OSError(f"no copy can be kept in {self._copies.folder}: {errors[0]}")
 
     def _leave(self) -> None:

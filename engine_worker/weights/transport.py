@@ -47,6 +47,8 @@ class GlooTransport:
     def receive(self, tensors: list[TensorSpec], sender: int, keep: Keep) -> None:
         for spec in tensors:
             tensor = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype))
+            if tensor.is_floating_point():  # gloo lets a shorter broadcast pass in silence
+                tensor.fill_(torch.nan)
             self._group.broadcast(tensor, sender).wait()
             if self._has_barriers:
                 self._group.barrier().wait()

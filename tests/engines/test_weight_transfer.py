@@ -126,8 +126,19 @@ def test_a_wrong_tensor_does_not_hang_the_trainer_and_nothing_is_applied(trained
     assert (serves(trained, tiny_model(0)), version(trained)) == (True, "old")
     trainer.update(tensors(1))
     assert error_of(trainer.call("finish_weight_update")) == (409, "conflict")
-    assert "was not called" in trainer.send(tensors(2)).text
+    assert "had already ended" in trainer.send(tensors(2)).text
     assert serves(trained, tiny_model(1))
+
+
+def test_a_tensor_with_nan_or_in_a_shorter_dtype_than_announced_is_refused(trained, trainer):
+    class Mislabelled:
+        dtype, shape, data = torch.float32, [64], torch.ones(64).bfloat16()
+
+    for tensor in (torch.zeros(64) / 0, Mislabelled):
+        trainer.call("start_weight_update")
+        assert f"{NORM} has NaN" in trainer.send({NORM: tensor}).text
+        assert error_of(trainer.call("finish_weight_update")) == (409, "conflict")
+    assert serves(trained, tiny_model(0))
 
 
 @pytest.mark.parametrize(
@@ -161,6 +172,7 @@ def test_a_kept_answer_says_which_weights_made_each_token(trained, trainer):
         trainer.update(tensors(1), weight_version="new")
         assert trained.http.get("/is_paused").json() == {"is_paused": True}
         assert trained.http.get("/health").status_code == 200
+        assert (status(trained)["is_paused"], status(trained)["weight_version"]) == (True, "new")
         assert not any(answer.done() for answer in (stream, whole, new))
         trainer.call("resume")
     assert new.result()[0]["weight_versions"] == [{"version": "new", "tokens": 8}]
@@ -249,9 +261,15 @@ def change_config(folder):
         (cut_short, "is cut short"),
         (lambda folder: max(folder.glob("*.safetensors")).unlink(), "there is no file"),
         (change_tensors(lambda saved: dict(list(saved.items())[1:])), "lacks 1 tensors"),
-        (change_tensors(lambda saved: saved | {NORM: torch.ones(65)}), "is [64], not [65]"),
+        (
+            change_tensors(lambda saved: saved | {NORM: torch.ones(65)}),
+            "is [65], and the model's [64]",
+        ),
         (change_tensors(lambda saved: saved | {NORM: torch.ones(64).int()}), "must be float32"),
         (change_tensors(lambda saved: saved | {"score.weight": torch.ones(1)}), "score.weight"),
+        (change_tensors(lambda saved: saved | {NORM: torch.zeros(64) / 0}), "has NaN"),
+        (lambda folder: (folder / "model.safetensors").touch(), "delete the older"),
+        (lambda folder: (folder / "adapter_config.json").touch(), "holds an adapter"),
         (change_config, "hidden_act is gelu"),
         (shutil.rmtree, "there is no folder"),
     ],

@@ -111,7 +111,7 @@ def test_admin_networks_stand_in_for_the_key_on_admin_routes_alone(launch):
 
 def test_a_mistyped_flag_does_not_print_the_key(launch):
     server = launch("echo", "--apikey", "sk-hush", "--api-keys=sk-hush")
-    assert "--apikey --api-keys" in server.fatal_error()
+    assert "--apikey. Did you mean --api-key?" in server.fatal_error()
     assert "sk-hush" not in server.log
 
 

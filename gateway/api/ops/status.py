@@ -69,7 +69,14 @@ def _model(served: ServedModel, names: list[str], shows_pids: bool) -> dict[str,
         "generated_tokens": sum(metrics.generated_tokens),
         "time_to_first_token": _totals(metrics.first_token),
         "inter_token_latency": _totals(metrics.gaps),
+        **_training(served),
     }
+
+
+def _training(served: ServedModel) -> dict[str, Any]:
+    if not (sync := served.weight_sync):
+        return {}
+    return {"weight_version": served.dispatcher.updates.label, "is_paused": sync.is_paused}
 
 
 def _totals(histogram: Histogram) -> dict[str, float]:

@@ -250,9 +250,10 @@ class WeightSync:
         if received.has_left:
             self._group.state.absence = f"its group has ended ({received.trouble})"
         if is_first and received.has_left and received is not GONE:
+            log.warning("The trainer's weights did not arrive: %s", received.trouble)
             self._end()  # the trainer has seen its first broadcast fail
         elif fault or received.trouble:
-            self._break_off(fault or f"its tensors did not arrive ({received.trouble})")
+            self._break_off(fault or f"its tensors were not taken ({received.trouble})")
         else:
             self._hold_for_trainer()
         self._set_dispatch()
@@ -263,14 +264,15 @@ class WeightSync:
 
     async def _commit(self, version: WeightVersion, may_be_part: bool) -> None:
         draft, tensors = await self._group.ask(Describe()), self.trainable.tensors
-        missing = tensors.missing_from(draft.names)
+        missing, commit = (
+            tensors.missing_from(draft.names),
+            Commit(version.id, self._updates.latest_id),
+        )
         if not draft.names:
             self._break_off(draft.trouble or "its tensors did not arrive")
         elif missing and not (may_be_part and tensors.takes_parts):
             self._break_off(f"it lacks {len(missing)} tensors, such as {min(missing)}")
-        elif trouble := (
-            await self._group.ask(Commit(version.id, self._updates.latest_id))
-        ).trouble:
+        elif trouble := (await self._group.ask(commit)).trouble:
             self._break_off(f"no copy of it can be kept ({trouble})")
         else:
             await self._switch_to(version)

@@ -19,7 +19,8 @@ def test_the_document_is_valid_and_has_every_route(echo):
     document = echo.http.get("/openapi.json").json()
     openapi_spec_validator.validate(document)
     declared = {f"{route.method} {route.path.replace(':path', '')}" for route in ROUTES}
-    left_out = {name for name in declared if re.search(r"/page/|\w/$|_lora_adapter", name)}
+    left_out = {name for name in declared if re.search(r"/page/|_lora_adapter", name)}
+    left_out |= {f"{route.method} {route.path}" for route in ROUTES if "--enable-rl" in route.hint}
     assert operations(document) == declared - left_out
     assert len(left_out) > 7  # the page's files, and the routes that need a flag
 

@@ -93,7 +93,8 @@ async def init_transfer(context: RequestContext, request: Request) -> JSONRespon
     log_admin_action(request, "join trainer", f"{info.master_address}:{info.master_port}")
     await sync.join(Join(transport, *place, sync.timeout, own_host, packing=packing))
     if absence := (await sync.outcome()).group.absence:
-        text = f"There is no group, as {absence}. The server is one rank of its `world_size`."
+        hint = " The server is one rank, so with one trainer `world_size` is 2."
+        text = f"There is no group, as {absence}.{hint * (info.world_size > 2)}"
         raise RequestError(ErrorCode.CONFLICT, text)
     return message("Weight transfer initialized")
 
@@ -125,7 +126,7 @@ async def update_weights(context: RequestContext, request: Request) -> JSONRespo
     fault = next((fault[1] for fault in map(known.fault_in, tensors) if fault), None)
     reason = fault and f"a tensor was wrong ({fault.rstrip('.')})"
     if state.phase is Phase.NONE:
-        reason = state.breakage or f"{_START} was not called"
+        reason = state.breakage or "it had not begun, or had already ended"
     await sync.receive(tensors, info.src, reason)
     state = await sync.outcome()
     if fault:
@@ -139,11 +140,10 @@ async def update_weights(context: RequestContext, request: Request) -> JSONRespo
 async def finish_update(context: RequestContext, request: Request) -> JSONResponse:
     """Have every replica load the update."""
     body, sync = convert_exactly(await read_object(request), Finish), sync_of(context)
-    require_unbroken(state := await sync.outcome(), _START)
-    if state.phase is not Phase.DRAFTED:
-        raise RequestError(ErrorCode.CONFLICT, "No tensor has come since the last update.")
+    require_unbroken(await sync.outcome(), _START)
     log_admin_action(request, "end weight update")
-    await sync.finish(body.weight_version)
+    if not await sync.finish(body.weight_version):
+        raise RequestError(ErrorCode.CONFLICT, "No tensor has come since the last update.")
     return _version(context, "Weight update finished")
 
 
