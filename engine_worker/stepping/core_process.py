@@ -151,7 +151,7 @@ def _run_child(build: BuildCore, link: Connection, grace: c_double) -> NoReturn:
     status = 1
     try:
         run_core(build, link, grace)
-    except (SystemExit, KeyboardInterrupt, EOFError) as ending:
+    except (SystemExit, KeyboardInterrupt, EOFError, ConnectionResetError) as ending:
         status = int(bool(getattr(ending, "code", 0)))
     except BaseException:
         log.exception("The engine's core failed")

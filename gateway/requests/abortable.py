@@ -39,6 +39,11 @@ class AbortableGeneration(Generation):
                 del aborts_by_trace[self.trace_id]
         super().__exit__(kind, error, None)
 
+    def stream(self) -> None:
+        super().stream()
+        for job in self._jobs:
+            job.is_read_by_step = True
+
     @property
     def done(self) -> bool:
         return not self._tokens

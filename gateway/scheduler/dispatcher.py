@@ -212,7 +212,7 @@ class Dispatcher:
             for _ in range(sum([step.aborts for step in steps])):
                 self._forget_if_gone(replica.aborting.popleft())
             held, overdue = len(self._jobs.live), replica.running_by_priority[Priority.OVERDUE]
-            self._deliver(replica, joined_outputs(steps))
+            self._deliver(replica, joined_outputs(steps, replica.running))
             if any(step.load.prefills_bulk for step in steps):
                 self._note_bulk_progress()
             replica.note_step(steps[-1].load, finishes=held - len(self._jobs.live))

@@ -102,6 +102,7 @@ class Job:
     index: int = 0
     streamed: bool = False  # if not, all output comes as one delta at the end
     id: int = field(default_factory=lambda: next(_ids))
+    is_read_by_step: bool = False  # its reader shows the text after each token
     prepared: PreparedRequest | None = None
     delivered_ids: list[int] = field(default_factory=list)
     cached_tokens: int = 0  # as the first of those found the prompt

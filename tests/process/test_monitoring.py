@@ -76,13 +76,18 @@ def test_status_shows_the_queue_by_class(launch):
     gaps, first = model.pop("inter_token_latency"), model.pop("time_to_first_token")
     assert (first["count"], gaps["count"]) == (1, model.pop("generated_tokens") - 1)
     assert first["seconds"] > 0
+    assert model.pop("prefix_cache") == {"queries": 3, "hits": 0}
     assert status["models"] == [
         {
             "name": "echo",
+            "names": ["echo"],
             "status": "ok",
+            "tasks": ["chat", "completion"],
+            "takes_images": True,
             "replicas": [replica],
             "interactive": {"waiting": 0, "started": 1, "queued_tokens": 0},
             "bulk": {"waiting": 2, "started": 0, "queued_tokens": 3},
+            "requests": 2,
             "prompt_tokens": 6,
         }
     ]

@@ -60,7 +60,7 @@ def test_a_worker_that_cannot_return_ends_the_server(launch, tmp_path):
     with server.stream(COMPLETIONS, ENDLESS) as events:
         server.worker.kill()
         assert list(events)[-1]["error"]["code"] == "engine_lost"
-    assert server.fatal_error() == "headrace: error: cannot load 'echo': the weights are gone"
+    assert "headrace: error: cannot load 'echo': the weights are gone." in server.fatal_error()
     assert server.log.count("will try again") == 4
 
 

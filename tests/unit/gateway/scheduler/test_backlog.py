@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,7 +35,7 @@ def history(outputs, job):
 
 @given(st.lists(st.lists(OUTPUTS, max_size=4), min_size=1, max_size=6))
 def test_joining_steps_changes_no_jobs_history(steps):
-    joined = joined_outputs(tuple(Step(0, outputs, Load(0, 0)) for outputs in steps))
+    joined = joined_outputs(tuple(Step(0, outputs, Load(0, 0)) for outputs in steps), {})
     apart = [output for outputs in steps for output in outputs]
     for job in range(3):
         assert history([output for output, _ in joined], job) == history(apart, job)
@@ -42,4 +44,13 @@ def test_joining_steps_changes_no_jobs_history(steps):
 
 def test_each_job_is_handled_once():
     steps = (Step(0, [Output(job, 1, [n], "a") for job in (0, 1)], Load(0, 0)) for n in range(3))
-    assert joined_outputs(tuple(steps)) == [(Output(job, 1, [0, 1, 2], "aaa"), 3) for job in (0, 1)]
+    assert joined_outputs(tuple(steps), {}) == [
+        (Output(job, 1, [0, 1, 2], "aaa"), 3) for job in (0, 1)
+    ]
+
+
+def test_a_job_that_is_read_by_step_keeps_each_tokens_text():
+    outputs = [Output(0, 1, [n], str(n)) for n in range(3)]
+    steps = tuple(Step(0, [output], Load(0, 0)) for output in outputs)
+    jobs = {0: SimpleNamespace(is_read_by_step=True)}
+    assert joined_outputs(steps, jobs) == [(output, 1) for output in outputs]
