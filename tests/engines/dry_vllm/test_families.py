@@ -13,7 +13,7 @@ import regex
 from vllm.renderers import hf
 
 from engine_worker.engines.protocol import Sampled
-from engine_worker.engines.vllm.engine import _trainable
+from engine_worker.engines.vllm.engine import VllmEngine
 from engine_worker.processing.attempt import GenerationAttempt
 from shared.errors import RequestError, StartError
 from shared.prompts import ChatPrompt, Message
@@ -437,6 +437,11 @@ def test_a_back_end_that_the_operator_names_decides_what_is_refused(backend):
         dry.prepared(fives)
 
 
-def test_a_model_whose_weights_vllm_repacks_cannot_be_trained():
-    with pytest.raises(StartError, match="has experts"):
-        _trainable(dry_of("gpt-oss").inputs.config, None)
+@pytest.mark.parametrize(
+    ("form", "cause"), [("float-quantized", "no other kind"), ("int-quantized", "--enforce-eager")]
+)
+def test_a_quantized_model_is_trained_only_where_that_is_known_to_be_right(form, cause):
+    config = mock.Mock(**{"device_config.device_type": "cpu", "model_config.enforce_eager": False})
+    config.model_config.hf_config.quantization_config = {"format": form}
+    with pytest.raises(StartError, match=cause):
+        VllmEngine._trainable(None, config)
