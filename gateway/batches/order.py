@@ -4,7 +4,7 @@ A group runs where its first row is in the file, so rows that share nothing keep
 """
 
 import itertools
-import os
+import operator
 import sqlite3
 import struct
 import zlib
@@ -75,7 +75,7 @@ class OrderPlanner:
         pairs, before = itertools.pairwise(itertools.chain(rows, [(b"", 0, 0)])), 0
         for (prompt, line, offset), (following, _, _) in pairs:
             self._check()
-            after = len(os.path.commonprefix([prompt, following]))  # noqa: RUF071 - not paths
+            after = sum(itertools.takewhile(bool, map(operator.eq, prompt, following)))
             yield prompt[: max(before, after) // _CHECKSUM_BYTES * _CHECKSUM_BYTES], line, offset
             before = after
 
